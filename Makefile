@@ -1,0 +1,58 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+# Where to get torch, if not from pip's default index. The README gives the one that skips CUDA.
+TORCH_INDEX ?=
+
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard kernels/csrc/*)
+PROTOS := $(wildcard protos/baton/v1/*.proto)
+PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
+
+.PHONY: serve test test-install lint format stubs
+
+serve: .venv/.serve
+	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+# Installs a wheel and a git URL into new environments, and serves from each.
+test-install: .venv/.dev
+	$(BIN)/pytest -m install $(ARGS)
+
+lint: .venv/.dev .venv/protoc
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && \
+	$(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh && \
+	diff -rq -x '*.proto' -x '__*' $$fresh/baton protos/baton || { echo 'The stubs are stale: run make stubs.'; exit 1; }
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/buf format --write protos
+
+stubs: .venv/protoc
+	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer; set PYTHON.")'
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: EXTRA = all
+.venv/.dev: EXTRA = dev
+.venv/.serve .venv/.dev: $(SOURCES) | $(BIN)/pip
+	@echo 'Installing into .venv; the first time takes a few minutes.'
+	$(if $(TORCH_INDEX),$(PIP) --index-url $(TORCH_INDEX) torch)
+	$(PIP) --editable '.[$(EXTRA)]'
+	@touch .venv/.serve $@
+
+# Stubs refuse a runtime older than their generator, so they come from the oldest grpcio that pyproject.toml allows.
+.venv/protoc: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $@ grpcio-tools==1.76.0

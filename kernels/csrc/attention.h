@@ -1,0 +1,199 @@
+// The paged KV cache: rotating and storing keys, and attending to them in place.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "arithmetic.h"
+#include "tile.h"
+
+namespace baton {
+
+// A block holds as many tokens as a panel has columns, so its keys are a panel.
+constexpr int64_t kBlockTokens = kLanes;
+
+// One layer's cache, and where each row of a step stands in it.
+struct Paged {
+  const int32_t* positions;     // [rows]
+  const int32_t* table_starts;  // [rows], where the row's sequence begins in block_tables
+  const int32_t* block_tables;
+  // [kv_heads][blocks], each holding keys [padded_dim][token], then values [padded_dim / 16][token][16].
+  void* cache;
+  Storage storage;
+  int64_t blocks, heads, kv_heads, head_dim;
+
+  int64_t padded_dim() const { return ceil_div(head_dim, kLanes) * kLanes; }
+  int64_t values_offset() const { return padded_dim() * kBlockTokens; }
+
+  template <class T>
+  T* block(int64_t row, int64_t kv_head, int64_t position) const {
+    const int64_t id = block_tables[table_starts[row] + position / kBlockTokens];
+    return static_cast<T*>(cache) + (kv_head * blocks + id) * 2 * values_offset();
+  }
+};
+
+// Rotates queries and keys by their position, and writes keys and values to the cache.
+struct RopeStore {
+  const int32_t* rows;
+  const float* qkv;       // [rows, heads + 2 * kv_heads, head_dim]
+  const float* rotation;  // [position, head_dim]: cosines, then sines
+  Paged paged;
+  float* queries;         // [rows, heads, head_dim]
+
+  void row(int64_t row) const {
+    paged.storage == Storage::f16 ? write<F16>(row) : write<float>(row);
+  }
+
+  template <class T>
+  void write(int64_t row) const {
+    const int64_t dim = paged.head_dim, position = paged.positions[row], slot = position % kBlockTokens;
+    const float* in = qkv + row * (paged.heads + 2 * paged.kv_heads) * dim;
+    for (int64_t head = 0; head < paged.heads; ++head, in += dim) {
+      float* query = queries + (row * paged.heads + head) * dim;
+      rotate(in, position, [&](int64_t i, float x) { query[i] = x; });
+    }
+    for (int64_t head = 0; head < paged.kv_heads; ++head, in += dim) {
+      T* block = paged.block<T>(row, head, position);
+      rotate(in, position, [&](int64_t i, float x) { put(block + i * kBlockTokens + slot, x); });
+      const float* value = in + paged.kv_heads * dim;
+      T* values = block + paged.values_offset() + slot * kLanes;
+      for (int64_t i = 0; i < dim; ++i) put(values + i / kLanes * kLanes * kBlockTokens + i % kLanes, value[i]);
+    }
+  }
+
+  template <class Emit>
+  BATON_INLINE void rotate(const float* x, int64_t position, Emit emit) const {
+    const int64_t half = paged.head_dim / 2;
+    const float *cos = rotation + position * paged.head_dim, *sin = cos + half;
+    for (int64_t i = 0; i < half; ++i) emit(i, x[i] * cos[i] - x[half + i] * sin[i]);
+    for (int64_t i = 0; i < half; ++i) emit(half + i, x[half + i] * cos[i] + x[i] * sin[i]);
+  }
+};
+
+// Causal attention. The context is cut into spans at fixed absolute positions; each span gets a
+// softmax of its own and they merge in order, so chunking and batching cannot change a result.
+struct Attend {
+  const int32_t* rows;
+  const float* queries;  // [rows, heads, head_dim]
+  Paged paged;
+  double scale;
+  float* out;            // [rows, heads, head_dim]
+
+  static constexpr int64_t kSpan = 256;
+
+  // One query head of one row, and its softmax so far.
+  struct Query {
+    int64_t context;  // how many positions it sees
+    float peak, mass;
+    float* out;
+  };
+
+  int64_t tasks() const { return *rows * paged.kv_heads; }
+
+  // Rows of one sequence and block go together, so that keys are fetched once for them all.
+  bool joins_previous(int64_t row) const {
+    return row > 0 && paged.table_starts[row] == paged.table_starts[row - 1] &&
+           paged.positions[row] == paged.positions[row - 1] + 1 && paged.positions[row] % kBlockTokens;
+  }
+
+  void run(int64_t task) const {
+    const int64_t row = task % *rows, kv_head = task / *rows;
+    if (joins_previous(row)) return;
+    int64_t end = row + 1;
+    while (end < *rows && joins_previous(end)) ++end;
+    paged.storage == Storage::f16 ? attend<F16>(row, end, kv_head) : attend<float>(row, end, kv_head);
+  }
+
+  template <class T>
+  void attend(int64_t first_row, int64_t end_row, int64_t kv_head) const {
+    const int64_t dim = paged.head_dim, group = paged.heads / paged.kv_heads;
+    const int64_t count = (end_row - first_row) * group;
+    thread_local std::vector<Query> states;
+    thread_local std::vector<float> scaled;  // [count, head_dim]
+    states.resize(count);
+    scaled.resize(count * dim);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = first_row + i / group, at = (row * paged.heads + kv_head * group + i % group) * dim;
+      states[i] = {paged.positions[row] + 1, -kInfinity, 0, out + at};
+      std::fill_n(out + at, dim, 0.f);
+      std::transform(queries + at, queries + at + dim, &scaled[i * dim], [s = float(scale)](float q) { return q * s; });
+    }
+
+    const int64_t context = states.back().context;
+    for (int64_t start = 0; start < context; start += kSpan) {
+      const T* blocks[kSpan / kBlockTokens + 1];  // the extra one is only prefetched
+      for (int64_t i = 0; i <= kSpan / kBlockTokens; ++i) {
+        blocks[i] = paged.block<T>(first_row, kv_head, std::min(start + i * kBlockTokens, context - 1));
+      }
+      for (int64_t i = 0; i < count; i += kTileRows) {
+        with_constant<kTileRows>(count - i, [&](auto height) {
+          span<T, decltype(height)::value>(&states[i], &scaled[i * dim], blocks, start);
+        });
+      }
+    }
+    for (const Query& query : states) {
+      std::transform(query.out, query.out + dim, query.out, [mass = query.mass](float x) { return x / mass; });
+    }
+  }
+
+  // Folds one span into Rows queries. They share a block, so each sees at least one position of it.
+  template <class T, int Rows>
+  __attribute__((noinline)) void span(Query* states, const float* scaled, const T* const* blocks, int64_t start) const {
+    const int64_t dim = paged.head_dim, values = paged.values_offset();
+    int64_t seen[Rows];
+    for (int row = 0; row < Rows; ++row) seen[row] = std::min(kSpan, states[row].context - start);
+
+    alignas(64) float weights[Rows][kSpan];
+    for (int64_t i = 0; i * kBlockTokens < seen[0]; ++i) {
+      Tile<Rows> scores{};
+      scores.accumulate(scaled, dim, blocks[i], 0, dim, blocks[i + 1] - blocks[i]);
+      scores.each([&](Reg score, int row, int column) { store(&weights[row][i * kBlockTokens + column], score); });
+    }
+
+    float keep[Rows], take[Rows];
+    for (int row = 0; row < Rows; ++row) soften(weights[row], seen[row], states[row], keep[row], take[row]);
+
+    for (int64_t column = 0; column < dim; column += kLanes) {
+      const int64_t panel = values + column * kBlockTokens;
+      Tile<Rows> common{};
+      for (int64_t at = 0; at < seen[0]; at += kBlockTokens) {
+        const int64_t depth = std::min(kBlockTokens, seen[0] - at);
+        common.accumulate(&weights[0][at], kSpan, blocks[at / kBlockTokens] + panel, 0, depth, kBlockTokens * kLanes);
+      }
+      float sums[Rows][kLanes];
+      common.each([&](Reg sum, int row, int lane) { store(&sums[row][lane], sum); });
+
+      // Later rows see a few positions more. A masked slot may hold NaN, so it is never touched.
+      const T* last = blocks[(seen[0] - 1) / kBlockTokens] + panel + seen[0] % kBlockTokens * kLanes;
+      for (int row = 0; row < Rows; ++row) {
+        Tile<1> rest;
+        rest.each([&](Reg& sum, int, int lane) { sum = load(&sums[row][lane]); });
+        rest.accumulate(weights[row] + seen[0], 0, last, 0, seen[row] - seen[0], 0);
+        rest.each([&](Reg sum, int, int lane) {
+          float* to = states[row].out + column + lane;
+          const int64_t left = dim - column - lane;
+          store_first(to, left, fma(sum, splat(take[row]), load_first(to, left) * keep[row]));
+        });
+      }
+    }
+  }
+
+  // Turns scores into unnormalised weights, and gives the factors that merge this span with the earlier ones.
+  static BATON_INLINE void soften(float* scores, int64_t seen, Query& query, float& keep, float& take) {
+    const int64_t padded = ceil_div(seen, kLanes) * kLanes;
+    std::fill(scores + seen, scores + padded, -kInfinity);
+    const float peak = largest(scores, padded);
+    const float mass = sum(padded, [&](int64_t i) {
+      const Reg weight = exp(load(scores + i) - peak);
+      store(scores + i, weight);
+      return weight;
+    });
+    const float fade = exp(-__builtin_fabsf(peak - query.peak));
+    keep = peak > query.peak ? fade : 1.f;
+    take = peak > query.peak ? 1.f : fade;
+    query.peak = std::max(peak, query.peak);
+    query.mass = query.mass * keep + mass * take;
+  }
+};
+
+}  // namespace baton

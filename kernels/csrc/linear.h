@@ -1,0 +1,89 @@
+// Kernels over a weight matrix, which is stored as panels: [columns / 16][depth][16].
+#pragma once
+
+#include <algorithm>
+
+#include "tile.h"
+
+namespace baton {
+
+// out = x W^T, plus the residual if there is one.
+struct Linear {
+  const int32_t* rows;
+  const float* x;         // [rows, depth]
+  const void* panels;
+  Storage storage;
+  int64_t depth, columns;
+  const float* residual;  // [rows, columns], or null
+  float* out;             // [rows, columns]
+
+  // A task is small, so that a thread which the system pauses holds up little.
+  static constexpr int64_t kTaskPanels = 4, kTaskRows = 8 * kTileRows, kAhead = 64 * kLanes;
+
+  int64_t column_tasks() const { return ceil_div(columns, kTaskPanels * kLanes); }
+  int64_t tasks() const { return column_tasks() * ceil_div(*rows, kTaskRows); }
+
+  void run(int64_t task) const {
+    const int64_t first_panel = task % column_tasks() * kTaskPanels;
+    const int64_t end_panel = std::min(first_panel + kTaskPanels, ceil_div(columns, kLanes));
+    const int64_t first_row = task / column_tasks() * kTaskRows;
+    const int64_t end_row = std::min<int64_t>(first_row + kTaskRows, *rows);
+    with_storage(storage, [&](auto element) {
+      for (int64_t row = first_row; row < end_row; row += kTileRows) {
+        with_constant<kTileRows>(end_row - row, [&](auto height) {
+          strip<decltype(element), decltype(height)::value>(row, first_panel, end_panel);
+        });
+      }
+    });
+  }
+
+  template <class T, int Rows>
+  void strip(int64_t row, int64_t panel, int64_t end_panel) const {
+    // Few rows make few chains, too few to hide a multiply-add's latency: take more columns.
+    constexpr int kPanels = Rows == 1 ? 4 : Rows == 2 ? 2 : 1;
+    for (; panel + kPanels <= end_panel; panel += kPanels) tile<T, Rows, kPanels>(row, panel);
+    for (; panel < end_panel; ++panel) tile<T, Rows, 1>(row, panel);
+  }
+
+  template <class T, int Rows, int Panels>
+  __attribute__((noinline)) void tile(int64_t first_row, int64_t panel) const {
+    Tile<Rows, Panels> tile{};
+    const T* weights = static_cast<const T*>(panels) + panel * depth * kLanes;
+    tile.accumulate(x + first_row * depth, depth, weights, depth * kLanes, depth, kAhead);
+    float sums[Rows][Panels * kLanes];
+    tile.each([&](Reg sum, int row, int column) { store(&sums[row][column], sum); });
+
+    const int64_t width = std::min<int64_t>(Panels * kLanes, columns - panel * kLanes);
+    for (int row = 0; row < Rows; ++row) {
+      const int64_t at = (first_row + row) * columns + panel * kLanes;
+      for (int64_t i = 0; i < width; i += kWidth) {
+        const Reg sum = load(&sums[row][i]);
+        store_first(out + at + i, width - i, residual ? sum + load_first(residual + at + i, width - i) : sum);
+      }
+    }
+  }
+};
+
+// out[row] = W[token_ids[row]]. It reads panels, so a tied output head costs no second copy.
+struct Embed {
+  const int32_t* rows;
+  const int32_t* token_ids;
+  const void* panels;
+  Storage storage;
+  int64_t depth;
+  float* out;  // [rows, depth]
+
+  int64_t tasks() const { return *rows; }
+
+  void run(int64_t row) const {
+    const int64_t panel = token_ids[row] / kLanes, lane = token_ids[row] % kLanes;
+    with_storage(storage, [&](auto element) {
+      const auto* weights = static_cast<const decltype(element)*>(panels) + panel * depth * kLanes;
+      for (int64_t k = 0; k < depth; ++k) {
+        out[row * depth + k] = load_part(weights + k * kLanes, lane / kWidth)[lane % kWidth];
+      }
+    });
+  }
+};
+
+}  // namespace baton

@@ -1,0 +1,131 @@
+// Vector registers and storage types: the only file that knows an instruction set.
+//
+// Every operation here is exactly rounded, so a lane's result does not depend on the register's
+// width. Work whose order matters is written over kLanes logical lanes, whatever that width is.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef BATON_AVX2
+#include <immintrin.h>
+#endif
+
+#define BATON_INLINE inline __attribute__((always_inline))
+#define BATON_UNROLL _Pragma("GCC unroll 16")
+
+namespace baton {
+
+#ifdef BATON_AVX2
+constexpr int kWidth = 8;
+#else
+constexpr int kWidth = 4;
+#endif
+constexpr int kLanes = 16;
+constexpr int kParts = kLanes / kWidth;  // registers to a row of logical lanes
+
+using Reg = float __attribute__((vector_size(4 * kWidth)));
+using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
+using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
+
+struct BF16 { uint16_t bits; };
+struct F16 { uint16_t bits; };
+
+// How a buffer's numbers are stored. cpu.py holds the same codes.
+enum class Storage : int64_t { f32, f16, bf16 };
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class To, class From>
+BATON_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+BATON_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+BATON_INLINE Reg splat(float x) { return x - Reg{}; }
+BATON_INLINE Reg load(const float* from) { return read<Reg>(from); }
+BATON_INLINE void store(float* to, Reg x) { std::memcpy(to, &x, sizeof x); }
+
+#ifdef BATON_AVX2
+
+BATON_INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
+BATON_INLINE Reg load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+BATON_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Reg(mask)); }
+BATON_INLINE F16 round_to_f16(float x) { return {_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)}; }
+
+#else
+
+BATON_INLINE Reg fma(Reg a, Reg b, Reg c) {
+  BATON_UNROLL for (int i = 0; i < kWidth; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+BATON_INLINE Reg load(const F16* from) {
+  const Bits half{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
+  const Bits magnitude = (half & 0x7fff) << 13;
+  const Bits finite = Bits(Reg(magnitude) * 0x1p112f);  // rebiases the exponent, subnormals too
+  return Reg((half & 0x8000) << 16 | (magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite));
+}
+
+BATON_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+// To nearest, ties to even. x is NaN or within F16's range.
+BATON_INLINE F16 round_to_f16(float x) {
+  const uint32_t sign = bit_cast<uint32_t>(x) >> 16 & 0x8000;
+  const uint32_t bits = bit_cast<uint32_t>(x) & 0x7fffffff;
+  if (x != x) return {uint16_t(sign | 0x7e00)};
+  // Below 2^-14 the result is subnormal: adding 0.5 rounds it to its unit, 2^-24.
+  if (bits < 0x38800000) return {uint16_t(sign | (bit_cast<uint32_t>(bit_cast<float>(bits) + 0.5f) & 0x7ff))};
+  return {uint16_t(sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13)};
+}
+
+#endif
+
+BATON_INLINE void put(float* to, float x) { *to = x; }
+
+// Saturates, since one infinite key would turn a whole sequence into NaN.
+BATON_INLINE void put(F16* to, float x) {
+  *to = round_to_f16(x > 65504.f ? 65504.f : x < -65504.f ? -65504.f : x);
+}
+
+// One register of a row of kLanes stored numbers.
+template <class T>
+BATON_INLINE Reg load_part(const T* row, int part) { return load(row + part * kWidth); }
+
+// A BF16 row pairs lane j with lane j + 8 in one word, so that a shift or a mask widens it.
+BATON_INLINE Reg load_part(const BF16* row, int part) {
+  const Bits pairs = read<Bits>(row + part % (kParts / 2) * 2 * kWidth);
+  return Reg(part < kParts / 2 ? pairs << 16 : pairs & 0xffff0000);
+}
+
+// The first `count` floats, then `fill`. Reads nothing past them; count may be negative.
+BATON_INLINE Reg load_first(const float* from, int64_t count, float fill = 0) {
+  if (count >= kWidth) return load(from);
+  Reg x = splat(fill);
+  for (int i = 0; i < count; ++i) x[i] = from[i];
+  return x;
+}
+
+BATON_INLINE void store_first(float* to, int64_t count, Reg x) {
+  if (count >= kWidth) return store(to, x);
+  for (int i = 0; i < count; ++i) to[i] = x[i];
+}
+
+// Calls body(T{}) with the type that a storage code stands for.
+template <class Body>
+BATON_INLINE void with_storage(Storage storage, Body body) {
+  if (storage == Storage::bf16) return body(BF16{});
+  if (storage == Storage::f16) return body(F16{});
+  body(float{});
+}
+
+}  // namespace baton

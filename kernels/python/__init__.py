@@ -1,0 +1,1 @@
+"""The operations that a model is made of, and the back ends that compute them."""

@@ -1,0 +1,174 @@
+"""The native CPU back end: lays out weights and the cache for the C++ kernels, and records calls to them."""
+
+import math
+import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from baton.kernels.native import Field, Program, ThreadPool
+from baton.kernels.protocol import KvCache, KvShape, Matrix, Rows, SamplingRows
+from baton.kernels.shared_memory import SharedMemory
+
+T = TypeVar("T")
+
+_LANES = 16
+_STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+class CpuKernels:
+    """See `Kernels`. Outside `capture`, each call runs at once."""
+
+    numerics = "cpu-1"  # raise it with any change to a result's bits
+    exact = True
+
+    def __init__(self, build: str, threads: int, shared: SharedMemory) -> None:
+        self._build = build
+        self._shared = shared
+        self._pool = ThreadPool(build, threads, shared)
+        self._recording: Program | None = None
+        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def matrix(self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor]) -> Matrix:
+        panels = -(-columns // _LANES)
+
+        def pack(region: memoryview) -> None:
+            weight = _pad(load(), 0, panels * _LANES)
+            if dtype == torch.bfloat16:  # columns j and j + 8 share a word: see load_part in simd.h
+                source = weight.reshape(panels, 2, _LANES // 2, depth).permute(0, 3, 2, 1)
+            else:
+                source = weight.reshape(panels, _LANES, depth).permute(0, 2, 1)
+            torch.frombuffer(region, dtype=dtype).view(source.shape).copy_(source)
+
+        region = self._shared.place(panels * _LANES * depth * dtype.itemsize, pack)
+        return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth)
+
+    def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
+        assert shape.block_tokens == _LANES and shape.dtype != torch.bfloat16
+        size = (shape.layers, shape.heads, blocks, 2, -(-shape.head_dim // _LANES), _LANES, _LANES)
+        memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        return KvCache(torch.frombuffer(memory, dtype=shape.dtype).view(size), shape)
+
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
+        layer_count, *rest = _canonical(cache, 0, layers)[0].shape
+        kv = cache.data.new_empty(len(blocks), layer_count, 2, *rest)
+        for target, block in zip(kv, blocks, strict=True):
+            target[:, 0], target[:, 1] = _canonical(cache, block, layers)
+        return kv.flatten(-2)[..., : cache.shape.head_dim].contiguous()
+
+    def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
+        panels = cache.data.shape[4]
+        for source, block in zip(_pad(kv, -1, panels * _LANES).unflatten(-1, (panels, _LANES)), blocks, strict=True):
+            keys, values = _canonical(cache, block, layers)
+            keys.copy_(source[:, 0])
+            values.copy_(source[:, 1])
+
+    def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
+        self._recording = program = Program(self._build)
+        try:
+            result = compute()
+        finally:
+            self._recording = None
+            self._spare = defaultdict(list)
+
+        def replay() -> T:
+            self._pool.run(program)
+            return result
+
+        return replay
+
+    def embed(self, token_ids: Tensor, table: Matrix, count: Tensor) -> Tensor:
+        out = self._activations(len(token_ids), table.depth)
+        self._call("embed", count, token_ids, table.data, _STORAGE[table.data.dtype], table.depth, out)
+        return out
+
+    def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = self._activations(len(x), weight.columns)
+        storage = _STORAGE[weight.data.dtype]
+        self._call("linear", count, x, weight.data, storage, weight.depth, weight.columns, residual, out)
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, count: Tensor) -> Tensor:
+        out = self._activations(*x.shape)
+        self._call("norm", count, x, weight, x.shape[1], float(epsilon), out)
+        return out
+
+    def gate(self, x: Tensor, count: Tensor) -> Tensor:
+        out = self._activations(len(x), x.shape[1] // 2)
+        self._call("gate", count, x, out.shape[1], out)
+        return out
+
+    def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
+        out = self._activations(len(indices), x.shape[1])
+        self._call("select", count, x, indices, x.shape[1], out)
+        return out
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+        queries = self._activations(len(qkv), qkv.shape[1] - 2 * cache.shape.heads * cache.shape.head_dim)
+        self._call("rope_store", rows.count, qkv, rotation, *_paged(queries, cache, layer, rows), queries)
+        return queries
+
+    def attend(self, queries: Tensor, scale: float, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+        out = self._activations(*queries.shape)
+        self._call("attend", rows.count, queries, *_paged(queries, cache, layer, rows), float(scale), out)
+        return out
+
+    def sample(
+        self, logits: Tensor, sampleable: int, sampling: SamplingRows, rows: Rows, width: int
+    ) -> tuple[Tensor, Tensor]:
+        tokens = torch.zeros(len(logits), width, dtype=torch.int32)
+        logprobs = torch.zeros(len(logits), width)
+        settings = vars(sampling).values()
+        self._call(
+            "sample",
+            rows.count,
+            logits,
+            logits.shape[1],
+            sampleable,
+            rows.positions,
+            *settings,
+            width,
+            tokens,
+            logprobs,
+        )
+        return tokens, logprobs
+
+    def _call(self, kernel: str, *fields: Field) -> None:
+        program = self._recording or Program(self._build)
+        program.append(kernel, *fields)
+        if not self._recording:
+            self._pool.run(program)
+
+    def _activations(self, rows: int, width: int) -> Tensor:
+        """While recording, a buffer that the model has let go of is used again, so all layers share a few."""
+        if not self._recording:
+            return torch.empty(rows, width)
+        spare = self._spare[rows, width]
+        buffer = spare.pop() if spare else torch.empty(rows, width)
+        alias = buffer.detach()
+        weakref.finalize(alias, spare.append, buffer)
+        return alias
+
+
+def _pad(tensor: Tensor, dim: int, size: int) -> Tensor:
+    missing = list(tensor.shape)
+    missing[dim] = size - missing[dim]
+    return torch.cat([tensor, tensor.new_zeros(missing)], dim) if missing[dim] else tensor
+
+
+def _canonical(cache: KvCache, block: int, layers: slice) -> tuple[Tensor, Tensor]:
+    """Views of a block's keys and values, both [layer, head, token, dim // 16, dim % 16]."""
+    keys, values = cache.data[layers, :, block].unbind(2)
+    return keys.permute(0, 1, 4, 2, 3), values.permute(0, 1, 3, 2, 4)
+
+
+def _paged(queries: Tensor, cache: KvCache, layer: int, rows: Rows) -> tuple[Field, ...]:
+    """The fields of Paged in attention.h."""
+    shape = cache.shape
+    where = (rows.positions, rows.table_starts, rows.block_tables)
+    sizes = (cache.data.shape[2], queries.shape[1] // shape.head_dim, shape.heads, shape.head_dim)
+    return (*where, cache.data[layer], _STORAGE[shape.dtype], *sizes)

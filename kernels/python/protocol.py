@@ -1,0 +1,119 @@
+"""What a back end must compute.
+
+Tensors are allocated for the largest step. A `count`, itself a tensor, says how many of their rows are live, so a
+back end can record the calls once and replay them for steps of any size.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of shape [columns, depth], in the back end's own layout."""
+
+    data: Tensor
+    columns: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    heads: int
+    block_tokens: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * 2 * self.heads * self.block_tokens * self.head_dim * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """The pool's memory, in the back end's own layout."""
+
+    data: Tensor
+    shape: KvShape
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where each row of a step stands. All int32."""
+
+    count: Tensor
+    positions: Tensor  # [rows]
+    table_starts: Tensor  # [rows], where the row's sequence begins in block_tables
+    block_tables: Tensor  # the block ids of the step's sequences, end to end
+
+
+@dataclass(frozen=True)
+class SamplingRows:
+    """How to sample each row. All [rows]."""
+
+    temperatures: Tensor  # float32; 0 is greedy
+    top_ps: Tensor  # float32
+    min_ps: Tensor  # float32
+    top_ks: Tensor  # int32; 0 is off
+    seeds: Tensor  # int64, read as unsigned
+    choices: Tensor  # int32
+    logprob_counts: Tensor  # int32: how many of the likeliest tokens to report, or -1 for no logprobs at all
+
+
+class Kernels(Protocol):
+    """Activations are float32 [rows, width]."""
+
+    numerics: str  # back ends that agree on this give the same bits, if they are exact
+    exact: bool  # whether a row's result is independent of the rest of its step
+
+    def matrix(self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor]) -> Matrix:
+        """Take in a weight. `load` is not called if another worker on this host has already done so."""
+
+    def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
+        """Reserve a pool, whose pages cost nothing until they are written."""
+
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
+        """Copy blocks out in canonical order: [block, layer, key or value, head, token, dim]."""
+
+    def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
+        """The inverse of read_blocks."""
+
+    def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
+        """Return an equivalent of `compute`, which may do nothing but call the operations below."""
+
+    def embed(self, token_ids: Tensor, table: Matrix, count: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, count: Tensor) -> Tensor:
+        """Root-mean-square normalisation."""
+
+    def gate(self, x: Tensor, count: Tensor) -> Tensor:
+        """silu of each row's first half, times its second half."""
+
+    def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
+        """x[indices]."""
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+        """Rotate queries and keys, store keys and values, and return the queries.
+
+        `rotation` is [position, head_dim]: cosines, then sines.
+        """
+
+    def attend(self, queries: Tensor, scale: float, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+        """Attend to the cache, each row up to its own position."""
+
+    def sample(
+        self, logits: Tensor, sampleable: int, sampling: SamplingRows, rows: Rows, width: int
+    ) -> tuple[Tensor, Tensor]:
+        """Choose among the first `sampleable` ids.
+
+        Returns token ids and their logprobs, both [rows, width]: the chosen token, then the likeliest ones.
+        """

@@ -1,0 +1,1 @@
+"""Moves KV blocks from one pool to another."""

@@ -1,0 +1,1 @@
+"""Computes the KV blocks of prompts."""

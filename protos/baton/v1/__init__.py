@@ -1,0 +1,1 @@
+"""The gRPC contract, and the stubs that `make stubs` generates from it."""

@@ -1,0 +1,1 @@
+"""Text in and out: validates requests, places them on workers, and streams the answers."""

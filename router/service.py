@@ -1,0 +1,35 @@
+"""Serves a router over gRPC."""
+
+from contextlib import aclosing
+
+import grpc
+
+from baton.router.router import Router
+from baton.rpc.status import Context, reporting_errors
+from baton.v1 import inference_pb2 as pb
+from baton.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+
+
+class InferenceService:
+    names = ("baton.v1.InferenceService",)
+
+    def __init__(self, router: Router, server: grpc.aio.Server) -> None:
+        self._router = router
+        add_InferenceServiceServicer_to_server(self, server)
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with reporting_errors(context):
+            return await self._router.generate(request)
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with reporting_errors(context), aclosing(self._router.generate_stream(request)) as responses:
+            async for response in responses:
+                await context.write(response)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with reporting_errors(context):
+            return await self._router.tokenize(request)
+
+    async def GetModelInfo(self, _request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        async with reporting_errors(context):
+            return await self._router.model_info()

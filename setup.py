@@ -1,0 +1,26 @@
+"""Builds the CPU kernels, once per instruction set. Everything else is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+# -ffp-contract=off: a multiply and an add fuse only where the source says so, or builds would differ in their bits.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+BUILDS = {"portable": []}
+if platform.machine() == "x86_64":
+    BUILDS["avx2"] = ["-DBATON_AVX2", "-mavx2", "-mfma", "-mf16c"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"baton.kernels._{name}",
+            sources=["kernels/csrc/library.cpp"],
+            depends=sorted(map(str, Path("kernels/csrc").glob("*.h"))),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-pthread"],
+            optional=True,  # without a compiler Baton installs all the same, and runs on the torch reference
+        )
+        for name, flags in BUILDS.items()
+    ]
+)

@@ -1,0 +1,1 @@
+"""Baton, an LLM serving engine that splits prefill from decode."""

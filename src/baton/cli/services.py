@@ -1,0 +1,148 @@
+"""Puts each service together and runs it until a signal comes.
+
+Imports are inside the functions: an install has only the extras for its own service, and `baton serve` starts its
+workers before it spends seconds on its own imports.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import shlex
+import signal
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from baton.cli.flags import engine_settings
+from baton.cli.supervision import running_workers
+from baton.core.placement import Split
+from baton.rpc.endpoints import Server, join_address, listen, open_channel
+
+if TYPE_CHECKING:
+    from baton.router.router import ModelText, Router
+
+log = logging.getLogger(__name__)
+
+
+def run(args: argparse.Namespace) -> None:
+    gc.disable()  # until _until_stopped: starting up makes a million objects and hardly any garbage
+    commands = {"serve": _serve, "router": _router, "gateway": _gateway, "prefill": _worker, "decode": _worker}
+    uvloop.new_event_loop().run_until_complete(commands[args.command](args))
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    listener, server = listen(args.host, args.port, "--port"), Server(args.host, args.grpc_port)
+    roles = ["decode"] * args.decode_workers + ["prefill"] * (args.prefill_workers if args.split != Split.NEVER else 0)
+    with running_workers(roles, engine_settings(args)) as children:
+        text = _load_text(args.model)
+        from baton.gateway.server import serving_http
+
+        addresses = await asyncio.gather(*(child.report() for child in children))
+        decode, prefill = addresses[: args.decode_workers], addresses[args.decode_workers :]
+        async with contextlib.AsyncExitStack() as stack:
+            http = await stack.enter_async_context(contextlib.AsyncExitStack())  # closes after the router has
+            router, following = await stack.enter_async_context(_routing(text, server, decode, prefill, args.split))
+            deaths = [asyncio.create_task(child.report()) for child in children]
+            await _first_of(router.fleet.complete.wait(), following, *deaths)
+            await http.enter_async_context(serving_http(router, listener))
+            print(_welcome(args.model, join_address(args.host, listener.getsockname()[1]), server.address), flush=True)
+            await _until_stopped(following, *deaths)
+
+
+async def _router(args: argparse.Namespace) -> None:
+    server = Server(args.host, args.grpc_port)
+    async with _routing(_load_text(args.model), server, args.decode, args.prefill, args.split) as (_, following):
+        log.info("listening on %s", server.address)
+        await _until_stopped(following)
+
+
+async def _gateway(args: argparse.Namespace) -> None:
+    listener = listen(args.host, args.port, "--port")
+    from baton.gateway.server import serving_http
+    from baton.rpc.api import RemoteApi
+
+    async with open_channel(args.router) as channel, serving_http(RemoteApi(channel), listener):
+        log.info("listening on %s", join_address(args.host, listener.getsockname()[1]))
+        await _until_stopped()
+
+
+async def _worker(args: argparse.Namespace) -> None:
+    server, parent = Server(args.host, args.grpc_port), args.parent
+    from baton.decode_service.service import DecodeService
+    from baton.engine.assembly import load_engine
+    from baton.engine.config import EngineConfig
+    from baton.kernels.shared_memory import SharedMemory, create_file
+    from baton.prefill_service.service import PrefillService
+
+    kind: type[PrefillService | DecodeService] = PrefillService if args.command == "prefill" else DecodeService
+    shared = SharedMemory(parent.shared_memory, parent.workers, parent.index) if parent else SharedMemory(create_file())
+    loaded = load_engine(EngineConfig(**engine_settings(args)), shared, kind.samples)
+    service, loop = kind(loaded, server.grpc), asyncio.get_running_loop()
+    engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(service.on_events, events, load))
+    await server.start(service.names)
+    if parent:
+        parent.report(address=server.address)
+    else:
+        log.info("listening on %s", server.address)
+    try:
+        await _until_stopped(asyncio.wrap_future(engine_ended))
+    finally:
+        loaded.engine.stop()
+        await server.stop()
+        await service.close()
+
+
+def _load_text(model: str) -> "ModelText":
+    from baton.models.folder import open_model
+
+    folder = open_model(model)  # before the slow import, so that a wrong name is refused at once
+    from baton.router.router import ModelText
+
+    return ModelText(folder)
+
+
+@contextlib.asynccontextmanager
+async def _routing(
+    text: "ModelText", server: Server, decode: Sequence[str], prefill: Sequence[str], split: Split
+) -> AsyncIterator[tuple["Router", asyncio.Task[None]]]:
+    from baton.router.router import Router
+    from baton.router.service import InferenceService
+
+    router = Router(text, decode, prefill, split)
+    await server.start(InferenceService(router, server.grpc).names, serving=False)
+    following = asyncio.create_task(router.fleet.run(server.set_serving))
+    try:
+        yield router, following
+    finally:
+        following.cancel()  # fails the requests in flight, while they can still be told
+        await asyncio.wait([following])
+        await server.stop()
+
+
+async def _until_stopped(*vital: Awaitable[Any]) -> None:
+    """Returns on a signal, and raises if something vital does."""
+    gc.freeze()  # or each full collection would pause every stream to walk the libraries' objects
+    gc.enable()
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    await _first_of(stopped.wait(), *vital)
+
+
+async def _first_of(*awaitables: Awaitable[Any]) -> None:
+    done, _ = await asyncio.wait(map(asyncio.ensure_future, awaitables), return_when=asyncio.FIRST_COMPLETED)
+    for future in done:
+        future.result()
+
+
+def _welcome(model: str, http: str, grpc: str) -> str:
+    body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100})
+    return (
+        f"\nBaton is serving {model}\n  REST  http://{http}/v1\n  gRPC  {grpc}\n\n"
+        f"Try:\n  curl http://{http}/v1/chat/completions -d {shlex.quote(body)}\n"
+    )

@@ -1,0 +1,95 @@
+"""How `baton serve` and its workers hold on to each other.
+
+Each worker inherits one end of a socket pair. Down it the worker reports its address, or why it cannot start; and
+when the other end closes, however that comes about, the worker exits.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+
+from baton.core.errors import StartupError
+from baton.kernels.shared_memory import create_file
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A worker's view of `baton serve`."""
+
+    lifeline: int  # file descriptors
+    shared_memory: int
+    workers: int
+    index: int
+
+    @classmethod
+    def attach(cls, argument: str) -> "Parent":
+        parent = cls(*map(int, argument.split(",")))
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, but the parent stops things in order
+        threading.Thread(target=parent._exit_with_parent, daemon=True).start()
+        return parent
+
+    def report(self, **message: str) -> None:
+        os.write(self.lifeline, json.dumps(message).encode() + b"\n")
+
+    def _exit_with_parent(self) -> None:
+        with contextlib.suppress(OSError):
+            os.read(self.lifeline, 1)
+        os._exit(0)
+
+
+class Child:
+    """`baton serve`'s view of a worker."""
+
+    def __init__(self, role: str, arguments: Sequence[str], shared_memory: int, workers: int, index: int) -> None:
+        self.role = role
+        self._lifeline, theirs = socket.socketpair()
+        self._lifeline.setblocking(False)
+        with theirs:
+            parent = ",".join(map(str, astuple(Parent(theirs.fileno(), shared_memory, workers, index))))
+            # -P keeps the current folder off the import path.
+            command = [sys.executable, "-P", "-m", "baton", role, "--grpc-port=0", f"--supervised={parent}", *arguments]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=(theirs.fileno(), shared_memory)
+            )
+
+    async def report(self) -> str:
+        """The first call gives the worker's address. Any call raises once the worker has ended."""
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (piece := await asyncio.get_running_loop().sock_recv(self._lifeline, 4096)):
+                status = await asyncio.to_thread(self._process.wait)
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+                raise StartupError(f"the {self.role} worker (pid {self._process.pid}) {how}")
+            line += piece
+        message = json.loads(line)
+        if "error" in message:
+            raise StartupError(message["error"])
+        return str(message["address"])
+
+    def kill(self) -> None:
+        """A worker holds nothing that outlives it, so it needs no time to tidy up."""
+        self._process.kill()
+        self._process.wait()
+        self._lifeline.close()
+
+
+@contextlib.contextmanager
+def running_workers(roles: Sequence[str], settings: Mapping[str, object]) -> Iterator[list[Child]]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if name != "model"]
+    arguments, shared_memory, children = [*flags, "--", str(settings["model"])], create_file(), []
+    try:
+        for index, role in enumerate(roles):
+            children.append(Child(role, arguments, shared_memory, len(roles), index))
+        yield children
+    finally:
+        for child in children:
+            child.kill()
+        os.close(shared_memory)

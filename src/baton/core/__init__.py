@@ -1,0 +1,1 @@
+"""Requests, blocks, scheduling and placement. Integers only: no torch, gRPC, threads or clock."""

@@ -1,0 +1,77 @@
+"""The pool of KV blocks: reference counts, and a prefix cache made of the blocks that nobody holds."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> None:
+    """Hash the whole blocks of `tokens` that `hashes` lacks. Each hash covers all the tokens before it too."""
+    for start in range(len(hashes) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+        content = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + content).digest())
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references = [0] * size
+        # A stack, so that pages already touched are used again before fresh ones.
+        self._blank = list(reversed(range(size)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        blocks = []
+        for digest in hashes:
+            if (block := self._block_of.get(digest)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
+        """Hold the cached blocks and `fresh` new ones, or nothing if they do not all fit."""
+        if fresh + sum(block in self._evictable for block in cached) > self.free:
+            return None
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = [*cached, *(self._blank.pop() if self._blank else self._evict() for _ in range(fresh))]
+        for block in blocks:
+            self._references[block] += 1
+        return blocks
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Offer a completely written block to later requests."""
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last block first: a prefix is worth more than its continuation, which is useless without it.
+        for block in reversed(blocks):
+            assert self._references[block] > 0
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block

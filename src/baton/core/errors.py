@@ -1,0 +1,39 @@
+"""The two kinds of expected failure. Anything else is a bug, and crashes."""
+
+import enum
+
+
+class StartupError(Exception):
+    """A service cannot start or go on. The message is one line: what is wrong, and what to do."""
+
+
+class Code(enum.Enum):
+    """The status codes that Baton gives, with gRPC's names and numbers."""
+
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+class RequestError(Exception):
+    """One request is refused or has failed."""
+
+    def __init__(self, code: Code, message: str, field: str = "", reason: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.field = field  # the path of the field at fault
+        self.reason = reason  # a constant that programs can match, such as CONTEXT_LENGTH_EXCEEDED
+
+
+def invalid(field: str, problem: str) -> RequestError:
+    return RequestError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

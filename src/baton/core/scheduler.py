@@ -1,0 +1,260 @@
+"""Decides what each step computes.
+
+There are no phases. A prompt chunk, a prefix hit, a hand-off and a return from preemption all leave a sequence with
+fewer tokens computed than known, and each step closes such gaps, oldest sequence first, within a budget.
+"""
+
+import bisect
+import itertools
+from array import array
+from collections import deque
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import NamedTuple
+
+from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for, extend_hashes
+from baton.core.errors import Code, RequestError
+from baton.core.request import AbortHandOff, Event, Filled, HandOff, Load, Provenance, Refused, Request, Token
+from baton.core.sequence import Sequence
+from baton.core.step import Step, StepResult
+
+_by_arrival = attrgetter("arrival")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    blocks: int
+    max_sequences: int
+    max_step_tokens: int
+    max_waiting: int = 8192
+    hand_off_share: float = 0.5  # of the pool, for blocks that are still on their way
+
+
+class _Chunk(NamedTuple):
+    sequence: Sequence
+    end: int
+    sample: int | None
+
+
+class Scheduler:
+    """Its caller plans steps, commits them in the same order, and collects `take_events()` after each call."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._pool = BlockPool(config.blocks)
+        self._config = config
+        self._sequences: dict[int, Sequence] = {}
+        self._waiting: list[Sequence] = []  # by arrival; they hold no blocks
+        self._admitted: list[Sequence] = []  # by arrival
+        self._leaving: set[Sequence] = set()  # ended or preempted, but something is still writing their blocks
+        self._hand_offs: dict[int, tuple[Sequence, int]] = {}  # request id to its sequence and the blocks on their way
+        self._filling: dict[bytes, Sequence] = {}  # who will publish the block with this hash
+        self._in_flight: deque[tuple[Step, list[_Chunk]]] = deque()
+        self._steps_planned = 0
+        self._arrivals = itertools.count()
+        self._events: list[Event] = []
+        self._preemptions = 0
+
+    def load(self) -> Load:
+        return Load(len(self._admitted), len(self._waiting), self._pool.size - self._pool.free, self._preemptions)
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def add(self, request: Request) -> None:
+        assert request.tokens and request.id not in self._sequences
+        sequence = Sequence(request, next(self._arrivals), list(request.tokens), request.source)
+        if (needed := blocks_for(sequence.final_length)) > self._pool.size:
+            message = f"the request needs {needed} KV blocks, and the pool has only {self._pool.size}"
+            self._events.append(Refused(request.id, RequestError(Code.FAILED_PRECONDITION, message)))
+        elif len(self._waiting) >= self._config.max_waiting:
+            message = f"{len(self._waiting)} requests are already waiting; try again shortly"
+            self._events.append(Refused(request.id, RequestError(Code.RESOURCE_EXHAUSTED, message)))
+        else:
+            extend_hashes(sequence.hashes, sequence.tokens)
+            self._sequences[request.id] = sequence
+            self._waiting.append(sequence)
+
+    def cancel(self, request_id: int) -> None:
+        """End a request, whatever it is doing. One that has already ended is left alone."""
+        if sequence := self._sequences.get(request_id):
+            self._end(sequence)
+
+    def end_hand_off(self, request_id: int, received: int) -> None:
+        """The copy has stopped, with the first `received` of its blocks whole."""
+        sequence, expected = self._hand_offs.pop(request_id)
+        self._advance(sequence, sequence.computed + received * BLOCK_TOKENS)
+        sequence.planned = sequence.computed
+        sequence.provenance = replace(sequence.provenance, transferred=received * BLOCK_TOKENS)
+        if received < expected and sequence not in self._leaving:
+            sequence.source = None  # it failed, so the rest is computed here
+        self._writer_done(sequence)
+
+    def admit(self) -> None:
+        """Let in what fits. `plan` does so too; calling this sooner starts hand-offs while a step runs."""
+        if not all(sequence.ended for sequence in self._leaving):
+            return  # a preemption is under way, and the blocks that it frees are spoken for
+        for sequence in list(self._waiting[: self._config.max_sequences]):
+            if len(self._admitted) == self._config.max_sequences:
+                break
+            if sequence.awaited not in self._filling and not self._try_admit(sequence):
+                break
+
+    def plan(self) -> Step | None:
+        """The next step, or None if there is nothing to compute just now."""
+        if self._grow_all():
+            self.admit()
+        step, chunks, budget = Step(), [], self._config.max_step_tokens
+        ready = [
+            (sequence, token_ids) for sequence in self._admitted if (token_ids := self._next_inputs(sequence, budget))
+        ]
+        # Sequences that lack one token go first, so that prompts slow streams down but never starve them.
+        for sequence, token_ids in sorted(ready, key=lambda pair: len(pair[1]) > 1):
+            if not budget:
+                break
+            chunks.append(self._plan_chunk(step, sequence, token_ids[:budget]))
+            budget = self._config.max_step_tokens - len(step.token_ids)
+        if not chunks:
+            return None
+        self._steps_planned += 1
+        self._in_flight.append((step, chunks))
+        return step
+
+    def commit(self, step: Step, result: StepResult) -> None:
+        oldest, chunks = self._in_flight.popleft()
+        assert step is oldest
+        for sequence, end, sample in chunks:
+            if not sequence.ended:
+                self._advance(sequence, end)
+                if sample is not None:
+                    self._append(sequence, result, sample)
+            self._writer_done(sequence)
+
+    def _next_inputs(self, sequence: Sequence, limit: int) -> list[int]:
+        if sequence.request.id in self._hand_offs:
+            return []
+        if sequence.planned >= min(sequence.final_length, len(sequence.blocks) * BLOCK_TOKENS):
+            return []
+        if sequence.planned < len(sequence.tokens):
+            return sequence.tokens[sequence.planned : sequence.planned + limit]
+        step_number, sample = sequence.last_sample
+        return [~sample] if step_number == self._steps_planned - 1 else []
+
+    def _plan_chunk(self, step: Step, sequence: Sequence, token_ids: list[int]) -> _Chunk:
+        step.add_rows(token_ids, sequence.planned, sequence.blocks)
+        sequence.planned += len(token_ids)
+        sequence.writers += 1
+        sample = None
+        if sequence.request.max_tokens and sequence.planned >= len(sequence.tokens):
+            sample = step.sample_last_row(sequence.request)
+            sequence.last_sample = (self._steps_planned, sample)
+        return _Chunk(sequence, sequence.planned, sample)
+
+    def _grow_all(self) -> bool:
+        """Give each sequence a slot for its next token, preempting if need be. Says whether there was room to spare."""
+        roomy = True
+        for sequence in [s for s in self._admitted if s.planned == len(s.blocks) * BLOCK_TOKENS < s.final_length]:
+            # Blocks of a leaving sequence come back within a step, which is cheaper than another preemption.
+            while not self._pool.free and not self._leaving and sequence in self._admitted:
+                self._preempt()
+                roomy = False
+            if sequence in self._admitted:
+                grown = self._pool.acquire((), 1)
+                sequence.blocks.extend(grown or ())
+                roomy = roomy and grown is not None
+        return roomy
+
+    def _preempt(self) -> None:
+        """Hand-offs give way before running sequences do, and newer before older."""
+        self._preemptions += 1
+        self._evict(max(self._admitted, key=lambda s: (s.request.id in self._hand_offs, s.arrival)))
+
+    def _try_admit(self, sequence: Sequence) -> bool:
+        """Reserve all of a sequence's blocks, or have it wait for another's. False if it must wait for room."""
+        reusable = sequence.hashes[: sequence.reusable_blocks]
+        cached = self._pool.match(reusable)
+        lacking = reusable[len(cached) :]
+        if shared := list(itertools.takewhile(self._filling.__contains__, lacking)):
+            sequence.awaited = shared[-1]
+            return True
+
+        source = sequence.source if sequence.source and len(lacking) >= max(1, sequence.source.min_blocks) else None
+        on_their_way = sum(count for _, count in self._hand_offs.values())
+        if source and on_their_way and on_their_way + len(lacking) > self._config.hand_off_share * self._pool.size:
+            return False
+        blocks = self._pool.acquire(cached, blocks_for(len(sequence.tokens)) - len(cached))
+        if blocks is None:
+            return False
+
+        self._waiting.remove(sequence)
+        bisect.insort(self._admitted, sequence, key=_by_arrival)
+        sequence.blocks = array("i", blocks)
+        sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
+        sequence.provenance = Provenance(cached=sequence.computed)
+        for digest in lacking:
+            self._filling.setdefault(digest, sequence)
+        request = sequence.request
+        if source:
+            sequence.writers += 1
+            self._hand_offs[request.id] = (sequence, len(lacking))
+            tokens, targets = sequence.tokens[: len(reusable) * BLOCK_TOKENS], blocks[len(cached) : len(reusable)]
+            self._events.append(HandOff(request.id, source.address, tokens, len(cached), targets))
+        if cached and not request.max_tokens:
+            self._events.append(Filled(request.id, cached))
+        return True
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        """Record that KV is written up to here, and publish the blocks which that completes."""
+        first, end = sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS
+        sequence.computed = computed
+        if first == end:
+            return
+        extend_hashes(sequence.hashes, sequence.tokens)
+        for index in range(first, end):
+            self._pool.publish(sequence.blocks[index], sequence.hashes[index])
+            self._filling.pop(sequence.hashes[index], None)
+        if not sequence.request.max_tokens:
+            self._events.append(Filled(sequence.request.id, sequence.blocks[first:end].tolist()))
+
+    def _append(self, sequence: Sequence, result: StepResult, sample: int) -> None:
+        position, provenance = len(sequence.tokens), None
+        if not sequence.generated:
+            known = sequence.provenance
+            provenance = replace(known, computed=position - known.cached - known.transferred)
+        sequence.tokens.append(result.tokens[sample])
+        logprobs, finish = result.logprobs.get(sample, ()), sequence.finish()
+        self._events.append(Token(sequence.request.id, position, sequence.tokens[-1], logprobs, finish, provenance))
+        if finish:
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.request.id]
+        sequence.ended = True
+        if not sequence.blocks:
+            self._waiting.remove(sequence)
+        elif sequence not in self._leaving:
+            self._evict(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
+        self._admitted.remove(sequence)
+        self._leaving.add(sequence)
+        for digest in sequence.hashes[sequence.computed // BLOCK_TOKENS :]:
+            if self._filling.get(digest) is sequence:
+                del self._filling[digest]  # whoever waits for it takes over
+        if sequence.request.id in self._hand_offs:
+            self._events.append(AbortHandOff(sequence.request.id))
+        self._release_if_still(sequence)
+
+    def _writer_done(self, sequence: Sequence) -> None:
+        sequence.writers -= 1
+        self._release_if_still(sequence)
+
+    def _release_if_still(self, sequence: Sequence) -> None:
+        if sequence.writers or sequence not in self._leaving:
+            return
+        self._leaving.remove(sequence)
+        self._pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        if not sequence.ended:
+            extend_hashes(sequence.hashes, sequence.tokens)
+            bisect.insort(self._waiting, sequence, key=_by_arrival)

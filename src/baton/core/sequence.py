@@ -1,0 +1,45 @@
+"""A request's progress on one worker. Only the scheduler writes it."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from baton.core.blocks import BLOCK_TOKENS
+from baton.core.request import Finish, PrefillSource, Provenance, Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Tokens, a block table, and how many of the tokens have KV."""
+
+    request: Request
+    arrival: int
+    tokens: list[int]
+    source: PrefillSource | None
+    hashes: list[bytes] = field(default_factory=list)  # of the whole blocks of `tokens`
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    computed: int = 0  # tokens whose KV is written
+    planned: int = 0  # the same, once the steps in flight are done
+    writers: int = 0  # steps in flight, or a hand-off; its blocks outlive them all
+    last_sample: tuple[int, int] = (-1, -1)  # (step number, sample) of the newest token planned
+    awaited: bytes | None = None  # the hash of a block that another sequence is filling for this one
+    provenance: Provenance = field(default_factory=Provenance)
+    ended: bool = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.tokens)
+
+    @property
+    def reusable_blocks(self) -> int:
+        """How many blocks may come from elsewhere. A token to sample from must be computed here, for its logits."""
+        return (len(self.tokens) - bool(self.request.max_tokens)) // BLOCK_TOKENS
+
+    @property
+    def final_length(self) -> int:
+        """How many tokens have KV at the latest by the end. The last one sampled never does."""
+        return len(self.request.tokens) + max(0, self.request.max_tokens - 1)
+
+    def finish(self) -> Finish | None:
+        if self.tokens[-1] in self.request.stop_tokens:
+            return Finish.STOP
+        return Finish.LENGTH if self.generated == self.request.max_tokens else None

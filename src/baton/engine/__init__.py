@@ -1,0 +1,1 @@
+"""Runs a model for a stream of requests. Knows nothing of the network."""

@@ -1,0 +1,71 @@
+"""The thread that owns the scheduler."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from baton.core.request import Event, Load, Request
+from baton.core.scheduler import Scheduler
+from baton.core.step import Step, StepResult
+from baton.engine.runner import Runner
+
+Listener = Callable[[list[Event], Load], object]
+
+
+class Engine:
+    """Its methods may be called from any thread. They return at once, and take effect in order."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
+
+    def add(self, request: Request) -> None:
+        self._inbox.put(lambda: self._scheduler.add(request))
+
+    def cancel(self, request_id: int) -> None:
+        self._inbox.put(lambda: self._scheduler.cancel(request_id))
+
+    def end_hand_off(self, request_id: int, received: int) -> None:
+        self._inbox.put(lambda: self._scheduler.end_hand_off(request_id, received))
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    def start(self, listener: Listener) -> Future[None]:
+        """`listener` is called on the engine's thread. The future ends with the thread, and carries any crash."""
+        ended: Future[None] = Future()
+        ended.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                self._run(listener)
+            except Exception as error:
+                ended.set_exception(error)
+            else:
+                ended.set_result(None)
+
+        threading.Thread(target=run, name="baton-engine", daemon=True).start()
+        return ended
+
+    def _run(self, listener: Listener) -> None:
+        scheduler, reported = self._scheduler, None
+        while (command := self._inbox.get()) is not None:
+            command()
+            if not self._inbox.empty():
+                continue  # requests that arrive together are planned together
+            scheduler.admit()
+            while len(self._in_flight) < self._runner.depth and (step := scheduler.plan()):
+                future = self._runner.submit(step)
+                self._in_flight.append((step, future))
+                future.add_done_callback(lambda _: self._inbox.put(self._commit_oldest))
+            events, load = scheduler.take_events(), scheduler.load()
+            if events or load != reported:
+                listener(events, reported := load)
+
+    def _commit_oldest(self) -> None:
+        step, future = self._in_flight.popleft()
+        self._scheduler.commit(step, future.result())

@@ -1,0 +1,27 @@
+"""Loads a model's tokenizer, and identifies its vocabulary. Needs no torch."""
+
+import json
+
+import xxhash
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from baton.core.errors import StartupError, first_line
+from baton.models.folder import ModelFolder
+
+
+def load_tokenizer(folder: ModelFolder) -> PreTrainedTokenizerFast:
+    # Given none of these, transformers makes an empty tokenizer rather than failing.
+    if not any((folder.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise StartupError(f"{folder.name} has no tokenizer.json")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise StartupError(f"cannot load the tokenizer of {folder.name}: {first_line(error)}") from error
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise StartupError(f"{folder.name} uses {type(tokenizer).__name__}; Baton needs a tokenizer.json")
+    return tokenizer
+
+
+def vocabulary_digest(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Equal for a router and a worker that mean the same text by each token id."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())

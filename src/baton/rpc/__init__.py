@@ -1,0 +1,1 @@
+"""gRPC plumbing that all the services share."""

@@ -1,0 +1,76 @@
+"""Servers and channels, set up the same way at both ends."""
+
+import socket
+from collections.abc import Sequence
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from baton.core.errors import StartupError
+
+MAX_MESSAGE_BYTES = 32 << 20
+
+_BOTH_ENDS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER = [
+    ("grpc.so_reuseport", 0),  # or two workers would share a port in silence
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+]
+_CHANNEL = [
+    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, so that tokens never queue behind KV
+    ("grpc.enable_http_proxy", 0),  # a proxy set for downloads is no way to reach our own services
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Open a listening socket, or explain why not."""
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}; change {flag} or --host") from error
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, _BOTH_ENDS + _CHANNEL)
+
+
+class Server:
+    """A gRPC server with health and reflection. It takes its port at once, before any slow loading."""
+
+    def __init__(self, host: str, port: int) -> None:
+        listen(host, port, "--grpc-port").close()  # gRPC would not say why it cannot bind
+        self.grpc = grpc.aio.server(options=_BOTH_ENDS + _SERVER)
+        self.address = join_address(host, self.grpc.add_insecure_port(join_address(host, port)))
+        self._health = health.aio.HealthServicer()
+        self._services: Sequence[str] = ()
+
+    async def start(self, services: Sequence[str], serving: bool = True) -> None:
+        self._services = services
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
+        await self.set_serving(serving)
+        await self.grpc.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
+        for service in ("", *self._services):
+            await self._health.set(service, status)
+
+    async def stop(self) -> None:
+        await self.grpc.stop(grace=0.2)
