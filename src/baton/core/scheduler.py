@@ -91,8 +91,8 @@ class Scheduler:
         self._writer_done(sequence)
 
     def admit(self) -> None:
-        """Let in what fits. `plan` does so too; calling this sooner starts hand-offs while a step runs."""
-        if not all(sequence.ended for sequence in self._leaving):
+        """Hand out blocks, to running sequences first. `plan` does so too; doing it sooner starts hand-offs mid-step."""
+        if not self._grow_all() or not all(sequence.ended for sequence in self._leaving):
             return  # a preemption is under way, and the blocks that it frees are spoken for
         for sequence in list(self._waiting[: self._config.max_sequences]):
             if len(self._admitted) == self._config.max_sequences:
@@ -102,8 +102,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to compute just now."""
-        if self._grow_all():
-            self.admit()
+        self.admit()
         step, chunks, budget = Step(), [], self._config.max_step_tokens
         ready = [
             (sequence, token_ids) for sequence in self._admitted if (token_ids := self._next_inputs(sequence, budget))

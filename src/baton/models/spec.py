@@ -1,11 +1,9 @@
 """A model's architecture as data, read from its Hugging Face config."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from transformers import AutoConfig
-
-from baton.core.errors import StartupError, first_line
+from baton.core.errors import StartupError
+from baton.models.config import read_config
 from baton.models.folder import ModelFolder
 from baton.models.rope import rope_frequencies
 
@@ -27,16 +25,7 @@ class ModelSpec:
 
 def read_spec(folder: ModelFolder) -> ModelSpec:
     """Refuses by name whatever the decoder would get wrong."""
-    model_type = folder.read_json("config.json").get("model_type")
-    if model_type != "llama":
-        raise StartupError(f"{folder.name} has model_type {model_type!r}; Baton serves 'llama' models")
-    try:
-        config: Any = AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
-    except Exception as error:  # its validators raise types of their own
-        raise StartupError(
-            f"the config.json of {folder.name} is not valid: {first_line(error.__cause__ or error)}"
-        ) from error
-
+    config = read_config(folder)
     supported = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
     for key, expected in supported.items():
         if (value := getattr(config, key, expected)) != expected:

@@ -6,6 +6,7 @@ import xxhash
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from baton.core.errors import StartupError, first_line
+from baton.models.config import read_config
 from baton.models.folder import ModelFolder
 
 
@@ -13,8 +14,9 @@ def load_tokenizer(folder: ModelFolder) -> PreTrainedTokenizerFast:
     # Given none of these, transformers makes an empty tokenizer rather than failing.
     if not any((folder.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartupError(f"{folder.name} has no tokenizer.json")
+    config = read_config(folder)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder.path, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise StartupError(f"cannot load the tokenizer of {folder.name}: {first_line(error)}") from error
     if not isinstance(tokenizer, PreTrainedTokenizerFast):

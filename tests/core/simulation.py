@@ -1,0 +1,110 @@
+"""The real scheduler and pool, over a fake model whose every token depends on every KV slot before it."""
+
+import itertools
+from collections import Counter, defaultdict, deque
+
+from baton.core.blocks import BLOCK_TOKENS
+from baton.core.request import AbortHandOff, Filled, HandOff, Refused, Token
+from baton.core.scheduler import Scheduler, SchedulerConfig
+from baton.core.step import StepResult
+
+VOCABULARY = 12
+
+
+def true_kv(tokens):
+    return list(itertools.accumulate(tokens, lambda before, token: hash((before, token)), initial=0))[1:]
+
+
+def choose(kv, request):
+    return hash((*kv, request.sampling.seed, request.choice)) % VOCABULARY
+
+
+def solo_output(request):
+    output = []
+    while len(output) < request.max_tokens and not (output and output[-1] in request.stop_tokens):
+        output.append(choose(true_kv([*request.tokens, *output]), request))
+    return output
+
+
+class Worker:
+    """Steps write memory as late as they can, at commit, so a block that was freed too early is corrupted."""
+
+    def __init__(self, blocks=64, max_sequences=8, max_step_tokens=64, **more):
+        self.scheduler = Scheduler(SchedulerConfig(blocks, max_sequences, max_step_tokens, **more))
+        self.max_step_tokens = max_step_tokens
+        self.memory = [[None] * BLOCK_TOKENS for _ in range(blocks)]
+        self.steps = deque()
+        self.hand_offs = {}  # by request id: [event, blocks received]
+        self.aborted = set()
+        self.tokens, self.filled, self.refused = defaultdict(list), defaultdict(list), {}
+        self.counts = Counter()
+        self._previous_tokens = []
+
+    def output(self, request_id):
+        return [event.token for event in self.tokens[request_id]]
+
+    def plan(self):
+        if step := self.scheduler.plan():
+            assert len(step.token_ids) <= self.max_step_tokens
+            self.steps.append(step)
+            self.counts["rows"] += len(step.token_ids)
+            self.counts["chained"] += min(step.token_ids) < 0
+        self.collect()
+        return step
+
+    def commit(self):
+        step = self.steps.popleft()
+
+        def context(row, length):
+            table = step.block_tables[step.table_starts[row] :]
+            return [self.memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(length)]
+
+        for row, (token, position) in enumerate(zip(step.token_ids, step.positions, strict=True)):
+            before = context(row, position)[-1] if position else 0
+            block = step.block_tables[step.table_starts[row] + position // BLOCK_TOKENS]
+            self.memory[block][position % BLOCK_TOKENS] = hash(
+                (before, token if token >= 0 else self._previous_tokens[~token])
+            )
+        samples = zip(step.sample_rows, step.sample_requests, strict=True)
+        self._previous_tokens = [choose(context(row, step.positions[row] + 1), request) for row, request in samples]
+        self.scheduler.commit(step, StepResult(self._previous_tokens))
+        self.collect()
+
+    def transfer_block(self, request_id):
+        event, received = self.hand_offs[request_id]
+        start = (event.first_block + received) * BLOCK_TOKENS
+        self.memory[event.blocks[received]] = true_kv(event.tokens)[start : start + BLOCK_TOKENS]
+        self.hand_offs[request_id][1] += 1
+        if received + 1 == len(event.blocks):
+            self.end_transfer(request_id)
+
+    def end_transfer(self, request_id):
+        event, received = self.hand_offs.pop(request_id)
+        if received < len(event.blocks):
+            self.memory[event.blocks[received]] = ["torn"] * BLOCK_TOKENS
+            self.counts["broken"] += 1
+        self.aborted.discard(request_id)
+        self.scheduler.end_hand_off(request_id, received)
+        self.collect()
+
+    def collect(self):
+        self.scheduler.admit()  # as the engine does after every call
+        for event in self.scheduler.take_events():
+            self.counts[type(event).__name__] += 1
+            match event:
+                case Token():
+                    self.tokens[event.request_id].append(event)
+                case Filled():
+                    self.filled[event.request_id] += event.blocks
+                case HandOff():
+                    assert event.request_id not in self.hand_offs
+                    self.hand_offs[event.request_id] = [event, 0]
+                case AbortHandOff():
+                    self.aborted.add(event.request_id)
+                case Refused():
+                    self.refused[event.request_id] = event.error
+
+    def run(self):
+        """Until nothing more happens. Hand-offs are left for the caller to move."""
+        while self.steps or self.plan():
+            self.commit()

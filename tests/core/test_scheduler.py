@@ -1,0 +1,112 @@
+from baton.core.errors import Code
+from baton.core.request import PrefillSource, Provenance, Request
+from tests.core.simulation import Worker, solo_output
+
+SOURCE = PrefillSource("prefill")
+
+
+def prompt(length, salt=0):
+    return [salt, *(i % 11 for i in range(length - 1))]
+
+
+def serve(worker, *requests):
+    for request in requests:
+        worker.scheduler.add(request)
+    worker.run()
+    return [worker.tokens[request.id][0].provenance for request in requests if worker.tokens[request.id]]
+
+
+def test_a_repeated_prompt_computes_only_its_last_block():
+    worker = Worker()
+    assert serve(worker, Request(0, prompt(64), 1)) == [Provenance(computed=64)]
+    assert serve(worker, Request(1, prompt(64), 1)) == [Provenance(cached=48, computed=16)]
+
+
+def test_an_edit_reuses_only_the_blocks_before_it():
+    worker, edited = Worker(), prompt(100)
+    edited[40] += 1
+    serve(worker, Request(0, prompt(100), 1))
+    assert serve(worker, Request(1, edited, 1)) == [Provenance(cached=32, computed=68)]
+
+
+def test_generated_tokens_are_cached_for_the_next_turn():
+    worker = Worker()
+    serve(worker, Request(0, prompt(10), 40))
+    assert serve(worker, Request(1, [*prompt(10), *worker.output(0), 1], 1))[0].cached == 48
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    worker = Worker()
+    serve(worker, *(Request(i, [*prompt(160), i], 1) for i in range(5)))
+    assert worker.counts["rows"] == 160 + 5
+
+
+def test_a_waiter_takes_over_when_the_owner_of_its_prefix_leaves():
+    worker, waiter = Worker(max_step_tokens=32), Request(1, prompt(100), 3)
+    worker.scheduler.add(Request(0, prompt(100), 3))
+    worker.scheduler.add(waiter)
+    worker.plan()
+    worker.commit()
+    worker.scheduler.cancel(0)
+    worker.run()
+    assert worker.output(1) == solo_output(waiter)
+    assert worker.tokens[1][0].provenance == Provenance(cached=32, computed=68)
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    worker = Worker(blocks=7)
+    for request_id, salt in enumerate([1, 2, 3, 1, 4]):
+        serve(worker, Request(request_id, prompt(33, salt), 1))
+    assert [serve(worker, Request(10 + salt, prompt(33, salt), 1))[0].cached for salt in (1, 3, 2)] == [32, 32, 0]
+
+
+def test_a_stream_gets_a_token_in_every_step_of_an_older_prompt():
+    worker = Worker(max_step_tokens=16)
+    worker.scheduler.add(Request(0, prompt(200), 1, source=SOURCE))
+    worker.scheduler.add(Request(1, prompt(4, 1), 50))
+    worker.plan()
+    worker.commit()
+    worker.end_transfer(0)
+    for generated in range(2, 10):
+        assert len(worker.plan().token_ids) == 16
+        worker.commit()
+        assert len(worker.tokens[1]) == generated
+
+
+def test_a_hand_off_asks_only_for_what_the_cache_lacks_and_a_broken_one_keeps_its_blocks():
+    worker = Worker()
+    serve(worker, Request(0, prompt(33), 1))
+    serve(worker, request := Request(1, prompt(100), 2, source=SOURCE))
+    hand_off, _ = worker.hand_offs[1]
+    assert (hand_off.first_block, len(hand_off.blocks), len(hand_off.tokens)) == (2, 4, 96)
+    worker.transfer_block(1)
+    worker.end_transfer(1)
+    worker.run()
+    assert worker.tokens[1][0].provenance == Provenance(cached=32, transferred=16, computed=52)
+    assert worker.output(1) == solo_output(request)
+
+
+def test_a_short_remainder_is_not_worth_a_hand_off():
+    assert serve(Worker(), Request(0, prompt(64), 1, source=PrefillSource("prefill", 4))) == [Provenance(computed=64)]
+
+
+def test_a_hand_off_gives_way_to_a_running_sequence_but_only_once_its_copy_has_stopped():
+    worker, running = Worker(blocks=5), Request(1, prompt(10, 1), 30)
+    serve(worker, Request(0, prompt(50), 1, source=SOURCE), running)
+    assert worker.aborted == {0} and len(worker.output(1)) == 7
+    worker.end_transfer(0)
+    worker.run()
+    assert worker.output(1) == solo_output(running)
+    assert 0 in worker.hand_offs
+
+
+def test_hand_offs_hold_at_most_half_the_pool():
+    worker = Worker(blocks=20)
+    serve(worker, *(Request(i, prompt(65, i), 1, source=SOURCE) for i in range(4)))
+    assert sorted(worker.hand_offs) == [0, 1]
+
+
+def test_the_queue_is_bounded():
+    worker = Worker(max_waiting=2)
+    serve(worker, *(Request(i, prompt(5), 1) for i in range(3)))
+    assert {request_id: error.code for request_id, error in worker.refused.items()} == {2: Code.RESOURCE_EXHAUSTED}

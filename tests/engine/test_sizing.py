@@ -1,0 +1,66 @@
+import pytest
+
+from baton.core.errors import StartupError
+from baton.engine import host
+from baton.engine.config import EngineConfig
+from baton.engine.sizing import Sizes, fit
+
+MIB = 2**20
+
+
+def sizes(free_mib, **settings):
+    """A model of 100 MiB and 4,096 positions, whose blocks are 1 MiB, on two workers."""
+    return fit(EngineConfig("model", **settings), 4096, MIB, 100 * MIB, free_mib * MIB, workers=2)
+
+
+def test_pools_share_half_of_what_the_weights_leave():
+    assert sizes(2100) == Sizes(blocks=500, max_model_len=4096)
+
+
+def test_an_unset_context_shrinks_to_fit_and_a_set_one_takes_what_it_needs():
+    assert sizes(500) == Sizes(blocks=100, max_model_len=1600)
+    assert sizes(500, max_model_len=3000) == Sizes(blocks=188, max_model_len=3000)
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "settings", "message"),
+    [
+        (90, {}, "need 100.0 MiB and only 90.0 MiB"),
+        (500, {"max_model_len": 4000}, "lower it to 3200"),
+        (500, {"max_model_len": 5000}, "only 4096 positions"),
+        (500, {"kv_cache_memory_bytes": 300 * MIB}, "only 200.0 MiB is free for each worker"),
+        (500, {"kv_cache_memory_bytes": 5}, "at least 1048576"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_way_out(free_mib, settings, message):
+    with pytest.raises(StartupError, match=message):
+        sizes(free_mib, **settings)
+
+
+CGROUPS = {
+    "version 2, limited by a parent": {
+        "proc/self/cgroup": "0::/pod/box",
+        "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/box/memory.max": "max",
+        "sys/fs/cgroup/pod/cpu.max": "150000 100000",
+        "sys/fs/cgroup/pod/memory.max": "9000",
+        "sys/fs/cgroup/pod/memory.current": "5000",
+        "sys/fs/cgroup/pod/memory.stat": "anon 4000\nactive_file 300\ninactive_file 700",
+    },
+    "version 1, in a container that sees only its own group": {
+        "proc/self/cgroup": "4:memory:/docker/box\n2:cpu,cpuacct:/docker/box",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "9000",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "5000",
+        "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 1000",
+    },
+}
+
+
+@pytest.mark.parametrize("layout", CGROUPS)
+def test_cgroup_limits_are_respected(tmp_path, layout):
+    for name, content in CGROUPS[layout].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert (host.usable_cores(tmp_path), host.available_bytes(tmp_path)) == (1, 5000)

@@ -1,0 +1,165 @@
+"""What every back end must compute, checked against float64 arithmetic and transformers."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from baton.kernels.protocol import KvShape
+from baton.models.rope import rotation_table
+from tests.kernels.backends import ALL, NATIVE, backend, integers, matrix, rows_of, sample
+
+
+@pytest.fixture(params=ALL)
+def kernels(request):
+    torch.manual_seed(0)
+    return backend(request.param)
+
+
+def test_the_native_kernels_were_built():
+    assert "portable" in NATIVE
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 64, 64), (2, 1, 1), (5, 67, 33), (53, 150, 300)])
+def test_linear_and_embed(kernels, dtype, rows, columns, depth):
+    weight, x, residual = (
+        torch.randn(columns, depth).to(dtype),
+        torch.randn(rows + 2, depth),
+        torch.randn(rows + 2, columns),
+    )
+    packed, count, product = matrix(kernels, weight), integers(rows), (x.double() @ weight.double().T).float()
+    assert_close(kernels.linear(x, packed, count)[:rows], product[:rows], atol=1e-4, rtol=0)
+    assert_close(kernels.linear(x, packed, count, residual)[:rows], (product + residual)[:rows], atol=1e-4, rtol=0)
+    assert torch.equal(kernels.embed(integers(range(columns)), packed, integers(columns)), weight.float())
+
+
+def test_every_finite_float16_weight_is_read_exactly(kernels):
+    weight = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    weight = weight[weight.isfinite()].view(-1, 16)
+    assert torch.equal(
+        kernels.embed(integers(range(len(weight))), matrix(kernels, weight), integers(len(weight))), weight.float()
+    )
+
+
+@pytest.mark.parametrize("width", [1, 16, 77])
+def test_norm_gate_and_select(kernels, width):
+    x, weight, count = (
+        torch.randn(19, 2 * width) * torch.logspace(-3, 2.5, 19)[:, None],
+        torch.randn(2 * width),
+        integers(19),
+    )
+    wide = x.double()
+    assert_close(
+        kernels.norm(x, weight, 1e-5, count), (wide / (wide.square().mean(1, True) + 1e-5).sqrt() * weight).float()
+    )
+    assert_close(kernels.gate(x, count), (wide[:, :width] * wide[:, :width].sigmoid() * wide[:, width:]).float())
+    assert torch.equal(kernels.select(x, integers([7, 0, 7]), integers(3)), x[[7, 0, 7]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 22), (7, 1, 16)])
+def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(kernels, dtype, heads, kv_heads, dim):
+    length, frequencies = 550, torch.rand(dim // 2)
+    cache = kernels.kv_cache(KvShape(2, kv_heads, 16, dim, dtype), 40)
+    cache.data.fill_(torch.nan)
+    table, qkv, outputs = torch.randperm(40).tolist(), torch.randn(length, heads + 2 * kv_heads, dim), []
+    for start, end in [(0, 1), (1, 21), (21, 549), (549, 550)]:
+        rows = rows_of((range(start, end), table))
+        queries = kernels.rope_store(
+            qkv[start:end].flatten(1), rotation_table(frequencies.tolist(), length), cache, 1, rows
+        )
+        outputs.append(kernels.attend(queries, 0.3, cache, 1, rows))
+
+    turn = torch.polar(torch.ones(1).double(), torch.outer(torch.arange(length), frequencies).double())[:, None]
+    rotated = torch.complex(*qkv.double().chunk(2, -1)) * turn
+    queries, keys, _ = torch.cat([rotated.real, rotated.imag], -1).split([heads, kv_heads, kv_heads], 1)
+    stored = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0].permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
+    assert_close(stored, torch.stack([keys, qkv[:, -kv_heads:]]).to(dtype))
+    keys, values = stored.double().repeat_interleave(heads // kv_heads, 2)
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3 + torch.full((length, length), -torch.inf).triu(1)
+    assert_close(torch.cat(outputs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float())
+
+
+def test_the_cache_rounds_to_nearest_even_and_saturates(kernels):
+    halves = torch.arange(0x7BFF).to(torch.int16).view(torch.float16).float()
+    ties = (halves[1:] + halves[:-1]) / 2
+    values = torch.cat(
+        [ties, -ties.nextafter(torch.tensor(1e9)), ties.nextafter(torch.tensor(0.0)), torch.tensor([1e6, -1e6])]
+    )
+    cache, dim = kernels.kv_cache(KvShape(1, 1, 16, len(values), torch.float16), 1), len(values)
+    kernels.rope_store(values.repeat(3)[None], torch.zeros(1, dim), cache, 0, rows_of(([0], [0])))
+    assert torch.equal(kernels.read_blocks(cache, [0], slice(0, 1))[0, 0, 1, 0, 0], values.clamp(-65504, 65504).half())
+
+
+def test_blocks_written_are_the_blocks_read(kernels):
+    cache, kv = kernels.kv_cache(KvShape(4, 3, 16, 22, torch.float16), 9), torch.randn(2, 2, 2, 3, 16, 22).half()
+    kernels.write_blocks(cache, [8, 3], slice(1, 3), kv)
+    assert torch.equal(kernels.read_blocks(cache, [3, 8], slice(1, 3)), kv.flip(0))
+
+
+def test_a_captured_computation_follows_its_buffers(kernels):
+    x, count, weight = torch.zeros(20, 32), integers(0), matrix(kernels, torch.randn(32, 32))
+
+    def compute():
+        y = x
+        for _ in range(4):
+            y = kernels.linear(kernels.norm(y, torch.ones(32), 1e-5, count), weight, count, y)
+        return y
+
+    replay = kernels.capture(compute)
+    for rows in (20, 0, 3):
+        x.normal_()
+        count.fill_(rows)
+        assert torch.equal(replay()[:rows], compute()[:rows])
+
+
+def test_greedy_ties_go_to_the_lower_id_and_padding_is_never_chosen(kernels):
+    logits = torch.zeros(200, 45)
+    logits[:, [30, 17]], logits[:, 40:] = 3, 9
+    assert sample(kernels, logits, temperature=0, sampleable=40)[0].unique().tolist() == [17]
+    assert sample(kernels, logits, top_k=1, sampleable=40)[0].unique().tolist() == [17]
+    assert sample(kernels, logits, top_p=1e-9, sampleable=40)[0].unique().tolist() == [17]
+    assert sample(kernels, logits, sampleable=40)[0].max() < 40
+
+
+def test_logprobs_are_the_models_own_and_finite(kernels):
+    logits = torch.randn(4, 1001) * 4
+    tokens, logprobs = sample(kernels, logits, temperature=0.01, top_k=1, top=5)
+    assert torch.equal(tokens[:, 1:].long(), logits.topk(5).indices)
+    assert_close(logprobs, logits.double().log_softmax(1).gather(1, tokens.long()).float())
+    assert sample(kernels, torch.tensor([[0, -1e6]]), top=2)[1].tolist() == [[0, 0, -9999]]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 3}, {"top_p": 0.5}])
+def test_broken_logits_still_give_an_id_in_the_vocabulary(kernels, settings):
+    logits = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 20)
+    tokens, logprobs = sample(kernels, logits, top=2, **settings)
+    assert tokens.min() >= 0 and tokens.max() < 20 and logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.8},
+        {"min_p": 0.2},
+        {"temperature": 1.5, "top_k": 12, "top_p": 0.9, "min_p": 0.25},
+    ],
+)
+def test_samples_follow_the_distribution_that_transformers_defines(kernels, settings):
+    logits = warped = torch.randn(1, 37) * 1.5
+    warpers = {
+        "temperature": TemperatureLogitsWarper,
+        "top_k": TopKLogitsWarper,
+        "top_p": TopPLogitsWarper,
+        "min_p": MinPLogitsWarper,
+    }
+    for name, value in settings.items():
+        warped = warpers[name](value)(None, warped)
+    draws, expected = 3000, warped.softmax(1)[0]
+    counts = sample(kernels, logits.repeat(draws, 1), seed=-5, **settings)[0][:, 0].bincount(minlength=37)
+    assert counts[expected == 0].sum() == 0
+    assert ((counts - draws * expected).abs() <= 4 * (draws * expected).sqrt() + 1).all()

@@ -1,0 +1,29 @@
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+from tests.checkpoints import ROOT
+
+QUESTION = "What is the capital of France?"
+
+
+def output_of(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True, **options
+    ).stdout
+
+
+def test_the_openai_example(real_server):
+    assert "Paris" in output_of(ROOT / "examples/openai_client.py", QUESTION, f"--url={real_server.url}/v1")
+
+
+def test_the_grpc_example_needs_only_stubs_generated_from_the_public_proto(real_server, tmp_path):
+    outputs = (f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}")
+    output_of("-m", "grpc_tools.protoc", "--proto_path=protos", *outputs, "protos/baton/v1/inference.proto", cwd=ROOT)
+    example = shutil.copy(ROOT / "examples/grpc_client.py", tmp_path)
+    # -S skips the .pth file through which this checkout is installed.
+    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    answer = output_of("-S", example, QUESTION, f"--address={real_server.address}", env=environment)
+    assert "Paris" in answer and "decode_worker" in answer
