@@ -129,8 +129,7 @@ async def _until_stopped(*vital: Awaitable[Any]) -> None:
     gc.enable()
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     await _first_of(stopped.wait(), *vital)
 
 

@@ -32,7 +32,6 @@ class Parent:
     @classmethod
     def attach(cls, argument: str) -> "Parent":
         parent = cls(*map(int, argument.split(",")))
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, but the parent stops things in order
         threading.Thread(target=parent._exit_with_parent, daemon=True).start()
         return parent
 
@@ -57,7 +56,10 @@ class Child:
             # -P keeps the current folder off the import path.
             command = [sys.executable, "-P", "-m", "baton", role, "--grpc-port=0", f"--supervised={parent}", *arguments]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=(theirs.fileno(), shared_memory)
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), shared_memory),
+                process_group=0,  # out of Ctrl-C's reach, so that things stop in our order
             )
 
     async def report(self) -> str:

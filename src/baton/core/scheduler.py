@@ -91,7 +91,7 @@ class Scheduler:
         self._writer_done(sequence)
 
     def admit(self) -> None:
-        """Hand out blocks, to running sequences first. `plan` does so too; doing it sooner starts hand-offs mid-step."""
+        """Hand out blocks, to running sequences first. Called between plans, it starts hand-offs mid-step."""
         if not self._grow_all() or not all(sequence.ended for sequence in self._leaving):
             return  # a preemption is under way, and the blocks that it frees are spoken for
         for sequence in list(self._waiting[: self._config.max_sequences]):
