@@ -1,69 +1,139 @@
 """The routes."""
 
+import functools
+import importlib.metadata
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from baton.core.errors import Code, RequestError
-from baton.gateway.bodies import ChatBody, CompletionBody
-from baton.gateway.errors import error_response
-from baton.gateway.replies import ChatReply, CompletionReply, Json, Reply
-from baton.gateway.transport import EventStream, LaterJson, read_body
+from baton.gateway.bodies import Json, param_for
+from baton.gateway.errors import parse_body
+from baton.gateway.exchange import ROUTES, Exchange
+from baton.gateway.tokens import DetokenizeBody, TokenizeBody
+from baton.gateway.transport import EventStream, LaterJson, error_response, json_response, read_body
 from baton.rpc.api import Api
+from baton.v1 import inference_pb2 as pb
+
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+_BODIES: dict[str, type[BaseModel]] = {
+    **{route: body for route, (body, _) in ROUTES.items()},
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+# By the first step of their paths, after any /v1.
+_NOT_SERVED = {
+    **dict.fromkeys(("embeddings", "pooling", "classify", "score", "rerank"), "embeddings or scores"),
+    **dict.fromkeys(("images", "audio", "videos"), "images, audio or video"),
+    **dict.fromkeys(("responses", "conversations"), "stored responses or conversations"),
+    **dict.fromkeys(("batches", "files"), "stored batches or files (see `baton batch`)"),
+}
 
 
-def create_app(api: Api) -> FastAPI:
-    app = FastAPI(title="Baton", openapi_url=None)
+class _App(FastAPI):
+    def openapi(self) -> Json:
+        """The routes read their own bodies, so FastAPI must be told what those are."""
+        if not self.openapi_schema:
+            models = [(body, "validation") for body in _BODIES.values()]
+            references, schemas = models_json_schema(models, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+            super().openapi()["components"] = {"schemas": schemas["$defs"]}
+            for route, body in _BODIES.items():
+                content = {"application/json": {"schema": references[body, "validation"]}}
+                super().openapi()["paths"][route]["post"]["requestBody"] = {"required": True, "content": content}
+        return super().openapi()
+
+
+def create_app(api: Api, docs: bool = True) -> FastAPI:
+    version = importlib.metadata.version("baton-llm")
+    app = _App(title="Baton", version=version, openapi_url="/openapi.json" if docs else None, redoc_url=None)
+    for route in ROUTES:
+        app.post(route, name=route.removeprefix("/v1/").replace("/", " "))(_generation(api, route))
+    _add_tokenizer(app, api)
+    _add_information(app, api)
+    _add_error_handlers(app)
+    return app
+
+
+def _generation(api: Api, route: str) -> Handler:
+    async def generate(request: Request) -> Response:
+        exchange = await read_body(request, functools.partial(Exchange, route))
+        return EventStream(exchange.events(api)) if exchange.body.stream else LaterJson(lambda: exchange.whole(api))
+
+    return generate
+
+
+def _add_tokenizer(app: FastAPI, api: Api) -> None:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        wanted = await read_body(request, lambda data: parse_body(TokenizeBody, data).to_request())
+        try:
+            response, info = await api.tokenize(wanted), await api.model_info()
+        except RequestError as error:
+            raise error.about(param_for(error.field)) from error
+        spellings = list(response.token_strs) if wanted.return_token_strs else None
+        counts = {"count": len(response.token_ids), "max_model_len": info.max_model_len}
+        return json_response(counts | {"tokens": list(response.token_ids), "token_strs": spellings})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, functools.partial(parse_body, DetokenizeBody))
+        try:
+            response = await api.detokenize(pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
+        except RequestError as error:
+            raise error.about(param_for(error.field)) from error
+        return json_response({"prompt": response.text})
+
+
+def _add_information(app: FastAPI, api: Api) -> None:
     started = int(time.time())
-
-    def answer(body: CompletionBody | ChatBody, reply: Reply) -> Response:
-        request = body.to_request()
-
-        async def whole() -> Json:
-            return reply.whole(await api.generate(request))
-
-        async def chunks() -> AsyncGenerator[list[Json], None]:
-            async with aclosing(api.generate_stream(request)) as responses:
-                async for response in responses:
-                    yield list(reply.chunks(response))
-
-        return EventStream(chunks()) if body.stream else LaterJson(whole)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        return answer(body, CompletionReply(body))
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-        return answer(body, ChatReply(body))
 
     @app.get("/v1/models")
     async def models() -> Json:
         info = await api.model_info()
-        model = {"id": info.model, "object": "model", "created": started, "owned_by": "baton"}
-        return {"object": "list", "data": [model | {"max_model_len": info.max_model_len}]}
+        shared = {"object": "model", "created": started, "owned_by": "baton", "max_model_len": info.max_model_len}
+        return {"object": "list", "data": [{"id": name, **shared} for name in (info.model, *info.aliases)]}
 
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        for described in (await models())["data"]:
+            if described["id"] == name:
+                return dict(described)
+        raise RequestError(Code.NOT_FOUND, f"The model {name[:200]!r} does not exist.", "model", "MODEL_NOT_FOUND")
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
+
+    @app.get("/ping", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         await api.model_info()
         return Response()
 
+
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def refused(_request: Request, error: RequestError) -> Response:
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def misdirected(_request: Request, error: HTTPException) -> Response:
-        return error_response(RequestError(Code.INVALID_ARGUMENT, error.detail), error.status_code)
+    async def misdirected(request: Request, error: HTTPException) -> Response:
+        path, message, reason = request.scope["path"][:200], error.detail, ""
+        if error.status_code in (404, 405):
+            message = f"There is no route for {request.method} {path}"
+        if error.status_code == 404 and (what := _NOT_SERVED.get(path.removeprefix("/v1").strip("/").split("/")[0])):
+            message, reason = f"{message}: Baton generates text, and does not serve {what}", "NOT_SUPPORTED"
+        response = error_response(RequestError(Code.INVALID_ARGUMENT, message, reason=reason), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(_request: Request, _error: ClientDisconnect) -> Response:
         return Response(status_code=400)
-
-    return app

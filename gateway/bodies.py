@@ -1,38 +1,52 @@
-"""OpenAI's request bodies, and the gRPC requests that they mean."""
+"""What the generation routes' bodies have in common, and the gRPC request that it means."""
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from baton.core.errors import invalid
 from baton.v1 import inference_pb2 as pb
 
+T = TypeVar("T")
+Json = dict[str, Any]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+# Without fail_fast, a million wrong items would cost a million errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
-# Options that would change the answer and that Baton lacks, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "stop": ("", []),
-    "stop_token_ids": ([],),
-    "min_tokens": (0,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "prompt_logprobs": (),
-    "use_beam_search": (False,),
-    "tools": ([],),
-    "functions": ([],),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+
+def _kind(value: Any) -> str:
+    return "<list>" if isinstance(value, list) else "<object>" if isinstance(value, dict) else "<text>"
+
+
+# Unions that pick their branch by the value's kind, so that an error speaks of the branch that was meant.
+TextOrList = Annotated[Annotated[str, Tag("<text>")] | Annotated[Items[T], Tag("<list>")], Discriminator(_kind)]
+TextOrObject = Annotated[Annotated[str, Tag("<text>")] | Annotated[T, Tag("<object>")], Discriminator(_kind)]
+
+
+# A gRPC field's REST name is its path without the first step, but for these.
+_PARAMS = {
+    "chat": "messages",
+    "chat.required_tool": "tool_choice",
+    "chat.template_kwargs": "chat_template_kwargs",
+    "beam_search": "use_beam_search",
+    "beam_search.width": "best_of",
+    "token_ids": "tokens",
 }
+
+
+def param_for(field: str) -> str:
+    return _PARAMS.get(field) or field.partition(".")[2] or field
+
+
+def if_set(**fields: Any) -> Json:
+    """For protobuf's optional booleans, whose stubs do not admit None."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def json_text(value: Json | str | None) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Body(BaseModel):
@@ -40,10 +54,45 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+    # Options that would change the answer and that Baton lacks, each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        for name in given.keys() & cls.unsupported:
+            if given[name] not in cls.unsupported[name]:
+                raise invalid(name, "is not supported")
+        return given
+
+
+class JsonSchema(Body):
+    schema_: Json = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> pb.Constraint | None:
+        if self.type != "json_schema":
+            return pb.Constraint(json_object=True) if self.type == "json_object" else None
+        if not self.json_schema:
+            raise invalid("response_format.json_schema", "is missing")
+        return pb.Constraint(json_schema=json_text(self.json_schema.schema_))
+
+
+class StructuredOutputs(Body):
+    unsupported: ClassVar = {"structural_tag": (), "whitespace_pattern": ()}
+
+    json_: TextOrObject[Json] | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
 
 
 class StreamOptions(Body):
@@ -51,76 +100,119 @@ class StreamOptions(Body):
 
 
 class GenerationBody(Body):
-    model_config = ConfigDict(extra="allow")
+    unsupported: ClassVar = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "logits_processors": ([],),
+        "logprob_token_ids": ([],),
+        "prompt_embeds": (),
+        "structural_tag": (),
+        "guided_whitespace_pattern": (),
+        "thinking_token_budget": (),
+        "truncation_side": ("left",),
+    }
 
     model: str = ""
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     temperature: float | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_k: Int32 | None = None
     top_p: float | None = None
     min_p: float | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] = {}
+    min_tokens: Count = 0
+    stop: TextOrList[str] = []
+    stop_token_ids: Items[Count] = []
     ignore_eos: bool = False
-    return_route: bool = Field(False, description="Adds `route`: which workers served the request, and how.")
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    priority: Int32 = 0
+    cache_salt: str = ""
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: TextOrObject[Json] | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    return_route: bool = Field(False, description="Adds `seed`, and `routes`: the workers, why, and where time went.")
 
-    def _request(self, max_tokens: int | None, logprobs: int | None) -> pb.GenerateRequest:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-                raise invalid(name, "is not supported")
+    def to_request(self) -> pb.GenerateRequest:
+        sampling = {field.name: getattr(self, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
+        if wrong := [key for key in self.logit_bias if not (key.isdecimal() and len(key) < 10)]:
+            raise invalid("logit_bias", f"must have token ids as its keys, not {wrong[0][:40]!r}")
         return pb.GenerateRequest(
             model=self.model,
-            sampling=pb.Sampling(
-                temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p, seed=self.seed
+            sampling=sampling | {"logit_bias": {int(key): bias for key, bias in self.logit_bias.items()}},
+            stopping=pb.Stopping(
+                ignore_eos=self.ignore_eos,
+                min_tokens=self.min_tokens,
+                stop=filter(None, [self.stop] if isinstance(self.stop, str) else self.stop),
+                stop_token_ids=self.stop_token_ids,
             ),
-            stopping=pb.Stopping(max_tokens=max_tokens, ignore_eos=self.ignore_eos),
-            output=pb.Output(logprobs=logprobs),
+            output=pb.Output(
+                include_stop_str_in_output=self.include_stop_str_in_output,
+                **if_set(skip_special_tokens=self.skip_special_tokens),
+            ),
+            constraint=next(iter(self._constraints().values()), None),
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            **if_set(add_special_tokens=self.add_special_tokens),
         )
 
+    def param_for(self, field: str) -> str:
+        """This body's name for a field of the gRPC request."""
+        return next(iter(self._constraints()), field) if field.startswith("constraint") else param_for(field)
 
-class CompletionBody(GenerationBody):
-    prompt: str | list[Count] | list[str] | list[list[Count]]
-    max_tokens: Count = 16
-    logprobs: Count | None = None
+    def _format(self) -> dict[str, pb.Constraint | None]:
+        """The route's own way to ask for a format, by its field's name."""
+        raise NotImplementedError
+
+    def _constraints(self) -> dict[str, pb.Constraint]:
+        """None or one, by the name of the field that gave it."""
+        given, outputs = self._format(), self.structured_outputs
+        given["structured_outputs.json_object"] = pb.Constraint(json_object=True) if outputs.json_object else None
+        for prefix, schema, regex, choice, grammar in (
+            ("structured_outputs.", outputs.json_, outputs.regex, outputs.choice, outputs.grammar),
+            ("guided_", self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar),
+        ):
+            given[f"{prefix}json"] = None if schema is None else pb.Constraint(json_schema=json_text(schema))
+            given[f"{prefix}regex"] = None if regex is None else pb.Constraint(regex=regex)
+            given[f"{prefix}choice"] = None if choice is None else pb.Constraint(choice={"values": choice})
+            given[f"{prefix}grammar"] = None if grammar is None else pb.Constraint(grammar=grammar)
+        constraints = {name: constraint for name, constraint in given.items() if constraint is not None}
+        if len(constraints) > 1:
+            first, second, *_ = constraints
+            raise invalid(second, f"cannot be combined with {first}")
+        return constraints
+
+
+class ChoicesBody(GenerationBody):
+    """The two completion routes."""
+
+    n: Count = 1
+    best_of: Count | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    prompt_logprobs: Count | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def to_request(self) -> pb.GenerateRequest:
-        request = self._request(self.max_tokens, self.logprobs)
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise invalid("prompt", "must be one prompt; several in one request are not supported")
-            prompt = prompt[0]
-        request.MergeFrom(
-            pb.GenerateRequest(text=prompt) if isinstance(prompt, str) else pb.GenerateRequest(tokens={"ids": prompt})
-        )
+        request = super().to_request()
+        request.n = self.n
+        if self.use_beam_search:
+            request.beam_search.CopyFrom(pb.BeamSearch(width=self.best_of, length_penalty=self.length_penalty))
+        elif self.best_of not in (None, self.n):
+            raise invalid("best_of", "must equal n, unless use_beam_search is set")
+        request.output.MergeFrom(pb.Output(prompt_logprobs=self.prompt_logprobs, echo=self.return_token_ids))
         return request
 
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body):
-    role: str
-    content: str | list[TextPart] = ""
-
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-
-
-class ChatBody(GenerationBody):
-    messages: list[Message]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Count = 0
-
-    def to_request(self) -> pb.GenerateRequest:
-        if self.top_logprobs and not self.logprobs:
-            raise invalid("top_logprobs", "needs logprobs to be true")
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        request = self._request(max_tokens, self.top_logprobs if self.logprobs else None)
-        messages = [pb.ChatMessage(role=message.role, content=message.text()) for message in self.messages]
-        request.chat.CopyFrom(pb.Chat(messages=messages))
-        return request
+    def _format(self) -> dict[str, pb.Constraint | None]:
+        return {"response_format": self.response_format.constraint()}

@@ -1,55 +1,54 @@
 """Failures in OpenAI's form."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
-from starlette.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
 from baton.core.errors import Code, RequestError, invalid
 
+Model = TypeVar("Model", bound=BaseModel)
+
 # OpenAI's SDK retries 408, 409, 429 and 5xx, so those are only for what a retry can mend.
 _STATUSES = {
-    Code.INVALID_ARGUMENT: 400,
-    Code.FAILED_PRECONDITION: 400,
-    Code.NOT_FOUND: 404,
-    Code.RESOURCE_EXHAUSTED: 429,
-    Code.INTERNAL: 500,
-    Code.UNAVAILABLE: 503,
-    Code.DEADLINE_EXCEEDED: 504,
+    Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
+    Code.FAILED_PRECONDITION: (400, "invalid_request_error"),
+    Code.NOT_FOUND: (404, "invalid_request_error"),
+    Code.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
+    Code.INTERNAL: (500, "server_error"),
+    Code.UNAVAILABLE: (503, "server_error"),
+    Code.DEADLINE_EXCEEDED: (504, "server_error"),
 }
-# A gRPC field's REST name is the last part of its path, but for these.
-_PARAMS = {"chat": "messages"}
+
+
+def status_of(error: RequestError) -> int:
+    return _STATUSES[error.code][0]
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    leaf = error.field.removeprefix("sampling.").removeprefix("stopping.").removeprefix("output.").removeprefix("chat.")
-    param = _PARAMS.get(leaf, leaf)
-    named = error.field and error.message.startswith(f"{error.field} ")
-    status = _STATUSES[error.code]
-    return {
-        "error": {
-            "message": param + error.message.removeprefix(error.field) if named else error.message,
-            "type": "server_error"
-            if status >= 500
-            else "rate_limit_error"
-            if status == 429
-            else "invalid_request_error",
-            "param": param or None,
-            "code": error.reason.lower() or None,
-        }
-    }
+    kind, param, code = _STATUSES[error.code][1], error.field or None, error.reason.lower() or None
+    return {"error": {"message": error.message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
-    return JSONResponse(error_body(error), status or _STATUSES[error.code])
+def parse_json(text: bytes | str) -> Any:
+    """NaN is let through, so that the field which holds it can be named."""
+    try:
+        return from_json(text)
+    except ValueError as error:
+        cause = str(error).replace("recursion limit exceeded", "it is nested past the limit of 200 levels")
+        raise RequestError(Code.INVALID_ARGUMENT, f"The request is not valid JSON: {cause}") from error
 
 
-def explain(error: ValidationError) -> RequestError:
-    # Of a union's branches, the one that got furthest is the one that was meant.
-    first_field = error.errors()[0]["loc"][:1]
-    fault = max((e for e in error.errors() if e["loc"][:1] == first_field), key=lambda e: len(e["loc"]))
-    if not fault["loc"]:
-        return RequestError(Code.INVALID_ARGUMENT, f"The body must be a JSON object: {fault['msg']}")
-    steps = [step for step in fault["loc"] if isinstance(step, int) or (step.isidentifier() and step != "str")]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
-    return invalid(path, f"is not valid: {fault['msg']}")
+def parse_body(model: type[Model], data: Any) -> Model:
+    if not isinstance(data, dict):
+        raise RequestError(Code.INVALID_ARGUMENT, "The body must be a JSON object")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        fault = error.errors(include_input=False, include_url=False)[0]
+        steps = [step for step in fault["loc"] if not str(step).startswith("<")]  # without the tags of unions
+        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps).lstrip(".")
+        if fault["type"] == "missing":
+            raise invalid(path, "is missing") from error
+        cause = "it is of the wrong type" if fault["type"] == "union_tag_invalid" else fault["msg"]
+        raise invalid(path, f"is not valid: {cause.removeprefix('Value error, ')}") from error

@@ -1,119 +1,136 @@
-"""gRPC responses as OpenAI's completions and chunks."""
+"""What the generation routes' answers have in common."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
-from baton.gateway.bodies import GenerationBody
+from pydantic_core import to_json
+
+from baton.core.errors import RequestError
+from baton.gateway.bodies import ChoicesBody, GenerationBody, Json
+from baton.gateway.errors import error_body
 from baton.v1 import inference_pb2 as pb
 
-Json = dict[str, Any]
+_FINISH_REASONS = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
-_FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+
+class Reply(Protocol):
+    """Formats the answer to one request: whole, or as server-sent events."""
+
+    def whole(self, response: pb.GenerateResponse) -> Json: ...
+
+    def events(self, piece: pb.GenerateResponse) -> bytes: ...
+
+    def last_events(self, error: RequestError | None) -> bytes: ...
 
 
-class Reply:
-    """Formats the answer to one request."""
+class ChoicesReply:
+    """A `Reply` for the two completion routes."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: GenerationBody) -> None:
+    def __init__(self, body: ChoicesBody) -> None:
         self._body = body
         self._head: Json = {}
+        self._seed = 0
+        self._prompts: defaultdict[int, pb.Echo] = defaultdict(pb.Echo)
+        self._begun: set[int] = set()
 
     def whole(self, response: pb.GenerateResponse) -> Json:
+        self._take_in(response, self.whole_object)
         choices = [self._choice(choice, streamed=False) for choice in response.choices]
-        return (
-            self._open(response, self.whole_object)
-            | {"choices": choices, "usage": _usage(response.usage)}
-            | self._route(response)
-        )
+        body = self._head | {"choices": choices, "usage": _usage(response.usage)}
+        return body | self._about_chat() | describe_routes(self._body, response, self._seed)
 
-    def chunks(self, response: pb.GenerateResponse) -> Iterator[Json]:
-        self._head = self._head or self._open(response, self.chunk_object)
-        for choice in response.choices:
-            yield self._head | {"choices": [self._choice(choice, streamed=True)]} | self._route(response)
-        if response.HasField("usage") and self._body.stream_options.include_usage:
-            yield self._head | {"choices": [], "usage": _usage(response.usage)}
+    def events(self, piece: pb.GenerateResponse) -> bytes:
+        return b"".join([b"data: %b\n\n" % to_json(chunk) for chunk in self._chunks(piece)])
 
-    def _open(self, response: pb.GenerateResponse, kind: str) -> Json:
-        return {
-            "id": self.id_prefix + response.request_id,
-            "object": kind,
-            "created": int(time.time()),
-            "model": response.model,
-        }
+    def last_events(self, error: RequestError | None) -> bytes:
+        return (b"data: %b\n\n" % to_json(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
 
-    def _route(self, response: pb.GenerateResponse) -> Json:
-        if not (self._body.return_route and response.HasField("route")):
-            return {}
-        return {"route": {field.name: getattr(response.route, field.name) for field in pb.Route.DESCRIPTOR.fields}}
+    def _chunks(self, piece: pb.GenerateResponse) -> Iterator[Json]:
+        self._take_in(piece, self.chunk_object)
+        for choice in piece.choices:
+            more = {} if self._begun else self._about_chat()
+            if piece.routes and choice == piece.choices[-1]:
+                more |= describe_routes(self._body, piece, self._seed)
+            yield self._head | {"choices": [self._choice(choice, streamed=True)]} | more
+        if piece.HasField("usage") and self._body.stream_options.include_usage:
+            yield self._head | {"choices": [], "usage": _usage(piece.usage)}
+
+    def _take_in(self, response: pb.GenerateResponse, kind: str) -> None:
+        if not self._head:
+            self._seed, created = response.seed, int(time.time())
+            identity = self.id_prefix + response.request_id
+            self._head = {"id": identity, "object": kind, "created": created, "model": response.model}
+        for echo in response.prompts:
+            self._prompts[echo.index].MergeFrom(echo)
 
     def _choice(self, choice: pb.Choice, streamed: bool) -> Json:
-        return {
-            "index": choice.index,
-            **self._content(choice, streamed),
-            "logprobs": self._logprobs(choice) if choice.logprobs else None,
-            "finish_reason": _FINISH_REASONS.get(choice.finish_reason),
-        }
+        first = choice.index not in self._begun
+        self._begun.add(choice.index)
+        described = {"index": choice.index, **self._content(choice, streamed, first)}
+        described["finish_reason"] = _FINISH_REASONS.get(choice.finish_reason)
+        if stopped_by := choice.WhichOneof("stopped_by"):
+            described["stop_reason"] = getattr(choice, stopped_by)
+        if self._body.return_token_ids:
+            described["token_ids"] = list(choice.token_ids)
+        return described
 
-    def _content(self, choice: pb.Choice, streamed: bool) -> Json:
+    def _content(self, choice: pb.Choice, streamed: bool, first: bool) -> Json:
+        """With its logprobs."""
         raise NotImplementedError
 
-    def _logprobs(self, choice: pb.Choice) -> Json:
-        raise NotImplementedError
+    def _about_chat(self) -> Json:
+        """A chat has one prompt, which is described beside the choices rather than within each."""
+        return {}
+
+    def _about_prompt(self, index: int) -> Json:
+        """vLLM's fields. A token's rank is known only if it is among the likeliest that were asked for."""
+        body, prompt, described = self._body, self._prompts[index], Json()
+        if body.return_token_ids:
+            described["prompt_token_ids"] = list(prompt.token_ids)
+        if (count := body.prompt_logprobs) is not None:
+            described["prompt_logprobs"] = [None] + [
+                {
+                    str(each.token_id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": spell(each)}
+                    for rank, each in enumerate((entry.chosen, *entry.top[:count]))
+                }
+                for entry in prompt.logprobs[1:]
+            ]
+        return described
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
-    _offset = 0
-
-    def _content(self, choice: pb.Choice, streamed: bool) -> Json:
-        return {"text": choice.text}
-
-    def _logprobs(self, choice: pb.Choice) -> Json:
-        tokens, offsets = [_spell(entry.chosen) for entry in choice.logprobs], []
-        for token in tokens:
-            offsets.append(self._offset)
-            self._offset += len(token)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [entry.chosen.logprob for entry in choice.logprobs],
-            "top_logprobs": [
-                {_spell(top): top.logprob for top in (*entry.top, entry.chosen)} for entry in choice.logprobs
-            ],
-            "text_offset": offsets,
-        }
-
-
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    _began = False
-
-    def _content(self, choice: pb.Choice, streamed: bool) -> Json:
-        if not streamed:
-            return {"message": {"role": "assistant", "content": choice.text, "refusal": None}}
-        role, self._began = {} if self._began else {"role": "assistant"}, True
-        return {"delta": role | {"content": choice.text}}
-
-    def _logprobs(self, choice: pb.Choice) -> Json:
-        def describe(logprob: pb.Logprob) -> Json:
-            return {"token": _spell(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token)}
-
-        content = [
-            describe(entry.chosen) | {"top_logprobs": list(map(describe, entry.top))} for entry in choice.logprobs
-        ]
-        return {"content": content, "refusal": None}
-
-
-def _spell(logprob: pb.Logprob) -> str:
+def spell(logprob: pb.Logprob, as_id: bool = False) -> str:
     """Part of a character is written as OpenAI writes it, which keeps different tokens' names apart."""
     try:
-        return logprob.token.decode()
+        return f"token_id:{logprob.token_id}" if as_id else logprob.token.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.token)
+
+
+def describe_logprobs(choice: pb.Choice, as_ids: bool = False) -> list[Json]:
+    def describe(logprob: pb.Logprob) -> Json:
+        return {"token": spell(logprob, as_ids), "logprob": logprob.logprob, "bytes": list(logprob.token)}
+
+    return [describe(entry.chosen) | {"top_logprobs": list(map(describe, entry.top))} for entry in choice.logprobs]
+
+
+def describe_routes(body: GenerationBody, response: pb.GenerateResponse, seed: int) -> Json:
+    def describe(route: pb.Route) -> Json:
+        reason = pb.RouteReason.Name(route.reason).removeprefix("ROUTE_REASON_").lower()
+        timing = {field.name: round(getattr(route.timing, field.name), 2) for field in pb.Timing.DESCRIPTOR.fields}
+        fields = {field.name: getattr(route, field.name) for field in pb.Route.DESCRIPTOR.fields}
+        return fields | {"reason": reason, "timing": timing}
+
+    return {"seed": seed, "routes": list(map(describe, response.routes))} if body.return_route else {}
 
 
 def _usage(usage: pb.Usage) -> Json:
@@ -122,4 +139,5 @@ def _usage(usage: pb.Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

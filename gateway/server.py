@@ -18,9 +18,9 @@ class _Uvicorn(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving_http(api: Api, listener: socket.socket) -> AsyncIterator[None]:
+async def serving_http(api: Api, listener: socket.socket, docs: bool) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        create_app(api),
+        create_app(api, docs),
         log_config=None,
         log_level="warning",
         access_log=False,

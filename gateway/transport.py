@@ -1,11 +1,11 @@
 """HTTP details: bounded bodies, server-sent events, and noticing that a client has left."""
 
 import asyncio
+import codecs
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,25 +13,35 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.core.errors import RequestError
-from baton.gateway.errors import error_body, error_response, explain
+from baton.gateway.bodies import Json
+from baton.gateway.errors import error_body, parse_json, status_of
+from baton.gateway.exchange import INLINE_BYTES
 
-Model = TypeVar("Model", bound=BaseModel)
-Json = dict[str, Any]
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 
 
-async def read_body(request: Request, model: type[Model]) -> Model:
+async def read_body(request: Request, translate: Callable[[Any], T]) -> T:
     """Reads JSON whatever the content type says, since `curl -d` says something else."""
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-    try:
-        return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        raise explain(error) from error
+
+    def read() -> T:
+        return translate(parse_json(bytes(body).removeprefix(codecs.BOM_UTF8)))
+
+    return read() if len(body) < INLINE_BYTES else await asyncio.to_thread(read)
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(to_json(content), status, media_type="application/json")
+
+
+def error_response(error: RequestError, status: int | None = None) -> Response:
+    return json_response(error_body(error), status or status_of(error))
 
 
 class _Cancellable(Response):
@@ -60,30 +70,22 @@ class LaterJson(_Cancellable):
         self._make = make
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Response(to_json(await self._make()), media_type="application/json")(scope, receive, send)
+        await json_response(await self._make())(scope, receive, send)
 
 
 class EventStream(_Cancellable):
-    """Sends each list of events in one write."""
+    """Sends each batch of events in one write."""
 
-    def __init__(self, batches: AsyncGenerator[list[Json], None]) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
         super().__init__()
-        self._batches = batches
+        self._events = events
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(events: list[Json], end: bytes = b"") -> None:
-            body = b"".join([b"data: %b\n\n" % to_json(event) for event in events]) + end
-            await send({"type": "http.response.body", "body": body, "more_body": not end})
-
-        async with aclosing(self._batches) as batches:
-            first = await anext(batches)
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        async with aclosing(self._events) as events:
+            first = await anext(events)
+            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await write(first)
-            failure = []
-            try:
-                async for events in batches:
-                    await write(events)
-            except RequestError as error:
-                failure = [error_body(error)]
-            await write(failure, b"data: [DONE]\n\n")
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for body in events:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            await send({"type": "http.response.body"})

@@ -1,6 +1,7 @@
 """Both ends of KvTransferService.Transfer. Each gives up on a peer that makes no progress."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
@@ -8,7 +9,7 @@ import grpc
 
 from baton.core.errors import Code, RequestError
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, cut_frames
-from baton.rpc.endpoints import open_channel
+from baton.rpc.channels import open_channel
 from baton.rpc.status import Context
 from baton.v1.kv_transfer_pb2 import TransferRequest, TransferResponse
 from baton.v1.kv_transfer_pb2_grpc import KvTransferServiceStub
@@ -25,11 +26,14 @@ class Fetcher:
     def __init__(self) -> None:
         self._channels: dict[str, grpc.aio.Channel] = {}
 
-    async def fetch(self, address: str, tokens: Sequence[int], into: Assembler) -> None:
-        """Blocks are written between awaits, so once this has ended or been cancelled, the copy has stopped."""
+    async def fetch(self, address: str, request: TransferRequest, into: Assembler) -> float:
+        """Returns the milliseconds that moving the blocks added to computing them.
+
+        Blocks are written between awaits, so once this has ended or been cancelled, the copy has stopped.
+        """
+        began = time.monotonic()
         if address not in self._channels:
             self._channels[address] = open_channel(address)
-        request = TransferRequest(fingerprint=into.fingerprint, tokens=tokens, first_block=into.first_block)
         call = KvTransferServiceStub(self._channels[address]).Transfer()
         try:
             async with asyncio.timeout(PROGRESS_DEADLINE_S) as deadline:
@@ -42,6 +46,7 @@ class Fetcher:
                         into.accept(response.frame)
                 await call.done_writing()
                 await call.code()
+                return max(0.0, (time.monotonic() - began) * 1000 - float(response.ready_ms))
         except TimeoutError as error:
             raise TransferError(f"nothing arrived for {PROGRESS_DEADLINE_S:g} s") from error
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:  # the latter if it ended before the write
@@ -59,7 +64,8 @@ class Sender:
     def __init__(self, context: Context, store: BlockStore) -> None:
         self._context = context
         self._store = store
-        self._ready: asyncio.Queue[Sequence[int] | RequestError] = asyncio.Queue()
+        self._ready: asyncio.Queue[tuple[Sequence[int] | RequestError, float]] = asyncio.Queue()
+        self._began = time.monotonic()
 
     async def read_request(self) -> TransferRequest:
         request = await _in_time(self._context.read())
@@ -67,7 +73,7 @@ class Sender:
 
     def offer(self, blocks: Sequence[int] | RequestError) -> None:
         """The sequence's next blocks are ready, or never will be."""
-        self._ready.put_nowait(blocks)
+        self._ready.put_nowait((blocks, (time.monotonic() - self._began) * 1000))
 
     async def send(self, request: TransferRequest, total_blocks: int) -> None:
         """Returns once the caller has acknowledged them all."""
@@ -75,7 +81,7 @@ class Sender:
         while offered < total_blocks:
             try:
                 async with asyncio.timeout(HEARTBEAT_S):
-                    blocks = await self._ready.get()
+                    blocks, ready_ms = await self._ready.get()
             except TimeoutError:
                 await _in_time(self._context.write(TransferResponse()))
                 continue
@@ -83,7 +89,7 @@ class Sender:
                 raise blocks
             unwanted = max(0, request.first_block - offered)
             for frame in cut_frames(self._store, request.fingerprint, offered + unwanted, blocks[unwanted:]):
-                await _in_time(self._context.write(TransferResponse(frame=frame)))
+                await _in_time(self._context.write(TransferResponse(frame=frame, ready_ms=ready_ms)))
             offered += len(blocks)
         await _in_time(self._context.read())
 

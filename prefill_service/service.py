@@ -6,7 +6,7 @@ import grpc
 
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import Code, RequestError, invalid
-from baton.core.request import Event, Filled, Load, Refused, Request
+from baton.core.request import Event, Failed, Filled, Load, Request
 from baton.engine.assembly import LoadedEngine
 from baton.kv_transfer.grpc_transport import Sender
 from baton.rpc import wire
@@ -39,7 +39,15 @@ class PrefillService:
             self._check(request)
             request_id = next(self._request_ids)
             self._senders[request_id] = sender
-            self._loaded.engine.add(Request(request_id, list(request.tokens), max_tokens=0))
+            self._loaded.engine.add(
+                Request(
+                    request_id,
+                    list(request.tokens),
+                    max_tokens=0,
+                    cache_salt=request.cache_salt,
+                    priority=request.priority,
+                )
+            )
             try:
                 await sender.send(request, len(request.tokens) // BLOCK_TOKENS)
             finally:
@@ -60,8 +68,7 @@ class PrefillService:
 
     def on_events(self, events: list[Event], load: Load) -> None:
         for event in events:
-            if sender := self._senders.get(event.request_id):
-                assert isinstance(event, Filled | Refused)
+            if isinstance(event, Filled | Failed) and (sender := self._senders.get(event.request_id)):
                 sender.offer(event.blocks if isinstance(event, Filled) else event.error)
         if load != self._load:
             self._load = load

@@ -18,14 +18,15 @@ class Fleet:
         self._links: list[Link] = [*self.decode.values(), *self.prefill.values()]
         self.complete = asyncio.Event()  # set once all of them are connected at the same time
 
-    async def run(self, set_serving: Callable[[bool], Awaitable[None]]) -> None:
+    async def run(self, set_serving: Callable[[bool], Awaitable[None]] | None) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for link in self._links:
                     tasks.create_task(link.run())
                 while await self._changed.wait():
                     self._changed.clear()
-                    await set_serving(bool(_identities(self.decode.values())))
+                    if set_serving:
+                        await set_serving(bool(_identities(self.decode.values())))
                     if all(link.identity for link in self._links):
                         self.complete.set()
         finally:
@@ -35,7 +36,7 @@ class Fleet:
     def identity(self) -> ModelIdentity:
         """That of the decode worker with the shortest context, so that what fits it fits all."""
         if not (identities := _identities(self.decode.values())):
-            raise RequestError(Code.UNAVAILABLE, "no decode worker is connected; try again shortly")
+            raise RequestError(Code.UNAVAILABLE, "no decode worker is connected; try again shortly", reason="NO_WORKER")
         return min(identities, key=lambda identity: identity.max_model_len)
 
     def exact(self) -> bool:

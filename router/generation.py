@@ -1,109 +1,93 @@
 """One request's life in the router: from placement to its last token."""
 
-import asyncio
-import itertools
 from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
 
-from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import RequestError
-from baton.core.request import Request
-from baton.router.detokenizer import Detokenizer
+from baton.router.beam_search import BeamSearch
+from baton.router.choice import ChoiceWriter, describe_logprobs
 from baton.router.fleet import Fleet
+from baton.router.token_log import TokenLog, Tokens
+from baton.router.trip import Trip
 from baton.router.validation import ValidRequest
 from baton.router.vocabulary import Vocabulary
 from baton.v1 import inference_pb2 as pb
-from baton.v1.worker_pb2 import Provenance, SequenceToken
-
-_sequence_ids = itertools.count()
 
 
 class Generation:
     def __init__(self, request: ValidRequest, fleet: Fleet, vocabulary: Vocabulary) -> None:
         self._request = request
+        self._fleet = fleet
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary)
-        self._placement = fleet.place(len(request.prompt))
-        self._decode = fleet.decode[self._placement.decode]
-        source = self._placement.source
-        self._prefill = fleet.prefill[source.address] if source else None
-        self._log: list[SequenceToken] = []  # bounded by max_tokens, however slowly the client reads
-        self._error: RequestError | None = None
-        self._arrived = asyncio.Event()
+        self._trips: dict[int, Trip] = {}  # by prompt
+        self._held = ExitStack()
+        self._source = (
+            BeamSearch(request, request.beams, self._trip) if request.beams else TokenLog(request, self._trip)
+        )
+        self._writers: dict[int, ChoiceWriter] = {}  # by choice
+        self._unfinished = len(request.prompts) * request.n
+        self._echoed: set[int] = set()
 
     async def stream(self) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Each response holds all the tokens that were waiting."""
-        valid, sequence_id = self._request, next(_sequence_ids)
-        request = Request(
-            id=sequence_id,
-            tokens=valid.prompt,
-            max_tokens=valid.max_tokens,
-            sampling=valid.sampling,
-            stop_tokens=valid.stop_tokens,
-            top_logprobs=valid.top_logprobs,
-            source=self._placement.source,
-        )
-        self._decode.start(request, self._receive)
-        self._decode.load += 1
-        if self._prefill:
-            self._prefill.load += len(valid.prompt)
         try:
-            sent = 0
-            while not (sent and self._log[sent - 1].finish_reason):
-                if sent < len(self._log):
-                    tokens, sent = self._log[sent:], len(self._log)
-                    yield self._respond(tokens)
-                elif self._error:
-                    raise self._error
-                else:
-                    self._arrived.clear()
-                    await self._arrived.wait()
-        finally:
-            self._decode.cancel(sequence_id)
-            self._decode.load -= 1
-            self._release_prefill()
+            with self._held:
+                async with aclosing(self._source.tokens()) as batches:
+                    while self._unfinished:
+                        yield self._respond(await anext(batches))
+        except RequestError as error:
+            if error.field != "grammar":
+                raise
+            raise error.about(self._request.grammar_field) from error
 
-    def _receive(self, event: SequenceToken | RequestError) -> None:
-        self._release_prefill()
-        if isinstance(event, RequestError):
-            self._error = event
-        else:
-            self._log.append(event)
-        self._arrived.set()
+    def _trip(self, index: int) -> Trip:
+        """A prompt is placed when its turn comes, so that the load of those before it counts."""
+        if index not in self._trips:
+            trip = Trip(self._fleet, self._request.prompts[index], self._request.scores_prompt)
+            self._trips[index] = self._held.enter_context(trip)
+        return self._trips[index]
 
-    def _release_prefill(self) -> None:
-        if self._prefill:
-            self._prefill.load -= len(self._request.prompt)
-            self._prefill = None
-
-    def _respond(self, tokens: list[SequenceToken]) -> pb.GenerateResponse:
-        response, text = pb.GenerateResponse(), ""
-        choice = response.choices.add(finish_reason=tokens[-1].finish_reason)
-        for token in tokens:
-            choice.token_ids.append(token.token)
-            if token.finish_reason != pb.FINISH_REASON_STOP:
-                text += self._detokenizer.add(token.token)
-            if token.logprobs:
-                chosen, *top = map(self._logprob, token.logprob_tokens, token.logprobs)
-                choice.logprobs.add(chosen=chosen, top=top)
-        if choice.finish_reason:
-            text += self._detokenizer.flush()
-            self._summarise(response, self._log[0].provenance)
-        choice.text = text
+    def _respond(self, tokens: Tokens) -> pb.GenerateResponse:
+        request, response = self._request, pb.GenerateResponse()
+        pieces: dict[int, pb.Choice] = {}
+        for index, token in tokens:
+            prompt = index // request.n
+            if request.echo and prompt not in self._echoed:
+                response.prompts.append(self._begin_echo(prompt))
+            if token.position < len(request.prompts[prompt].tokens):
+                if not response.prompts or response.prompts[-1].index != prompt:
+                    response.prompts.add(index=prompt)
+                response.prompts[-1].token_ids.append(token.token)
+                response.prompts[-1].logprobs.append(describe_logprobs(token, self._vocabulary))
+                continue
+            if index not in self._writers:
+                self._writers[index] = ChoiceWriter(request, index, self._vocabulary)
+            if (writer := self._writers[index]).finished:
+                continue  # the worker had not yet heard of its stop string
+            if index not in pieces:
+                pieces[index] = response.choices.add(index=index)
+            writer.add(token, pieces[index])
+            if writer.finished:
+                self._source.end(index)
+                self._unfinished -= 1
+        if not self._unfinished:
+            self._summarise(response)
         return response
 
-    def _logprob(self, token_id: int, logprob: float) -> pb.Logprob:
-        return pb.Logprob(token_id=token_id, logprob=logprob, token=self._vocabulary.bytes_of(token_id))
+    def _begin_echo(self, index: int) -> pb.Echo:
+        self._echoed.add(index)
+        prompt = self._request.prompts[index]
+        if not self._request.scores_prompt:
+            return pb.Echo(index=index, text=prompt.echo, token_ids=prompt.tokens)
+        first = pb.Logprob(token_id=prompt.tokens[0], token=self._vocabulary.bytes_of(prompt.tokens[0]))
+        return pb.Echo(index=index, text=prompt.echo, token_ids=prompt.tokens[:1], logprobs=[{"chosen": first}])
 
-    def _summarise(self, response: pb.GenerateResponse, provenance: Provenance) -> None:
-        source = self._placement.source
+    def _summarise(self, response: pb.GenerateResponse) -> None:
+        response.routes.extend(trip.route() for _, trip in sorted(self._trips.items()))
         usage = pb.Usage(
-            prompt_tokens=len(self._request.prompt), completion_tokens=len(self._log), cached_tokens=provenance.cached
+            prompt_tokens=sum(len(prompt.tokens) for prompt in self._request.prompts),
+            completion_tokens=sum(writer.tokens for writer in self._writers.values()),
+            cached_tokens=sum(route.cached_tokens for route in response.routes),
+            reasoning_tokens=sum(writer.reasoning_tokens for writer in self._writers.values()),
         )
-        route = pb.Route(
-            decode_worker=self._placement.decode,
-            prefill_worker=source.address if source and provenance.transferred else "",
-            transferred_blocks=provenance.transferred // BLOCK_TOKENS,
-            transferred_tokens=provenance.transferred,
-            computed_tokens=provenance.computed,
-        )
-        response.MergeFrom(pb.GenerateResponse(usage=usage, route=route))
+        response.usage.CopyFrom(usage)

@@ -1,6 +1,7 @@
 """A router's long-lived calls to single workers."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -9,11 +10,10 @@ import grpc
 
 from baton.core.errors import Code, RequestError
 from baton.core.identity import ModelIdentity
-from baton.core.request import Request
 from baton.rpc import wire
-from baton.rpc.endpoints import open_channel
+from baton.rpc.channels import open_channel
 from baton.rpc.outbox import Outbox
-from baton.v1.worker_pb2 import DecodeRequest, DecodeResponse, SequenceToken, WatchRequest
+from baton.v1.worker_pb2 import DecodeRequest, DecodeResponse, SequenceToken, StartSequence, WatchRequest
 from baton.v1.worker_pb2_grpc import DecodeServiceStub, PrefillServiceStub
 
 log = logging.getLogger(__name__)
@@ -90,21 +90,35 @@ class DecodeLink(Link):
         super().__init__(address, vocabulary_digest, on_change)
         self._outbox = Outbox(DecodeRequest)
         self._receivers: dict[int, Receiver] = {}
+        self._sequence_ids = itertools.count()
 
-    def start(self, request: Request, receiver: Receiver) -> None:
-        """`receiver` gets each token, up to one with a finish reason or an error."""
-        self._receivers[request.id] = receiver
-        self._outbox.edit().starts.append(wire.encode_request(request))
+    def start(self, start: StartSequence, receiver: Receiver) -> int:
+        """Returns the sequence's id. `receiver` gets each token, up to one with a finish reason, or an error."""
+        if not self.identity:
+            raise self._gone()
+        start.id = next(self._sequence_ids)
+        self._receivers[start.id] = receiver
+        self.load += 1
+        self._outbox.edit(start.ByteSize()).starts.append(start)
+        return start.id
 
     def cancel(self, sequence_id: int) -> None:
-        if self._receivers.pop(sequence_id, None):
+        if self._forget(sequence_id):
             self._outbox.edit().cancels.append(sequence_id)
 
     def drop(self) -> None:
         super().drop()
-        receivers, self._receivers, self._outbox = self._receivers, {}, Outbox(DecodeRequest)
-        for receiver in receivers.values():
-            receiver(RequestError(Code.UNAVAILABLE, f"the decode worker at {self.address} went away; try again"))
+        self._outbox = Outbox(DecodeRequest)
+        for sequence_id in list(self._receivers):
+            if receiver := self._forget(sequence_id):
+                receiver(self._gone())
+
+    def _gone(self) -> RequestError:
+        return RequestError(Code.UNAVAILABLE, f"the decode worker at {self.address} went away; try again")
+
+    def _forget(self, sequence_id: int) -> Receiver | None:
+        self.load -= sequence_id in self._receivers
+        return self._receivers.pop(sequence_id, None)
 
     def _call(self, channel: grpc.aio.Channel) -> Any:
         async def requests(outbox: Outbox[DecodeRequest]) -> AsyncIterator[DecodeRequest]:
@@ -115,12 +129,8 @@ class DecodeLink(Link):
 
     def _receive(self, response: DecodeResponse) -> None:
         for token in response.tokens:
-            if (
-                receiver := self._receivers.pop(token.id, None)
-                if token.finish_reason
-                else self._receivers.get(token.id)
-            ):
+            if receiver := self._forget(token.id) if token.finish_reason else self._receivers.get(token.id):
                 receiver(token)
         for failure in response.failures:
-            if receiver := self._receivers.pop(failure.id, None):
-                receiver(RequestError(Code(failure.code), failure.message))
+            if receiver := self._forget(failure.id):
+                receiver(RequestError(Code(failure.code), failure.message, failure.field))

@@ -1,103 +1,111 @@
 """The public API, implemented over a fleet."""
 
+import asyncio
+import importlib.metadata
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from typing import TypeVar
+
+from google.protobuf.message import Message
 
 from baton.core.errors import Code, RequestError
-from baton.core.placement import Split
-from baton.models.folder import ModelFolder
-from baton.models.tokenizer import load_tokenizer, vocabulary_digest
 from baton.router.fleet import Fleet
 from baton.router.generation import Generation
-from baton.router.prompts import Prompts
-from baton.router.validation import read_eos_tokens, validate
-from baton.router.vocabulary import Vocabulary
+from baton.router.model_text import ModelText
+from baton.router.validation import validate
+from baton.rpc.pieces import Whole
 from baton.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-class ModelText:
-    """All that a router needs of a model. It is slow to load, so that can happen while workers start."""
-
-    def __init__(self, folder: ModelFolder) -> None:
-        tokenizer = load_tokenizer(folder)
-        self.name = folder.name
-        self.vocabulary = Vocabulary(tokenizer)
-        self.vocabulary_digest = vocabulary_digest(tokenizer)
-        self.prompts = Prompts(tokenizer, self.vocabulary.longest_token_bytes)
-        self.eos_tokens = read_eos_tokens(folder, tokenizer.eos_token_id)
+# Reading a request of under this many bytes costs less than handing it to a thread.
+_INLINE_BYTES = 1000
+# Larger ones than this take turns on one thread, so they bound the tokenizer's memory and hold up only each other.
+_HUGE_BYTES = 256 << 10
 
 
 class Router:
     """See `Api`. `fleet.run` must be running."""
 
-    def __init__(self, text: ModelText, decode: Sequence[str], prefill: Sequence[str], split: Split) -> None:
+    def __init__(self, text: ModelText, decode: Sequence[str], prefill: Sequence[str]) -> None:
+        self.fleet = Fleet(decode, prefill, text.config.split, text.vocabulary_digest)
         self._text = text
-        self.fleet = Fleet(decode, prefill, split, text.vocabulary_digest)
+        self._version = importlib.metadata.version("baton-llm")
+        self._huge_lane = ThreadPoolExecutor(1, "baton-huge-prompts")
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         self._check_model(request.model)
         identity = self.fleet.identity()
-        prompt = await self._text.prompts.encode(request, must_fit=identity)
-        valid = validate(request, prompt, identity, self._text.eos_tokens)
-        request_id, first = uuid.uuid4().hex, True
+        valid = await self._aside(request, lambda: validate(request, self._text, identity))
+        request_id = uuid.uuid4().hex
+        head = pb.GenerateResponse(request_id=request_id, model=self._text.names[0], seed=valid.start.sampling.seed)
         async with aclosing(Generation(valid, self.fleet, self._text.vocabulary).stream()) as responses:
             async for response in responses:
-                if first:
-                    response.request_id, response.model, response.seed = (
-                        request_id,
-                        self._text.name,
-                        valid.sampling.seed,
-                    )
-                    first = False
-                if response.HasField("usage"):
-                    _log_summary(request_id, response.usage, response.route)
+                response.MergeFrom(head)
+                head.Clear()
+                if response.routes:
+                    _log_summary(request_id, response)
                 yield response
 
     async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
-        whole = pb.GenerateResponse()
+        whole = Whole()
         async with aclosing(self.generate_stream(request)) as responses:
             async for response in responses:
-                whole.MergeFrom(response)
-        choice = pb.Choice()
-        for piece in whole.choices:
-            choice.MergeFrom(piece)
-        choice.text = "".join(piece.text for piece in whole.choices)
-        del whole.choices[:]
-        whole.choices.append(choice)
-        return whole
+                whole.add(response)
+        return whole.response()
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self._check_model(request.model)
-        return pb.TokenizeResponse(token_ids=await self._text.prompts.encode(request, must_fit=None))
+        return await self._aside(request, lambda: self._text.prompts.tokenize(request))
+
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        self._check_model(request.model)
+        identity = self.fleet.identity()
+
+        def decode() -> pb.DetokenizeResponse:
+            identity.check_ids("token_ids", request.token_ids)
+            return pb.DetokenizeResponse(text=self._text.prompts.decode(request.token_ids))
+
+        return await self._aside(request, decode)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
         identity, (prefill_workers, decode_workers) = self.fleet.identity(), self.fleet.connected()
         return pb.GetModelInfoResponse(
-            model=self._text.name,
+            model=self._text.names[0],
             max_model_len=identity.max_model_len,
             vocab_size=identity.vocab_size,
             exact=self.fleet.exact(),
             fingerprint=identity.fingerprint,
             prefill_workers=prefill_workers,
             decode_workers=decode_workers,
+            aliases=self._text.names[1:],
+            version=self._version,
         )
 
+    async def _aside(self, request: Message, work: Callable[[], T]) -> T:
+        """Do work that grows with a request's size, without pausing the streams."""
+        if (size := request.ByteSize()) < _INLINE_BYTES:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._huge_lane if size > _HUGE_BYTES else None, work)
+
     def _check_model(self, name: str) -> None:
-        if name and name != self._text.name:
-            message = f"The model {name[:200]!r} does not exist; this server has {self._text.name!r}."
+        if name and name not in self._text.names:
+            message = f"The model {name[:200]!r} does not exist; this server has {self._text.names[0]!r}."
             raise RequestError(Code.NOT_FOUND, message, "model", "MODEL_NOT_FOUND")
 
 
-def _log_summary(request_id: str, usage: pb.Usage, route: pb.Route) -> None:
-    crossed = (
-        f" in {route.transferred_blocks} blocks from prefill {route.prefill_worker}" if route.prefill_worker else ""
-    )
+def _log_summary(request_id: str, response: pb.GenerateResponse) -> None:
+    usage, routes = response.usage, response.routes
+    prefill = ", ".join(sorted({route.prefill_worker for route in routes} - {""}))
+    blocks = sum(route.transferred_blocks for route in routes)
     log.info(
-        "%s: %d prompt tokens (%d cached, %d transferred%s, %d computed), %d generated on decode %s",
-        *(request_id[:8], usage.prompt_tokens, usage.cached_tokens, route.transferred_tokens, crossed),
-        *(route.computed_tokens, usage.completion_tokens, route.decode_worker),
+        "%s: %d prompt tokens (%d cached%s), %d generated on decode %s",
+        *(request_id[:8], usage.prompt_tokens, usage.cached_tokens),
+        f", {blocks} blocks from prefill {prefill}" if prefill else "",
+        *(usage.completion_tokens, ", ".join(sorted({route.decode_worker for route in routes}))),
     )

@@ -30,6 +30,10 @@ class InferenceService:
         async with reporting_errors(context):
             return await self._router.tokenize(request)
 
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with reporting_errors(context):
+            return await self._router.detokenize(request)
+
     async def GetModelInfo(self, _request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with reporting_errors(context):
             return await self._router.model_info()

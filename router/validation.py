@@ -1,52 +1,127 @@
 """Checks a request and fills in its defaults."""
 
+import hashlib
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from baton.core.errors import invalid
+from baton.core.errors import check_range, check_size, invalid
 from baton.core.identity import ModelIdentity
-from baton.core.request import MAX_TOP_LOGPROBS, Sampling
-from baton.models.folder import ModelFolder
+from baton.core.request import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from baton.router import limits
+from baton.router.grammar import write_grammar
+from baton.router.model_text import ModelText
+from baton.router.parser import Syntax
+from baton.router.prompts import Prompt
+from baton.rpc.wire import read_sampling
 from baton.v1 import inference_pb2 as pb
+from baton.v1.worker_pb2 import StartSequence
+
+
+@dataclass(frozen=True)
+class Beams:
+    width: int
+    length_penalty: float
 
 
 @dataclass(frozen=True)
 class ValidRequest:
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling
-    stop_tokens: frozenset[int]
-    top_logprobs: int | None
+    prompts: Sequence[Prompt]
+    n: int
+    start: StartSequence  # what all its sequences have in common
+    beams: Beams | None
+    grammar_field: str  # the field to blame if a worker refuses the grammar
+    syntax: Syntax | None  # None if all the text is content
+    call_key: bytes  # from which call ids follow: they repeat with the answer, but never within a conversation
+    stop_strings: Sequence[str]
+    own_stop_tokens: frozenset[int]
+    include_stop: bool
+    skipped_tokens: frozenset[int]
+    echo: bool
+    scores_prompt: bool
+    prompt_only: bool
 
 
-def read_eos_tokens(folder: ModelFolder, tokenizer_eos: int | None) -> frozenset[int]:
-    """A model's files often disagree on its end-of-sequence tokens; any of them stops it."""
-    settings = [folder.read_json(file).get("eos_token_id") for file in ("config.json", "generation_config.json")]
-    listed = [ids if isinstance(ids, list) else [ids] for ids in (*settings, tokenizer_eos)]
-    return frozenset(token for ids in listed for token in ids if isinstance(token, int) and token >= 0)
+def validate(request: pb.GenerateRequest, text: ModelText, identity: ModelIdentity) -> ValidRequest:
+    """Slow for a long prompt, and safe on any thread."""
+    stopping, output, vocabulary = request.stopping, request.output, text.vocabulary
+    n, scores_prompt = request.n if request.HasField("n") else 1, output.HasField("prompt_logprobs")
+    prompt_only = stopping.HasField("max_tokens") and not stopping.max_tokens
+    if prompt_only and not (output.echo or scores_prompt):
+        raise invalid("stopping.max_tokens", "must be at least 1, unless the prompt is echoed")
+    check_range("n", n, 1, limits.MAX_N)
+    check_range("output.logprobs", output.logprobs, 0, MAX_TOP_LOGPROBS)
+    check_range("output.prompt_logprobs", output.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+    check_size("cache_salt", len(request.cache_salt), limits.MAX_SALT_CHARACTERS, "characters")
+    _check_stopping(stopping, identity)
+    # A drawn seed has 53 bits, so that JavaScript clients can send it back intact.
+    sampling = read_sampling(request.sampling, replace(text.sampling, seed=secrets.randbits(53)))
+    identity.check_ids("sampling.logit_bias", sampling.logit_bias)
 
-
-def validate(
-    request: pb.GenerateRequest, prompt: list[int], identity: ModelIdentity, eos_tokens: frozenset[int]
-) -> ValidRequest:
-    stopping, output = request.stopping, request.output
-    max_tokens = (
-        stopping.max_tokens if stopping.HasField("max_tokens") else max(1, identity.max_model_len - len(prompt))
+    prompts, syntax = text.prompts.read(request, identity, text.most_tokens)
+    grammar = write_grammar(request.constraint, syntax, vocabulary.added)
+    eos_tokens = () if stopping.ignore_eos and not grammar else text.eos_tokens
+    start = StartSequence(
+        sampling=pb.Sampling(**vars(sampling)),
+        stop_tokens=sorted({*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}),
+        logprobs=output.logprobs if output.HasField("logprobs") else None,
+        min_tokens=stopping.min_tokens,
+        grammar=grammar,
+        priority=request.priority,
+        # A salt that nobody else has leaves a request only its own blocks to share.
+        cache_salt=request.cache_salt if text.config.enable_prefix_caching else secrets.token_hex(16),
+        score_logprobs=output.prompt_logprobs,
     )
-    if not max_tokens:
-        raise invalid("stopping.max_tokens", "must be at least 1")
-    if output.logprobs > MAX_TOP_LOGPROBS:
-        raise invalid("output.logprobs", f"must be at most {MAX_TOP_LOGPROBS}, not {output.logprobs}")
-    identity.check_fits(prompt, max_tokens)
-
-    given = {field.name: value for field, value in request.sampling.ListFields()}
-    if given.get("top_k") == -1:
-        given["top_k"] = 0
+    check_size("stopping.stop_token_ids", len(start.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own")
+    kind, skipped = request.constraint.WhichOneof("kind"), vocabulary.special
+    if output.HasField("skip_special_tokens") and not output.skip_special_tokens:
+        skipped = frozenset()
     return ValidRequest(
-        prompt=prompt,
-        max_tokens=max_tokens,
-        # A drawn seed has 53 bits, so that JavaScript clients can send it back intact.
-        sampling=replace(Sampling(seed=secrets.randbits(53)), **given),
-        stop_tokens=frozenset() if stopping.ignore_eos else eos_tokens,
-        top_logprobs=output.logprobs if output.HasField("logprobs") else None,
+        prompts=prompts,
+        n=n,
+        start=start,
+        beams=_read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None,
+        grammar_field=f"constraint.{kind}" if kind else "chat.tools",
+        syntax=syntax,
+        call_key=hashlib.sha256(repr((prompts[0].tokens, sampling.seed)).encode()).digest() if syntax else b"",
+        stop_strings=list(stopping.stop),
+        own_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
+        include_stop=output.include_stop_str_in_output,
+        skipped_tokens=skipped - {vocabulary.added.get(marker) for marker in syntax.markers} if syntax else skipped,
+        echo=output.echo or scores_prompt,
+        scores_prompt=scores_prompt,
+        prompt_only=prompt_only,
     )
+
+
+def _check_stopping(stopping: pb.Stopping, identity: ModelIdentity) -> None:
+    if stopping.HasField("max_tokens") and stopping.min_tokens > stopping.max_tokens:
+        raise invalid("stopping.min_tokens", f"is {stopping.min_tokens}, but max_tokens is {stopping.max_tokens}")
+    check_size("stopping.stop", len(stopping.stop), limits.MAX_STOP_STRINGS, "strings")
+    longest = max(map(len, stopping.stop), default=0)
+    check_size("stopping.stop", longest, limits.MAX_STOP_CHARACTERS, "characters in one string")
+    if not all(stopping.stop):
+        raise invalid("stopping.stop", "holds an empty string")
+    check_size("stopping.stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_TOKENS, "tokens")
+    identity.check_ids("stopping.stop_token_ids", stopping.stop_token_ids)
+
+
+def _read_beams(request: pb.GenerateRequest, n: int, has_grammar: bool) -> Beams:
+    search, sampling = request.beam_search, request.sampling
+    width = search.width if search.HasField("width") else n
+    length_penalty = search.length_penalty if search.HasField("length_penalty") else 1
+    check_range("n", n, 1, limits.MAX_BEAMS)
+    check_range("beam_search.width", width, n, limits.MAX_BEAMS)
+    check_range("beam_search.length_penalty", length_penalty, -10, 10)
+    # Beams are ranked by the model's own logprobs, which none of these would touch.
+    unusable = {
+        "a constraint or a forced tool call": has_grammar,
+        "logit_bias": sampling.logit_bias,
+        "penalties": sampling.presence_penalty
+        or sampling.frequency_penalty
+        or (sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1),
+        "min_tokens": request.stopping.min_tokens,
+    }
+    if name := next((name for name, given in unusable.items() if given), None):
+        raise invalid("beam_search", f"cannot be combined with {name}")
+    return Beams(width, length_penalty)

@@ -28,6 +28,7 @@ class Vocabulary:
         self.special = frozenset(
             token_id for token_id, added in tokenizer.added_tokens_decoder.items() if added.special
         )
+        self.added = {added.content: token_id for token_id, added in tokenizer.added_tokens_decoder.items()}
         self.longest_token_bytes = max(map(len, self._bytes.values()))
 
     def bytes_of(self, token_id: int) -> bytes:

@@ -1,4 +1,4 @@
-// Choosing a token: filters, then Gumbel-max with counter-based noise.
+// Choosing a token: edits and filters, then Gumbel-max with counter-based noise.
 #pragma once
 
 #include <algorithm>
@@ -59,6 +59,31 @@ inline float total_mass(const float* logits, int64_t count, float peak, float te
   return sum(count, [&](int64_t i) { return exp((load_first(logits + i, count - i, -kInfinity) - peak) / temperature); });
 }
 
+// Penalties, biases and a grammar's mask: see LogitEdits in protocol.py.
+struct Edits {
+  const int32_t *counts, *tokens;
+  const float *penalties, *offsets;
+  const int32_t* masked;
+  const uint8_t* masks;
+  int64_t most;
+
+  // The row's logits as sampling sees them.
+  const float* apply(int64_t row, const float* logits, int64_t vocab) const {
+    if (!counts[row] && !masked[row]) return logits;
+    thread_local std::vector<float> edited;
+    edited.assign(logits, logits + vocab);
+    for (int64_t i = row * most; i < row * most + counts[row]; ++i) {
+      float& logit = edited[tokens[i]];
+      logit = (logit > 0 ? logit / penalties[i] : logit * penalties[i]) + offsets[i];
+    }
+    const uint8_t* mask = masks + row * ceil_div(vocab, 8);
+    for (int64_t token = 0; masked[row] && token < vocab; ++token) {
+      if (!(mask[token / 8] >> token % 8 & 1)) edited[token] = -kInfinity;
+    }
+    return edited.data();
+  }
+};
+
 struct Sample {
   const int32_t* rows;
   const float* logits;  // [rows, vocab]
@@ -70,6 +95,8 @@ struct Sample {
   const uint64_t* seeds;
   const int32_t* choices;
   const int32_t* logprob_counts;  // how many runners-up to report; -1 for no logprobs at all
+  const int32_t* targets;         // the token to report instead of choosing one, or -1
+  Edits edits;
   int64_t width;
   int32_t* tokens;  // [rows, width]: the chosen token, then the likeliest ones
   float* logprobs;  // [rows, width]
@@ -82,6 +109,11 @@ struct Sample {
   void run(int64_t row) const {
     thread_local Candidates candidates;
     const float* x = logits + row * vocab;
+    tokens[row * width] = targets[row] >= 0 ? targets[row] : choose(row, edits.apply(row, x, vocab), candidates);
+    if (logprob_counts[row] >= 0) report(row, x, candidates);
+  }
+
+  int32_t choose(int64_t row, const float* x, Candidates& candidates) const {
     const float peak = largest(x, sampleable);
     if (temperatures[row] == 0) {
       candidates.clear();
@@ -90,8 +122,7 @@ struct Sample {
       filter(row, x, peak, candidates);
     }
     // Only a row of NaN leaves no candidate; it must still yield an id that can be embedded.
-    tokens[row * width] = candidates.empty() ? 0 : temperatures[row] == 0 ? candidates[0].token : draw(row, peak, candidates);
-    if (logprob_counts[row] >= 0) report(row, x, candidates);
+    return candidates.empty() ? 0 : temperatures[row] == 0 ? candidates[0].token : draw(row, peak, candidates);
   }
 
   // Applies top-k, top-p within those, then min-p.
@@ -141,7 +172,7 @@ struct Sample {
     return winner.token;
   }
 
-  // Logprobs are the model's own: before temperature and filters.
+  // Logprobs are the model's own: before edits, temperature and filters.
   void report(int64_t row, const float* x, Candidates& best) const {
     const float peak = largest(x, vocab), log_mass = log(total_mass(x, vocab, peak, 1));
     int32_t* ids = tokens + row * width;

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.native import Field, Program, ThreadPool
-from baton.kernels.protocol import KvCache, KvShape, Matrix, Rows, SamplingRows
+from baton.kernels.protocol import KvCache, KvShape, LogitEdits, Matrix, Rows, SamplingRows
 from baton.kernels.shared_memory import SharedMemory
 
 T = TypeVar("T")
@@ -118,23 +118,13 @@ class CpuKernels:
         return out
 
     def sample(
-        self, logits: Tensor, sampleable: int, sampling: SamplingRows, rows: Rows, width: int
+        self, logits: Tensor, sampleable: int, sampling: SamplingRows, edits: LogitEdits, rows: Rows, width: int
     ) -> tuple[Tensor, Tensor]:
         tokens = torch.zeros(len(logits), width, dtype=torch.int32)
         logprobs = torch.zeros(len(logits), width)
-        settings = vars(sampling).values()
-        self._call(
-            "sample",
-            rows.count,
-            logits,
-            logits.shape[1],
-            sampleable,
-            rows.positions,
-            *settings,
-            width,
-            tokens,
-            logprobs,
-        )
+        settings = (*vars(sampling).values(), *vars(edits).values(), edits.tokens.shape[1])
+        inputs = (logits, logits.shape[1], sampleable, rows.positions)
+        self._call("sample", rows.count, *inputs, *settings, width, tokens, logprobs)
         return tokens, logprobs
 
     def _call(self, kernel: str, *fields: Field) -> None:

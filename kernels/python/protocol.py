@@ -56,7 +56,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class SamplingRows:
-    """How to sample each row. All [rows]."""
+    """How to sample each row. All [rows] unless they say otherwise."""
 
     temperatures: Tensor  # float32; 0 is greedy
     top_ps: Tensor  # float32
@@ -65,6 +65,27 @@ class SamplingRows:
     seeds: Tensor  # int64, read as unsigned
     choices: Tensor  # int32
     logprob_counts: Tensor  # int32: how many of the likeliest tokens to report, or -1 for no logprobs at all
+    targets: Tensor  # int32: the token to report instead of choosing one, or -1
+
+
+@dataclass(frozen=True)
+class LogitEdits:
+    """Changes to each row's logits, which sampling sees and logprobs do not."""
+
+    counts: Tensor  # [rows] int32: how many of the row's edits are live; no token has two
+    tokens: Tensor  # [rows, most edits] int32
+    penalties: Tensor  # likewise, float32: divides a positive logit and multiplies a negative one
+    offsets: Tensor  # likewise, float32: is then added
+    masked: Tensor  # [rows] int32: whether the row's mask is live
+    masks: Tensor  # [rows, vocab / 8 rounded up] uint8: a bit for each token that is allowed, lowest first
+
+    @classmethod
+    def allocate(cls, rows: int, most_edits: int, vocab: int) -> "LogitEdits":
+        counts, masked = (torch.zeros(rows, dtype=torch.int32) for _ in range(2))
+        tokens, penalties, offsets = (
+            torch.empty(rows, most_edits, dtype=dtype) for dtype in (torch.int32, torch.float32, torch.float32)
+        )
+        return cls(counts, tokens, penalties, offsets, masked, torch.empty(rows, -(-vocab // 8), dtype=torch.uint8))
 
 
 class Kernels(Protocol):
@@ -111,7 +132,7 @@ class Kernels(Protocol):
         """Attend to the cache, each row up to its own position."""
 
     def sample(
-        self, logits: Tensor, sampleable: int, sampling: SamplingRows, rows: Rows, width: int
+        self, logits: Tensor, sampleable: int, sampling: SamplingRows, edits: LogitEdits, rows: Rows, width: int
     ) -> tuple[Tensor, Tensor]:
         """Choose among the first `sampleable` ids.
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kernels.protocol import KvCache, KvShape, Matrix, Rows, SamplingRows
+from baton.kernels.protocol import KvCache, KvShape, LogitEdits, Matrix, Rows, SamplingRows
 
 T = TypeVar("T")
 
@@ -83,13 +83,17 @@ class ReferenceKernels:
         return out
 
     def sample(
-        self, logits: Tensor, sampleable: int, sampling: SamplingRows, rows: Rows, width: int
+        self, logits: Tensor, sampleable: int, sampling: SamplingRows, edits: LogitEdits, rows: Rows, width: int
     ) -> tuple[Tensor, Tensor]:
         logits = logits[: rows.count]
         tokens = torch.zeros(len(logits), width, dtype=torch.int32)
         for row, scores in enumerate(logits[:, :sampleable]):
-            ranked, order = scores.nan_to_num(-torch.inf).sort(descending=True, stable=True)
-            tokens[row, 1 : 1 + sampleable] = order[: width - 1]
+            if sampling.logprob_counts[row] > 0:
+                tokens[row, 1 : 1 + sampleable] = _rank(scores)[1][: width - 1]
+            if sampling.targets[row] >= 0:
+                tokens[row, 0] = sampling.targets[row]
+                continue
+            ranked, order = _rank(_edit(logits[row], edits, row)[:sampleable])
             if sampling.temperatures[row] == 0:
                 tokens[row, 0] = order[0]
                 continue
@@ -98,6 +102,19 @@ class ReferenceKernels:
             noise = _gumbel([int(counter) for counter in counters], order[: len(scaled)])
             tokens[row, 0] = order[(scaled + noise).argmax()]
         return tokens, logits.log_softmax(1).gather(1, tokens.long()).nan_to_num(-9999).clamp(min=-9999)
+
+
+def _rank(scores: Tensor) -> tuple[Tensor, Tensor]:
+    return scores.nan_to_num(-torch.inf, neginf=-torch.inf).sort(descending=True, stable=True)
+
+
+def _edit(logits: Tensor, edits: LogitEdits, row: int) -> Tensor:
+    tokens, penalties, offsets = (t[row, : edits.counts[row]] for t in (edits.tokens, edits.penalties, edits.offsets))
+    old, logits = logits[tokens], logits.clone()
+    logits[tokens] = torch.where(old > 0, old / penalties, old * penalties) + offsets
+    if edits.masked[row]:
+        logits[np.unpackbits(edits.masks[row].numpy(), count=len(logits), bitorder="little") == 0] = -torch.inf
+    return logits
 
 
 def _filter(scaled: Tensor, sampling: SamplingRows, row: int) -> Tensor:

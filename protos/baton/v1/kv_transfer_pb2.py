@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61ton/v1/kv_transfer.proto\x12\x08\x62\x61ton.v1\"K\n\x0fTransferRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\r\"4\n\x10TransferResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvFrame\"\xa3\x01\n\x07KvFrame\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x1f\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x0f.baton.v1.Range\x12\x1f\n\x06layers\x18\x03 \x01(\x0b\x32\x0f.baton.v1.Range\x12\x1e\n\x05heads\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Range\x12\x0f\n\x07payload\x18\x05 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\"#\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r2Z\n\x11KvTransferService\x12\x45\n\x08Transfer\x12\x19.baton.v1.TransferRequest\x1a\x1a.baton.v1.TransferResponse(\x01\x30\x01\x42\x1e\n\x08\x62\x61ton.v1P\x01Z\x10\x62\x61ton/v1;batonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61ton/v1/kv_transfer.proto\x12\x08\x62\x61ton.v1\"q\n\x0fTransferRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x05\"F\n\x10TransferResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvFrame\x12\x10\n\x08ready_ms\x18\x02 \x01(\x01\"\xa3\x01\n\x07KvFrame\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x1f\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x0f.baton.v1.Range\x12\x1f\n\x06layers\x18\x03 \x01(\x0b\x32\x0f.baton.v1.Range\x12\x1e\n\x05heads\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Range\x12\x0f\n\x07payload\x18\x05 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\"#\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r2Z\n\x11KvTransferService\x12\x45\n\x08Transfer\x12\x19.baton.v1.TransferRequest\x1a\x1a.baton.v1.TransferResponse(\x01\x30\x01\x42\x1e\n\x08\x62\x61ton.v1P\x01Z\x10\x62\x61ton/v1;batonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +33,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010baton.v1P\001Z\020baton/v1;batonv1'
   _globals['_TRANSFERREQUEST']._serialized_start=40
-  _globals['_TRANSFERREQUEST']._serialized_end=115
-  _globals['_TRANSFERRESPONSE']._serialized_start=117
-  _globals['_TRANSFERRESPONSE']._serialized_end=169
-  _globals['_KVFRAME']._serialized_start=172
-  _globals['_KVFRAME']._serialized_end=335
-  _globals['_RANGE']._serialized_start=337
-  _globals['_RANGE']._serialized_end=372
-  _globals['_KVTRANSFERSERVICE']._serialized_start=374
-  _globals['_KVTRANSFERSERVICE']._serialized_end=464
+  _globals['_TRANSFERREQUEST']._serialized_end=153
+  _globals['_TRANSFERRESPONSE']._serialized_start=155
+  _globals['_TRANSFERRESPONSE']._serialized_end=225
+  _globals['_KVFRAME']._serialized_start=228
+  _globals['_KVFRAME']._serialized_end=391
+  _globals['_RANGE']._serialized_start=393
+  _globals['_RANGE']._serialized_end=428
+  _globals['_KVTRANSFERSERVICE']._serialized_start=430
+  _globals['_KVTRANSFERSERVICE']._serialized_end=520
 # @@protoc_insertion_point(module_scope)

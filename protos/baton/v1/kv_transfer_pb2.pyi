@@ -7,20 +7,26 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TransferRequest(_message.Message):
-    __slots__ = ("fingerprint", "tokens", "first_block")
+    __slots__ = ("fingerprint", "tokens", "first_block", "cache_salt", "priority")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     first_block: int
-    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., first_block: _Optional[int] = ...) -> None: ...
+    cache_salt: str
+    priority: int
+    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., first_block: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class TransferResponse(_message.Message):
-    __slots__ = ("frame",)
+    __slots__ = ("frame", "ready_ms")
     FRAME_FIELD_NUMBER: _ClassVar[int]
+    READY_MS_FIELD_NUMBER: _ClassVar[int]
     frame: KvFrame
-    def __init__(self, frame: _Optional[_Union[KvFrame, _Mapping]] = ...) -> None: ...
+    ready_ms: float
+    def __init__(self, frame: _Optional[_Union[KvFrame, _Mapping]] = ..., ready_ms: _Optional[float] = ...) -> None: ...
 
 class KvFrame(_message.Message):
     __slots__ = ("fingerprint", "blocks", "layers", "heads", "payload", "checksum")

@@ -46,7 +46,7 @@ class DecodeRequest(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[StartSequence, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StartSequence(_message.Message):
-    __slots__ = ("id", "tokens", "max_tokens", "sampling", "choice", "stop_tokens", "logprobs", "prefill_address", "min_transfer_blocks")
+    __slots__ = ("id", "tokens", "max_tokens", "sampling", "choice", "stop_tokens", "logprobs", "prefill_address", "min_transfer_blocks", "generated", "min_tokens", "grammar", "priority", "cache_salt", "score_from", "score_logprobs")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,13 @@ class StartSequence(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MIN_TRANSFER_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
+    SCORE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -65,7 +72,14 @@ class StartSequence(_message.Message):
     logprobs: int
     prefill_address: str
     min_transfer_blocks: int
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prefill_address: _Optional[str] = ..., min_transfer_blocks: _Optional[int] = ...) -> None: ...
+    generated: int
+    min_tokens: int
+    grammar: str
+    priority: int
+    cache_salt: str
+    score_from: int
+    score_logprobs: int
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prefill_address: _Optional[str] = ..., min_transfer_blocks: _Optional[int] = ..., generated: _Optional[int] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., score_from: _Optional[int] = ..., score_logprobs: _Optional[int] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
     __slots__ = ("worker", "load", "tokens", "failures")
@@ -80,7 +94,7 @@ class DecodeResponse(_message.Message):
     def __init__(self, worker: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., tokens: _Optional[_Iterable[_Union[SequenceToken, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[SequenceFailure, _Mapping]]] = ...) -> None: ...
 
 class SequenceToken(_message.Message):
-    __slots__ = ("id", "position", "token", "logprob_tokens", "logprobs", "finish_reason", "provenance")
+    __slots__ = ("id", "position", "token", "logprob_tokens", "logprobs", "finish_reason", "provenance", "timing")
     ID_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +102,7 @@ class SequenceToken(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     PROVENANCE_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     id: int
     position: int
     token: int
@@ -95,27 +110,32 @@ class SequenceToken(_message.Message):
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     finish_reason: _inference_pb2.FinishReason
     provenance: Provenance
-    def __init__(self, id: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., provenance: _Optional[_Union[Provenance, _Mapping]] = ...) -> None: ...
+    timing: _inference_pb2.Timing
+    def __init__(self, id: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., provenance: _Optional[_Union[Provenance, _Mapping]] = ..., timing: _Optional[_Union[_inference_pb2.Timing, _Mapping]] = ...) -> None: ...
 
 class Provenance(_message.Message):
-    __slots__ = ("cached", "transferred", "computed")
+    __slots__ = ("cached", "transferred", "computed", "broken")
     CACHED_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    BROKEN_FIELD_NUMBER: _ClassVar[int]
     cached: int
     transferred: int
     computed: int
-    def __init__(self, cached: _Optional[int] = ..., transferred: _Optional[int] = ..., computed: _Optional[int] = ...) -> None: ...
+    broken: bool
+    def __init__(self, cached: _Optional[int] = ..., transferred: _Optional[int] = ..., computed: _Optional[int] = ..., broken: bool = ...) -> None: ...
 
 class SequenceFailure(_message.Message):
-    __slots__ = ("id", "code", "message")
+    __slots__ = ("id", "code", "message", "field")
     ID_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
     id: int
     code: int
     message: str
-    def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    field: str
+    def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ()

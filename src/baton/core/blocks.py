@@ -12,11 +12,13 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> None:
-    """Hash the whole blocks of `tokens` that `hashes` lacks. Each hash covers all the tokens before it too."""
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: str) -> None:
+    """Hash the whole blocks of `tokens` that `hashes` lacks. Each hash covers the salt and all earlier tokens too."""
     for start in range(len(hashes) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         content = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + content).digest())
+        # The salt has a hash function of its own, so that no salt can pose as a block.
+        before = hashes[-1] if hashes else hashlib.blake2s(salt.encode()).digest()
+        hashes.append(hashlib.sha256(before + content).digest())
 
 
 class BlockPool:

@@ -29,9 +29,27 @@ class RequestError(Exception):
         self.field = field  # the path of the field at fault
         self.reason = reason  # a constant that programs can match, such as CONTEXT_LENGTH_EXCEEDED
 
+    def about(self, field: str) -> "RequestError":
+        """The same error, for a caller who knows its field by another name."""
+        named = self.field and self.message.startswith(f"{self.field} ")
+        message = field + self.message.removeprefix(self.field) if named else self.message
+        return RequestError(self.code, message, field, self.reason)
+
 
 def invalid(field: str, problem: str) -> RequestError:
     return RequestError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def check_range(field: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:  # NaN fails too
+        raise invalid(field, f"must be from {least} to {most}, not {value}")
+
+
+def check_size(field: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise RequestError(
+            Code.INVALID_ARGUMENT, f"{field} has {size} {unit}, and the limit is {limit}", field, "LIMIT_EXCEEDED"
+        )
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """What a worker serves, as far as its peers need to know."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from baton.core.errors import Code, RequestError, invalid
@@ -15,7 +15,7 @@ class ModelIdentity:
     vocab_size: int
     max_model_len: int
 
-    def check_ids(self, field: str, token_ids: Sequence[int]) -> None:
+    def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
         if (largest := max(token_ids, default=0)) >= self.vocab_size:
             raise invalid(field, f"holds the token id {largest}, but ids end at {self.vocab_size - 1}")
 

@@ -19,6 +19,18 @@ class Split(enum.StrEnum):
     NEVER = "never"
 
 
+class Reason(enum.Enum):
+    """As RouteReason in inference.proto."""
+
+    SPLIT = enum.auto()
+    SHORT_PROMPT = enum.auto()
+    CACHED = enum.auto()
+    SPLIT_OFF = enum.auto()
+    NO_PREFILL_WORKER = enum.auto()
+    PROMPT_LOGPROBS = enum.auto()
+    TRANSFER_BROKE = enum.auto()
+
+
 @dataclass(frozen=True)
 class Candidate:
     address: str
@@ -29,7 +41,8 @@ class Candidate:
 @dataclass(frozen=True)
 class Placement:
     decode: str
-    source: PrefillSource | None
+    reason: Reason
+    source: PrefillSource | None = None
 
 
 def place(prompt_tokens: int, split: Split, decode: Sequence[Candidate], prefill: Sequence[Candidate]) -> Placement:
@@ -40,6 +53,11 @@ def place(prompt_tokens: int, split: Split, decode: Sequence[Candidate], prefill
     chosen = min(decode, key=attrgetter("load"))
     partners = [worker for worker in prefill if worker.fingerprint == chosen.fingerprint]
     min_blocks = AUTO_MIN_BLOCKS if split is Split.AUTO else 1
-    if not partners or split is Split.NEVER or (prompt_tokens - 1) // BLOCK_TOKENS < min_blocks:
-        return Placement(chosen.address, None)
-    return Placement(chosen.address, PrefillSource(min(partners, key=attrgetter("load")).address, min_blocks))
+    if split is Split.NEVER:
+        return Placement(chosen.address, Reason.SPLIT_OFF)
+    if not partners:
+        return Placement(chosen.address, Reason.NO_PREFILL_WORKER)
+    if (prompt_tokens - 1) // BLOCK_TOKENS < min_blocks:
+        return Placement(chosen.address, Reason.SHORT_PROMPT)
+    source = PrefillSource(min(partners, key=attrgetter("load")).address, min_blocks)
+    return Placement(chosen.address, Reason.SPLIT, source)

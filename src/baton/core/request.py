@@ -1,12 +1,23 @@
 """What a worker is asked to do, and what it reports."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from baton.core.errors import RequestError, invalid
+from baton.core.errors import RequestError, check_range, check_size, invalid
 
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 1024
+
+_RANGES = {
+    "temperature": (0, 1_000_000),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 @dataclass(frozen=True)
@@ -18,17 +29,34 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Written so that NaN fails each test.
-        if not 0 <= self.temperature <= 1e6:
-            raise invalid("sampling.temperature", f"must be from 0 to 1000000, not {self.temperature}")
-        if not self.top_k >= 0:
+        for name, (least, most) in _RANGES.items():
+            check_range(f"sampling.{name}", getattr(self, name), least, most)
+        if not 0 <= self.top_k < 2**31:
             raise invalid("sampling.top_k", f"must be at least 1, or 0 for no limit, not {self.top_k}")
         if not 0 < self.top_p <= 1:
             raise invalid("sampling.top_p", f"must be above 0 and at most 1, not {self.top_p}")
-        if not 0 <= self.min_p <= 1:
-            raise invalid("sampling.min_p", f"must be from 0 to 1, not {self.min_p}")
+        check_size("sampling.logit_bias", len(self.logit_bias), MAX_LOGIT_BIASES, "tokens")
+        for bias in self.logit_bias.values():
+            check_range("sampling.logit_bias", bias, -100, 100)
+
+    @property
+    def edits_logits(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1 or self.logit_bias)
+
+
+class Grammar(Protocol):
+    """Which tokens may come next in one sequence. Raises a RequestError if it cannot go on."""
+
+    def mask(self) -> bytes:
+        """A bit for each token id, lowest first."""
+
+    def advance(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,6 +79,13 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # None for no logprobs at all
     source: PrefillSource | None = None
+    generated: int = 0  # how many of `tokens`, at their end, an earlier attempt generated
+    min_tokens: int = 0  # those included
+    grammar: Grammar | None = None  # already past them
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""
+    score_from: int = 0  # if not 0, `tokens` from this position on are reported too, with their logprobs
+    score_logprobs: int = 0  # and with this many of the likeliest tokens
 
 
 class Finish(enum.Enum):
@@ -65,9 +100,17 @@ class Provenance:
     cached: int = 0
     transferred: int = 0
     computed: int = 0
+    broken: bool = False  # whether a transfer failed
 
 
 Logprobs = Sequence[tuple[int, float]]  # (token, logprob): the chosen token, then the likeliest ones
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """A request has its blocks: for the first time, or again after a preemption."""
+
+    request_id: int
 
 
 @dataclass(frozen=True)
@@ -77,7 +120,7 @@ class Token:
     token: int
     logprobs: Logprobs = ()
     finish: Finish | None = None
-    provenance: Provenance | None = None  # with the first token
+    provenance: Provenance | None = None  # with the first token generated
 
 
 @dataclass(frozen=True)
@@ -107,12 +150,12 @@ class AbortHandOff:
 
 
 @dataclass(frozen=True)
-class Refused:
+class Failed:
     request_id: int
     error: RequestError
 
 
-Event = Token | Filled | HandOff | AbortHandOff | Refused
+Event = Admitted | Token | Filled | HandOff | AbortHandOff | Failed
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Decides what each step computes.
 
 There are no phases. A prompt chunk, a prefix hit, a hand-off and a return from preemption all leave a sequence with
-fewer tokens computed than known, and each step closes such gaps, oldest sequence first, within a budget.
+fewer tokens computed than known, and each step closes such gaps, by priority and then age, within a budget.
 """
 
 import bisect
@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for, extend_hashes
+from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from baton.core.errors import Code, RequestError
-from baton.core.request import AbortHandOff, Event, Filled, HandOff, Load, Provenance, Refused, Request, Token
+from baton.core.request import AbortHandOff, Admitted, Event, Failed, Filled, HandOff, Load, Provenance, Request, Token
 from baton.core.sequence import Sequence
-from baton.core.step import Step, StepResult
+from baton.core.step import DRAW, Step, StepResult
 
-_by_arrival = attrgetter("arrival")
+_by_rank = attrgetter("rank")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SchedulerConfig:
 class _Chunk(NamedTuple):
     sequence: Sequence
     end: int
-    sample: int | None
+    samples: range
 
 
 class Scheduler:
@@ -43,8 +43,8 @@ class Scheduler:
         self._pool = BlockPool(config.blocks)
         self._config = config
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[Sequence] = []  # by arrival; they hold no blocks
-        self._admitted: list[Sequence] = []  # by arrival
+        self._waiting: list[Sequence] = []  # by rank; they hold no blocks
+        self._admitted: list[Sequence] = []  # by rank
         self._leaving: set[Sequence] = set()  # ended or preempted, but something is still writing their blocks
         self._hand_offs: dict[int, tuple[Sequence, int]] = {}  # request id to its sequence and the blocks on their way
         self._filling: dict[bytes, Sequence] = {}  # who will publish the block with this hash
@@ -63,17 +63,18 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         assert request.tokens and request.id not in self._sequences
-        sequence = Sequence(request, next(self._arrivals), list(request.tokens), request.source)
+        rank, unreported = (request.priority, next(self._arrivals)), request.score_from or len(request.tokens)
+        sequence = Sequence(request, rank, list(request.tokens), request.source, unreported)
         if (needed := blocks_for(sequence.final_length)) > self._pool.size:
             message = f"the request needs {needed} KV blocks, and the pool has only {self._pool.size}"
-            self._events.append(Refused(request.id, RequestError(Code.FAILED_PRECONDITION, message)))
+            self._events.append(Failed(request.id, RequestError(Code.FAILED_PRECONDITION, message)))
         elif len(self._waiting) >= self._config.max_waiting:
             message = f"{len(self._waiting)} requests are already waiting; try again shortly"
-            self._events.append(Refused(request.id, RequestError(Code.RESOURCE_EXHAUSTED, message)))
+            self._events.append(Failed(request.id, RequestError(Code.RESOURCE_EXHAUSTED, message)))
         else:
-            extend_hashes(sequence.hashes, sequence.tokens)
+            sequence.hash_blocks()
             self._sequences[request.id] = sequence
-            self._waiting.append(sequence)
+            bisect.insort(self._waiting, sequence, key=_by_rank)
 
     def cancel(self, request_id: int) -> None:
         """End a request, whatever it is doing. One that has already ended is left alone."""
@@ -85,9 +86,10 @@ class Scheduler:
         sequence, expected = self._hand_offs.pop(request_id)
         self._advance(sequence, sequence.computed + received * BLOCK_TOKENS)
         sequence.planned = sequence.computed
-        sequence.provenance = replace(sequence.provenance, transferred=received * BLOCK_TOKENS)
-        if received < expected and sequence not in self._leaving:
-            sequence.source = None  # it failed, so the rest is computed here
+        broken = received < expected and sequence not in self._leaving
+        sequence.provenance = replace(sequence.provenance, transferred=received * BLOCK_TOKENS, broken=broken)
+        if broken:
+            sequence.source = None  # the rest is computed here
         self._writer_done(sequence)
 
     def admit(self) -> None:
@@ -109,7 +111,7 @@ class Scheduler:
         ]
         # Sequences that lack one token go first, so that prompts slow streams down but never starve them.
         for sequence, token_ids in sorted(ready, key=lambda pair: len(pair[1]) > 1):
-            if not budget:
+            if not budget or len(step.sample_rows) == self._config.max_sequences:
                 break
             chunks.append(self._plan_chunk(step, sequence, token_ids[:budget]))
             budget = self._config.max_step_tokens - len(step.token_ids)
@@ -122,11 +124,11 @@ class Scheduler:
     def commit(self, step: Step, result: StepResult) -> None:
         oldest, chunks = self._in_flight.popleft()
         assert step is oldest
-        for sequence, end, sample in chunks:
+        for sequence, end, samples in chunks:
             if not sequence.ended:
                 self._advance(sequence, end)
-                if sample is not None:
-                    self._append(sequence, result, sample)
+                for sample in samples:
+                    self._report(sequence, step, result, sample)
             self._writer_done(sequence)
 
     def _next_inputs(self, sequence: Sequence, limit: int) -> list[int]:
@@ -140,14 +142,19 @@ class Scheduler:
         return [~sample] if step_number == self._steps_planned - 1 else []
 
     def _plan_chunk(self, step: Step, sequence: Sequence, token_ids: list[int]) -> _Chunk:
-        step.add_rows(token_ids, sequence.planned, sequence.blocks)
-        sequence.planned += len(token_ids)
+        request, start, first_sample = sequence.request, sequence.planned, len(step.sample_rows)
+        # A row's logits tell of the token after it. The logits buffer has a row for each of max_sequences.
+        first_wanted = max(start, sequence.unreported - 1) if request.max_tokens else sequence.final_length
+        end = min(start + len(token_ids), first_wanted + self._config.max_sequences - first_sample)
+        for position in range(first_wanted, end):
+            target = request.tokens[position + 1] if position + 1 < len(request.tokens) else DRAW
+            step.add_sample(len(step.token_ids) + position - start, request, target)
+            if target == DRAW:
+                sequence.last_sample = (self._steps_planned, len(step.sample_rows) - 1)
+        step.add_rows(token_ids[: end - start], start, sequence.blocks)
+        sequence.planned = end
         sequence.writers += 1
-        sample = None
-        if sequence.request.max_tokens and sequence.planned >= len(sequence.tokens):
-            sample = step.sample_last_row(sequence.request)
-            sequence.last_sample = (self._steps_planned, sample)
-        return _Chunk(sequence, sequence.planned, sample)
+        return _Chunk(sequence, end, range(first_sample, len(step.sample_rows)))
 
     def _grow_all(self) -> bool:
         """Give each sequence a slot for its next token, preempting if need be. Says whether there was room to spare."""
@@ -164,9 +171,9 @@ class Scheduler:
         return roomy
 
     def _preempt(self) -> None:
-        """Hand-offs give way before running sequences do, and newer before older."""
+        """Hand-offs give way before running sequences do, and the last in rank first."""
         self._preemptions += 1
-        self._evict(max(self._admitted, key=lambda s: (s.request.id in self._hand_offs, s.arrival)))
+        self._evict(max(self._admitted, key=lambda s: (s.request.id in self._hand_offs, s.rank)))
 
     def _try_admit(self, sequence: Sequence) -> bool:
         """Reserve all of a sequence's blocks, or have it wait for another's. False if it must wait for room."""
@@ -186,13 +193,14 @@ class Scheduler:
             return False
 
         self._waiting.remove(sequence)
-        bisect.insort(self._admitted, sequence, key=_by_arrival)
+        bisect.insort(self._admitted, sequence, key=_by_rank)
         sequence.blocks = array("i", blocks)
         sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
         sequence.provenance = Provenance(cached=sequence.computed)
         for digest in lacking:
             self._filling.setdefault(digest, sequence)
         request = sequence.request
+        self._events.append(Admitted(request.id))
         if source:
             sequence.writers += 1
             self._hand_offs[request.id] = (sequence, len(lacking))
@@ -208,21 +216,28 @@ class Scheduler:
         sequence.computed = computed
         if first == end:
             return
-        extend_hashes(sequence.hashes, sequence.tokens)
+        sequence.hash_blocks()
         for index in range(first, end):
             self._pool.publish(sequence.blocks[index], sequence.hashes[index])
             self._filling.pop(sequence.hashes[index], None)
         if not sequence.request.max_tokens:
             self._events.append(Filled(sequence.request.id, sequence.blocks[first:end].tolist()))
 
-    def _append(self, sequence: Sequence, result: StepResult, sample: int) -> None:
-        position, provenance = len(sequence.tokens), None
-        if not sequence.generated:
-            known = sequence.provenance
-            provenance = replace(known, computed=position - known.cached - known.transferred)
-        sequence.tokens.append(result.tokens[sample])
-        logprobs, finish = result.logprobs.get(sample, ()), sequence.finish()
-        self._events.append(Token(sequence.request.id, position, sequence.tokens[-1], logprobs, finish, provenance))
+    def _report(self, sequence: Sequence, step: Step, result: StepResult, sample: int) -> None:
+        request_id, position = sequence.request.id, sequence.unreported
+        if error := result.errors.get(sample):
+            self._events.append(Failed(request_id, error))
+            self._end(sequence)
+            return
+        token, finish, provenance = result.tokens[sample], None, None
+        sequence.unreported += 1
+        if step.sample_targets[sample] == DRAW:
+            if not sequence.generated:
+                known = sequence.provenance
+                provenance = replace(known, computed=position - known.cached - known.transferred)
+            sequence.tokens.append(token)
+            finish = sequence.finish()
+        self._events.append(Token(request_id, position, token, result.logprobs.get(sample, ()), finish, provenance))
         if finish:
             self._end(sequence)
 
@@ -255,5 +270,5 @@ class Scheduler:
         self._pool.release(sequence.blocks)
         del sequence.blocks[:]
         if not sequence.ended:
-            extend_hashes(sequence.hashes, sequence.tokens)
-            bisect.insort(self._waiting, sequence, key=_by_arrival)
+            sequence.hash_blocks()
+            bisect.insort(self._waiting, sequence, key=_by_rank)

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from baton.core.blocks import BLOCK_TOKENS
+from baton.core.blocks import BLOCK_TOKENS, extend_hashes
 from baton.core.request import Finish, PrefillSource, Provenance, Request
 
 
@@ -12,9 +12,10 @@ class Sequence:
     """Tokens, a block table, and how many of the tokens have KV."""
 
     request: Request
-    arrival: int
+    rank: tuple[int, int]  # priority, then arrival
     tokens: list[int]
     source: PrefillSource | None
+    unreported: int  # the position of the next token to report: one to score, or the next to generate
     hashes: list[bytes] = field(default_factory=list)  # of the whole blocks of `tokens`
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0  # tokens whose KV is written
@@ -31,13 +32,16 @@ class Sequence:
 
     @property
     def reusable_blocks(self) -> int:
-        """How many blocks may come from elsewhere. A token to sample from must be computed here, for its logits."""
-        return (len(self.tokens) - bool(self.request.max_tokens)) // BLOCK_TOKENS
+        """How many blocks may come from elsewhere. A token whose logits are wanted must be computed here."""
+        return (self.unreported - bool(self.request.max_tokens)) // BLOCK_TOKENS
 
     @property
     def final_length(self) -> int:
         """How many tokens have KV at the latest by the end. The last one sampled never does."""
         return len(self.request.tokens) + max(0, self.request.max_tokens - 1)
+
+    def hash_blocks(self) -> None:
+        extend_hashes(self.hashes, self.tokens, self.request.cache_salt)
 
     def finish(self) -> Finish | None:
         if self.tokens[-1] in self.request.stop_tokens:

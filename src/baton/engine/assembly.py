@@ -14,8 +14,10 @@ from baton.core.scheduler import Scheduler, SchedulerConfig
 from baton.engine import host, sizing
 from baton.engine.batch import Batch
 from baton.engine.config import EngineConfig
+from baton.engine.grammars import Grammars
 from baton.engine.loop import Engine
 from baton.engine.runner import LocalRunner
+from baton.engine.steering import Steering
 from baton.engine.store import PoolStore
 from baton.kernels import native
 from baton.kernels.cpu import CpuKernels
@@ -27,7 +29,7 @@ from baton.models.decoder import Decoder
 from baton.models.folder import open_model
 from baton.models.rope import rotation_table
 from baton.models.spec import read_spec
-from baton.models.tokenizer import load_tokenizer, vocabulary_digest
+from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
 from baton.models.weights import EMBEDDING, load_weights, parameter_count, weights_digest
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class LoadedEngine:
     engine: Engine
     store: PoolStore
     identity: ModelIdentity
+    grammars: Grammars
 
 
 def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> LoadedEngine:
@@ -70,9 +73,9 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     cache = kernels.kv_cache(kv_shape, sizes.blocks)
     max_samples = min(config.max_num_seqs, config.max_num_batched_tokens)
     batch = Batch(config.max_num_batched_tokens, max_samples, max_samples * blocks_for(sizes.max_model_len))
-    runner = LocalRunner(
-        decoder, cache, batch, sampleable=min(spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
-    )
+    steering = Steering(max_samples, sizes.max_model_len, spec.vocab_size)
+    sampleable = min(spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    runner = LocalRunner(decoder, cache, batch, steering, sampleable)
     scheduler = Scheduler(SchedulerConfig(sizes.blocks, config.max_num_seqs, config.max_num_batched_tokens))
     identity = ModelIdentity(
         fingerprint=xxhash.xxh3_128_hexdigest(repr((digest, spec, dtype, kv_shape)).encode()),
@@ -87,7 +90,8 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
         *(config.model, str(dtype).removeprefix("torch."), kernels_name, threads),
         *(sizes.blocks * BLOCK_TOKENS, sizing.readable(sizes.blocks * kv_shape.block_bytes)),
     )
-    return LoadedEngine(Engine(scheduler, runner), PoolStore(kernels, cache), identity)
+    grammars = Grammars(tokenizer, spec.vocab_size, read_eos_tokens(folder, tokenizer))
+    return LoadedEngine(Engine(scheduler, runner), PoolStore(kernels, cache), identity, grammars)
 
 
 def _choose_kernels(wanted: str, threads: int, shared: SharedMemory) -> tuple[Kernels, str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from baton.core.step import Step
+from baton.core.step import DRAW, Step
 from baton.kernels.protocol import Rows, SamplingRows
 from baton.models.decoder import Inputs
 
@@ -30,6 +30,7 @@ class Batch:
             seeds=torch.zeros(max_samples, dtype=torch.int64),
             choices=_integers(max_samples),
             logprob_counts=_integers(max_samples),
+            targets=_integers(max_samples),
         )
         # numpy views of the same memory, which are several times quicker to write than tensors
         self._token_ids, self._tables = self.inputs.token_ids.numpy(), tables.numpy()
@@ -50,9 +51,9 @@ class Batch:
             count[...] = len(chosen)
             positions[: len(chosen)] = chosen
             table_starts[: len(chosen)] = np.asarray(step.table_starts)[picked]
-        if step.sample_requests != self._sampled_for:
+        if (sampled_for := (step.sample_requests, step.sample_targets)) != self._sampled_for:
             self._load_settings(step)
-            self._sampled_for = step.sample_requests
+            self._sampled_for = sampled_for
 
     def _load_settings(self, step: Step) -> None:
         settings = [
@@ -63,9 +64,14 @@ class Batch:
                 request.sampling.top_k,
                 request.sampling.seed,
                 request.choice,
-                -1 if request.top_logprobs is None else request.top_logprobs,
+                request.score_logprobs
+                if target != DRAW
+                else -1
+                if request.top_logprobs is None
+                else request.top_logprobs,
+                target,
             )
-            for request in step.sample_requests
+            for request, target in zip(step.sample_requests, step.sample_targets, strict=True)
         ]
         for buffer, column in zip(self._settings, zip(*settings, strict=True), strict=False):
             buffer[: len(column)] = column

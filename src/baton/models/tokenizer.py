@@ -24,6 +24,13 @@ def load_tokenizer(folder: ModelFolder) -> PreTrainedTokenizerFast:
     return tokenizer
 
 
+def read_eos_tokens(folder: ModelFolder, tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
+    """A model's files often disagree on its end-of-sequence tokens; any of them stops it."""
+    settings = [folder.read_json(file).get("eos_token_id") for file in ("config.json", "generation_config.json")]
+    listed = [ids if isinstance(ids, list) else [ids] for ids in (*settings, tokenizer.eos_token_id)]
+    return frozenset(token for ids in listed for token in ids if isinstance(token, int) and 0 <= token < len(tokenizer))
+
+
 def vocabulary_digest(tokenizer: PreTrainedTokenizerFast) -> str:
     """Equal for a router and a worker that mean the same text by each token id."""
     return xxhash.xxh3_128_hexdigest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())

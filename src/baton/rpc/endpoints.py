@@ -1,4 +1,4 @@
-"""Servers and channels, set up the same way at both ends."""
+"""Listening sockets and gRPC servers."""
 
 import socket
 from collections.abc import Sequence
@@ -8,26 +8,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton.core.errors import StartupError
+from baton.rpc.channels import KEEPALIVE, MAX_REQUEST_BYTES
 
-MAX_MESSAGE_BYTES = 32 << 20
-
-_BOTH_ENDS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_SERVER = [
+_OPTIONS = [
+    *KEEPALIVE,
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # or two workers would share a port in silence
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-]
-_CHANNEL = [
-    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, so that tokens never queue behind KV
-    ("grpc.enable_http_proxy", 0),  # a proxy set for downloads is no way to reach our own services
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
 ]
 
 
@@ -46,16 +34,12 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}; change {flag} or --host") from error
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _BOTH_ENDS + _CHANNEL)
-
-
 class Server:
     """A gRPC server with health and reflection. It takes its port at once, before any slow loading."""
 
     def __init__(self, host: str, port: int) -> None:
         listen(host, port, "--grpc-port").close()  # gRPC would not say why it cannot bind
-        self.grpc = grpc.aio.server(options=_BOTH_ENDS + _SERVER)
+        self.grpc = grpc.aio.server(options=_OPTIONS)
         self.address = join_address(host, self.grpc.add_insecure_port(join_address(host, port)))
         self._health = health.aio.HealthServicer()
         self._services: Sequence[str] = ()

@@ -33,7 +33,8 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
         await context.abort(_GRPC_CODES[error.code.value], message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
-def to_request_error(error: grpc.aio.AioRpcError) -> RequestError:
+def to_request_error(error: Any) -> RequestError:
+    """Takes a failed call, of either the blocking or the asyncio API."""
     name = "UNAVAILABLE" if error.code() is grpc.StatusCode.CANCELLED else error.code().name
     bad_request, info = error_details_pb2.BadRequest(), error_details_pb2.ErrorInfo()
     for key, value in error.trailing_metadata() or ():

@@ -1,11 +1,12 @@
 """The core's values as the messages of worker.proto, and back."""
 
 import uuid
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+from typing import Any
 
-from baton.core.errors import invalid
+from baton.core.errors import check_range, check_size
 from baton.core.identity import ModelIdentity
-from baton.core.request import MAX_TOP_LOGPROBS, Finish, Load, PrefillSource, Request, Sampling, Token
+from baton.core.request import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Finish, Load, PrefillSource, Request, Sampling, Token
 from baton.v1 import inference_pb2, worker_pb2
 
 _FINISH_REASONS = {
@@ -28,34 +29,43 @@ def encode_load(load: Load) -> worker_pb2.WorkerLoad:
     return worker_pb2.WorkerLoad(**vars(load))
 
 
-def encode_request(request: Request) -> worker_pb2.StartSequence:
-    return worker_pb2.StartSequence(
-        id=request.id,
-        tokens=request.tokens,
-        max_tokens=request.max_tokens,
-        sampling=inference_pb2.Sampling(**vars(request.sampling)),
-        choice=request.choice,
-        stop_tokens=request.stop_tokens,
-        logprobs=request.top_logprobs,
-        prefill_address=request.source.address if request.source else "",
-        min_transfer_blocks=request.source.min_blocks if request.source else 0,
-    )
+def read_sampling(message: inference_pb2.Sampling, defaults: Sampling) -> Sampling:
+    given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    given["logit_bias"] = dict(message.logit_bias)
+    if given.get("top_k") == -1:
+        given["top_k"] = 0
+    return replace(defaults, **given)
 
 
 def decode_request(start: worker_pb2.StartSequence, request_id: int, identity: ModelIdentity) -> Request:
-    """Checks again what the router has checked: a worker's memory must not depend on its caller's care."""
-    identity.check_fits(start.tokens, start.max_tokens)
-    if not start.max_tokens or start.logprobs > MAX_TOP_LOGPROBS or start.choice >= 2**31:
-        raise invalid("max_tokens, logprobs or choice", "is out of range")
+    """Checks again what the router has checked: a worker's memory must not depend on its caller's care.
+
+    The grammar is left for the caller to compile.
+    """
+    check_range("max_tokens", start.max_tokens, 1, identity.max_model_len)
+    identity.check_fits(start.tokens, start.max_tokens - 1)  # the last token needs no slot
+    check_range("logprobs", max(start.logprobs, start.score_logprobs), 0, MAX_TOP_LOGPROBS)
+    check_range("choice", start.choice, 0, 2**31 - 1)
+    check_range("generated", start.generated, 0, len(start.tokens))
+    check_range("score_from", start.score_from, 0, len(start.tokens))
+    check_size("stop_tokens", len(start.stop_tokens), MAX_STOP_TOKENS, "tokens")
+    identity.check_ids("stop_tokens", start.stop_tokens)
+    identity.check_ids("sampling.logit_bias", start.sampling.logit_bias)
     return Request(
         id=request_id,
         tokens=list(start.tokens),
         max_tokens=start.max_tokens,
-        sampling=Sampling(**{field.name: getattr(start.sampling, field.name) for field in fields(Sampling)}),
+        sampling=read_sampling(start.sampling, Sampling()),
         choice=start.choice,
         stop_tokens=frozenset(start.stop_tokens),
         top_logprobs=start.logprobs if start.HasField("logprobs") else None,
         source=PrefillSource(start.prefill_address, start.min_transfer_blocks) if start.prefill_address else None,
+        generated=start.generated,
+        min_tokens=start.min_tokens,
+        priority=start.priority,
+        cache_salt=start.cache_salt,
+        score_from=start.score_from,
+        score_logprobs=start.score_logprobs,
     )
 
 

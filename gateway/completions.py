@@ -1,0 +1,98 @@
+"""/v1/completions."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Discriminator, Tag
+
+from baton.gateway.bodies import ChoicesBody, Count, Items, Json
+from baton.gateway.replies import ChoicesReply, spell
+from baton.v1 import inference_pb2 as pb
+
+
+def _prompt_kind(prompt: Any) -> str:
+    if not isinstance(prompt, list):
+        return "<text>"
+    first = prompt[0] if prompt else 0
+    return "<texts>" if isinstance(first, str) else "<lists>" if isinstance(first, list) else "<tokens>"
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar = ChoicesBody.unsupported | {"suffix": ("",)}
+
+    prompt: Annotated[
+        Annotated[str, Tag("<text>")]
+        | Annotated[Items[Count], Tag("<tokens>")]
+        | Annotated[Items[str], Tag("<texts>")]
+        | Annotated[Items[Items[Count]], Tag("<lists>")],
+        Discriminator(_prompt_kind),
+    ]
+    max_tokens: Count | None = None
+    logprobs: Count | None = None
+    echo: bool = False
+
+    def to_request(self) -> pb.GenerateRequest:
+        request = super().to_request()
+        prompt: Any = self.prompt
+        match _prompt_kind(prompt):
+            case "<text>":
+                request.text = prompt
+            case "<tokens>":
+                request.tokens.CopyFrom(pb.TokenIds(ids=prompt))
+            case "<texts>":
+                request.prompts.texts.extend(prompt)
+            case "<lists>":
+                request.prompts.tokens.extend(pb.TokenIds(ids=ids) for ids in prompt)
+        request.stopping.max_tokens = max(16, self.min_tokens) if self.max_tokens is None else self.max_tokens
+        request.output.MergeFrom(pb.Output(logprobs=self.logprobs, echo=self.echo))
+        if self.echo and self.logprobs is not None:
+            request.output.prompt_logprobs = max(self.logprobs, self.prompt_logprobs or 0)
+        return request
+
+
+class _Offsets:
+    """Counts the characters before each token."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def of(self, token: bytes) -> int:
+        offset = self._characters
+        self._characters += len(self._decoder.decode(token))
+        return offset
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    _body: CompletionBody
+
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body)
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+
+    def _content(self, choice: pb.Choice, streamed: bool, first: bool) -> Json:
+        prompt = choice.index // self._body.n
+        echo = self._prompts[prompt] if first and self._body.echo else None
+        entries = [*echo.logprobs, *choice.logprobs] if echo else choice.logprobs
+        return {
+            "text": echo.text + choice.text if echo else choice.text,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(entries, self._offsets[choice.index]),
+            **(self._about_prompt(prompt) if first else {}),
+        }
+
+    def _logprobs(self, entries: Sequence[pb.TokenLogprobs], offsets: _Offsets) -> Json:
+        as_ids, count = self._body.return_tokens_as_token_ids, self._body.logprobs
+        return {
+            "tokens": [spell(entry.chosen, as_ids) for entry in entries],
+            "token_logprobs": [entry.chosen.logprob if entry.chosen.HasField("logprob") else None for entry in entries],
+            "top_logprobs": [
+                {spell(top, as_ids): top.logprob for top in (*entry.top[:count], entry.chosen)}
+                if entry.chosen.HasField("logprob")
+                else None
+                for entry in entries
+            ],
+            "text_offset": [offsets.of(entry.chosen.token) for entry in entries],
+        }

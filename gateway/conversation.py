@@ -1,0 +1,132 @@
+"""Messages and tools as the chat routes take them, and the gRPC chat that they mean."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import AliasChoices, Field, field_validator
+
+from baton.core.errors import invalid
+from baton.gateway.bodies import Body, Items, Json, TextOrList, TextOrObject, if_set, json_text
+from baton.v1 import inference_pb2 as pb
+
+_TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+
+
+class Part(Body):
+    type: str
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+    @field_validator("type")
+    @classmethod
+    def _is_text(cls, kind: str) -> str:
+        if kind not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+            raise ValueError(f"{kind[:40]} parts are not supported: Baton takes text only, no images, audio or files")
+        return kind
+
+
+Content = TextOrList[Part]
+
+
+def text_of(content: str | list[Part]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+    def to_tool(self) -> pb.Tool:
+        parameters = json_text(self.parameters)
+        return pb.Tool(name=self.name, description=self.description, parameters=parameters, strict=self.strict)
+
+
+class FunctionOnly(Body):
+    type: str = "function"
+
+    @field_validator("type")
+    @classmethod
+    def _is_function(cls, kind: str) -> str:
+        if kind != "function":
+            raise ValueError(f"{kind[:40]} tools are not supported: Baton takes functions only")
+        return kind
+
+
+class TemplateBody(Body):
+    """The fields that steer a chat template, on every route that has one."""
+
+    unsupported: ClassVar = {"chat_template": (), "documents": ([],)}
+
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def _chat(
+        self, messages: Sequence[pb.ChatMessage], tools: Sequence[Function], choice: str | Function, effort: str | None
+    ) -> pb.Chat:
+        if isinstance(choice, str) and choice not in _TOOL_CHOICES:
+            raise invalid("tool_choice", f"must be auto, none, required or a function, not {choice[:40]!r}")
+        thinking: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return pb.Chat(
+            messages=messages,
+            tools=map(Function.to_tool, tools),
+            tool_choice=_TOOL_CHOICES[choice] if isinstance(choice, str) else pb.TOOL_CHOICE_REQUIRED,
+            required_tool="" if isinstance(choice, str) else choice.name,
+            template_kwargs=json_text(thinking | self.chat_template_kwargs or None),
+            continue_final_message=self.continue_final_message,
+            **if_set(parallel_tool_calls=self.parallel_tool_calls, add_generation_prompt=self.add_generation_prompt),
+        )
+
+
+class Tool(FunctionOnly):
+    function: Function
+
+
+class Invocation(Body):
+    name: str
+    arguments: TextOrObject[Json] = ""
+
+
+class ToolCall(FunctionOnly):
+    id: str = ""
+    function: Invocation
+
+
+class Message(Body):
+    unsupported: ClassVar = {"function_call": (), "audio": ()}
+
+    role: str
+    content: Content = ""
+    name: str = ""
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str = ""
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning", "reasoning_content"))
+
+    def to_message(self) -> pb.ChatMessage:
+        return pb.ChatMessage(
+            role=self.role,
+            content=text_of(self.content),
+            name=self.name,
+            tool_calls=[
+                pb.ToolCall(id=call.id, name=call.function.name, arguments=json_text(call.function.arguments))
+                for call in self.tool_calls
+            ],
+            tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning,
+        )
+
+
+class Conversation(TemplateBody):
+    """In the form of /v1/chat/completions."""
+
+    messages: Items[Message]
+    tools: Items[Tool] = []
+    tool_choice: TextOrObject[Tool] = "auto"
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    def to_chat(self) -> pb.Chat:
+        choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function
+        messages = [message.to_message() for message in self.messages]
+        return self._chat(messages, [tool.function for tool in self.tools], choice, self.reasoning_effort)

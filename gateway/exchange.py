@@ -1,0 +1,62 @@
+"""One generation request, from its JSON to its answer's. Knows no HTTP, so that `baton batch` can use it too."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
+
+from baton.core.errors import RequestError
+from baton.gateway.bodies import GenerationBody, Json
+from baton.gateway.chat import ChatBody, ChatReply
+from baton.gateway.completions import CompletionBody, CompletionReply
+from baton.gateway.errors import parse_body
+from baton.gateway.replies import Reply
+from baton.gateway.response_events import ResponsesReply
+from baton.gateway.responses import ResponsesBody
+from baton.rpc.api import Api
+
+ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
+    "/v1/chat/completions": (ChatBody, ChatReply),
+    "/v1/completions": (CompletionBody, CompletionReply),
+    "/v1/responses": (ResponsesBody, ResponsesReply),
+}
+
+# Past this size a message is translated on a thread, which lets the streams run between its slices of the GIL.
+INLINE_BYTES = 64 << 10
+
+
+class Exchange:
+    def __init__(self, route: str, data: Any) -> None:
+        model, reply = ROUTES[route]
+        self.body = parse_body(model, data)
+        self._request = self.body.to_request()
+        self._reply = reply(self.body)
+
+    async def whole(self, api: Api) -> Json:
+        with self._in_our_names():
+            response = await api.generate(self._request)
+        if response.ByteSize() < INLINE_BYTES:
+            return self._reply.whole(response)
+        return await asyncio.to_thread(self._reply.whole, response)
+
+    async def events(self, api: Api) -> AsyncGenerator[bytes, None]:
+        """Raises a failure that comes before the first event. A later one is an event itself."""
+        begun, failure = False, None
+        try:
+            with self._in_our_names():
+                async with aclosing(api.generate_stream(self._request)) as pieces:
+                    async for piece in pieces:
+                        begun = True
+                        yield self._reply.events(piece)
+        except RequestError as error:
+            if not begun:
+                raise
+            failure = error
+        yield self._reply.last_events(failure)
+
+    @contextmanager
+    def _in_our_names(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            raise error.about(self.body.param_for(error.field)) from error

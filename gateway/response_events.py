@@ -1,0 +1,161 @@
+"""The answer of /v1/responses: output items that open, grow and close."""
+
+import time
+from collections.abc import Iterator
+
+from pydantic_core import to_json
+
+from baton.core.errors import RequestError
+from baton.gateway.bodies import Json
+from baton.gateway.replies import describe_logprobs, describe_routes
+from baton.gateway.responses import ResponsesBody
+from baton.v1 import inference_pb2 as pb
+
+Event = tuple[str, Json]
+
+# For each type of item: its id's prefix, and the stem of its events' names.
+_KINDS = {
+    "reasoning": ("rs", "reasoning_text"),
+    "message": ("msg", "output_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
+
+
+class ResponsesReply:
+    """See `Reply`. Events refer to objects that go on changing, so each is serialised before the next is made."""
+
+    def __init__(self, body: ResponsesBody) -> None:
+        self._body = body
+        self._response: Json = {}
+        self._seed = self._sent = 0
+        self._open: Json | None = None  # the last item, until it is closed
+        self._pieces: list[str] = []  # of its text or arguments
+        self._logprobs: list[Json] = []  # since the last piece of text
+
+    def whole(self, response: pb.GenerateResponse) -> Json:
+        for _ in self._events(response):
+            pass
+        return self._response
+
+    def events(self, piece: pb.GenerateResponse) -> bytes:
+        return b"".join([self._write(*event) for event in self._events(piece)])
+
+    def last_events(self, error: RequestError | None) -> bytes:
+        if not error:
+            return b""
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
+        return self._write("failed", {"response": self._response})
+
+    def _write(self, name: str, fields: Json) -> bytes:
+        event = {"type": f"response.{name}", "sequence_number": self._sent, **fields}
+        self._sent += 1
+        return b"event: response.%b\ndata: %b\n\n" % (name.encode(), to_json(event))
+
+    def _events(self, piece: pb.GenerateResponse) -> Iterator[Event]:
+        if not self._response:
+            self._response, self._seed = self._begin(piece), piece.seed
+            yield from ((name, {"response": self._response}) for name in ("created", "in_progress"))
+        for choice in piece.choices:
+            self._logprobs += describe_logprobs(choice)
+            # Text is never known to be over, so a call that is under way is continued first.
+            continued = [call for call in choice.tool_calls if not call.id]
+            for call in continued:
+                yield from self._grow("function_call", call.arguments)
+            yield from self._grow("reasoning", choice.reasoning)
+            yield from self._grow("message", choice.text)
+            for call in choice.tool_calls[len(continued) :]:
+                yield from self._open_item("function_call", call_id=call.id, name=call.name, arguments="")
+                yield from self._grow("function_call", call.arguments)
+            if choice.finish_reason:
+                yield from self._finish(piece, cut=choice.finish_reason == pb.FINISH_REASON_LENGTH)
+
+    def _grow(self, kind: str, text: str) -> Iterator[Event]:
+        if not text:
+            return
+        if not self._open or self._open["type"] != kind:
+            yield from self._open_text(kind)
+        assert self._open
+        self._pieces.append(text)
+        more = {}
+        if kind == "message":
+            more["logprobs"], self._logprobs = self._logprobs, []
+            self._open["content"][0]["logprobs"] += more["logprobs"]
+        yield f"{_KINDS[kind][1]}.delta", self._where() | {"delta": text} | more
+
+    def _open_item(self, kind: str, **fields: object) -> Iterator[Event]:
+        yield from self._close("completed")
+        output = self._response["output"]
+        identity = f"{_KINDS[kind][0]}_{self._response['id'].removeprefix('resp_')}{len(output)}"
+        self._open = {"id": identity, "type": kind, "status": "in_progress", **fields}
+        output.append(self._open)
+        yield "output_item.added", {"output_index": len(output) - 1, "item": self._open}
+
+    def _open_text(self, kind: str) -> Iterator[Event]:
+        part: Json = {"type": _KINDS[kind][1], "text": ""}
+        if kind == "message":
+            part |= {"annotations": [], "logprobs": []}
+        content: list[Json] = []
+        more: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+        yield from self._open_item(kind, content=content, **more)
+        content.append(part)
+        yield "content_part.added", self._where() | {"part": part}
+
+    def _close(self, status: str) -> Iterator[Event]:
+        if not (item := self._open):
+            return
+        text, done = "".join(self._pieces), f"{_KINDS[item['type']][1]}.done"
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            yield done, self._where() | {"name": item["name"], "arguments": text}
+        else:
+            (part,) = item["content"]
+            part["text"] = text
+            yield done, self._where() | {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield "content_part.done", self._where() | {"part": part}
+        item["status"], self._open, self._pieces = status, None, []
+        yield "output_item.done", {"output_index": len(self._response["output"]) - 1, "item": item}
+
+    def _where(self) -> Json:
+        output = self._response["output"]
+        where = {"item_id": output[-1]["id"], "output_index": len(output) - 1}
+        return where if output[-1]["type"] == "function_call" else where | {"content_index": 0}
+
+    def _finish(self, piece: pb.GenerateResponse, cut: bool) -> Iterator[Event]:
+        status, usage = "incomplete" if cut else "completed", piece.usage
+        if not self._open:
+            yield from self._open_text("message")
+        if self._open and self._open["type"] == "message":
+            self._open["content"][0]["logprobs"] += self._logprobs
+        yield from self._close(status)
+        self._response |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+            **describe_routes(self._body, piece, self._seed),
+        }
+        yield status, {"response": self._response}
+
+    def _begin(self, piece: pb.GenerateResponse) -> Json:
+        body, choice, wanted = self._body, self._body.tool_choice, self._body.text.format
+        repeated = {"instructions", "max_output_tokens", "metadata", "temperature", "tools", "top_p", "truncation"}
+        return body.model_dump(include=repeated) | {
+            "id": f"resp_{piece.request_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": piece.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.name},
+            "text": {
+                "format": wanted.model_dump(by_alias=True, include=None if wanted.type == "json_schema" else {"type"})
+            },
+        }

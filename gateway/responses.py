@@ -1,0 +1,142 @@
+"""The body of /v1/responses. Nothing is stored, so each request brings its whole conversation."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from baton.gateway.bodies import (
+    Body,
+    Count,
+    GenerationBody,
+    Items,
+    Json,
+    JsonSchema,
+    TextOrList,
+    TextOrObject,
+    json_text,
+)
+from baton.gateway.conversation import Content, Function, FunctionOnly, Part, TemplateBody, text_of
+from baton.v1 import inference_pb2 as pb
+
+
+class MessageItem(Body):
+    role: str
+    content: Content = ""
+
+
+class CallItem(Body):
+    call_id: str
+    name: str
+    arguments: str = ""
+
+
+class ResultItem(Body):
+    call_id: str
+    output: Content
+
+
+class ReasoningItem(Body):
+    content: Items[Part] = []
+
+
+def _item_kind(item: Any) -> str:
+    return f"<{item.get('type') or 'message'}>" if isinstance(item, dict) else ""
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("<message>")]
+    | Annotated[CallItem, Tag("<function_call>")]
+    | Annotated[ResultItem, Tag("<function_call_output>")]
+    | Annotated[ReasoningItem, Tag("<reasoning>")],
+    Discriminator(
+        _item_kind,
+        custom_error_type="item_type",
+        custom_error_message="its type must be message, function_call, function_call_output or reasoning",
+    ),
+]
+
+
+class FlatTool(Function, FunctionOnly):
+    pass
+
+
+class Format(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "output"
+
+
+class Text(Body):
+    format: Format = Format()
+
+
+class Reasoning(Body):
+    effort: str | None = None
+
+
+class ResponsesBody(GenerationBody, TemplateBody):
+    unsupported: ClassVar = (
+        GenerationBody.unsupported
+        | TemplateBody.unsupported
+        | {"previous_response_id": (), "conversation": (), "prompt": (), "background": (False,)}
+    )
+
+    input: TextOrList[Item]
+    instructions: str | None = None
+    tools: Items[FlatTool] = []
+    tool_choice: TextOrObject[FlatTool] = "auto"
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    max_output_tokens: Count | None = None
+    include: Items[str] = []
+    top_logprobs: Count = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: Json = Field({}, description="Returned as it came.")
+
+    def to_request(self) -> pb.GenerateRequest:
+        request = super().to_request()
+        request.chat.CopyFrom(self._chat(self._messages(), self.tools, self.tool_choice, self.reasoning.effort))
+        request.stopping.MergeFrom(pb.Stopping(max_tokens=self.max_output_tokens))
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            request.output.logprobs = self.top_logprobs
+        if self.truncation == "auto" and self.truncate_prompt_tokens is None:
+            request.truncate_prompt_tokens = -1
+        return request
+
+    def param_for(self, field: str) -> str:
+        if field in ("prompt", "chat") or field.startswith("chat.messages"):
+            return "input"
+        own = {"stopping.max_tokens": "max_output_tokens", "output.logprobs": "top_logprobs"}
+        return own.get(field) or super().param_for(field)
+
+    def _format(self) -> dict[str, pb.Constraint | None]:
+        wanted = self.text.format
+        constraints = {
+            "json_object": pb.Constraint(json_object=True),
+            "json_schema": pb.Constraint(json_schema=json_text(wanted.schema_)),
+        }
+        return {"text.format": constraints.get(wanted.type)}
+
+    def _messages(self) -> list[pb.ChatMessage]:
+        """An assistant's reasoning, text and calls come as separate items, and make one turn."""
+        messages = [pb.ChatMessage(role="system", content=self.instructions)] if self.instructions else []
+
+        def assistant_turn(fresh: bool = False) -> pb.ChatMessage:
+            if not messages or messages[-1].role != "assistant" or (fresh and messages[-1].content):
+                messages.append(pb.ChatMessage(role="assistant"))
+            return messages[-1]
+
+        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+            match item:
+                case MessageItem(role="assistant"):
+                    assistant_turn(fresh=True).content = text_of(item.content)
+                case MessageItem():
+                    messages.append(pb.ChatMessage(role=item.role, content=text_of(item.content)))
+                case ReasoningItem() if item.content:
+                    assistant_turn(fresh=True).reasoning = text_of(item.content)
+                case CallItem():
+                    assistant_turn().tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
+                case ResultItem():
+                    messages.append(
+                        pb.ChatMessage(role="tool", tool_call_id=item.call_id, content=text_of(item.output))
+                    )
+        return messages

@@ -1,0 +1,245 @@
+"""The ways in which models write tool calls: how to read each, and how to write it."""
+
+import json
+import re
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from baton.router.cursor import SPACE, Cursor, Reader
+from baton.router.tools import TOOL_NAME, Toolset
+
+
+class Calls(Protocol):
+    """Where a reader puts what it finds."""
+
+    @property
+    def tools(self) -> Toolset: ...
+
+    @property
+    def wants_more(self) -> bool: ...
+
+    def begin(self, name: str) -> None: ...
+
+    def arguments(self, piece: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Calls are written: openers[0], begin, then `head` + JSON + `tail` for each with `separator` between, and end."""
+
+    read: Callable[[Cursor, Calls], Reader[None]]  # starts at an opener, and stops at the first sign of no call
+    openers: tuple[str, ...]
+    markers: tuple[str, ...]  # those that may be tokens of their own
+    head: str  # with NAME for the tool's name
+    tail: str
+    separator: str
+    begin: str = ""
+    end: str = ""
+    bare: bool = False  # calls at the start of an answer need no opener
+    short_ids: bool = False  # the template wants call ids of nine letters and digits
+
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        written = (self.head.replace("NAME", name) + arguments + self.tail for name, arguments in calls)
+        return ("" if self.bare else self.openers[0]) + self.begin + self.separator.join(written) + self.end
+
+
+def _read_json_call(cursor: Cursor, calls: Calls, names: Container[str] | None = None) -> Reader[bool]:
+    """{"name": ..., "arguments": {...}}, with its keys in any order. False if that is not what comes."""
+    named, has_arguments, early = False, False, list[str]()
+    if not (yield from cursor.accept("{")):
+        return False
+    while True:
+        yield from cursor.skip(SPACE + ",")
+        if (yield from cursor.peek()) != '"':
+            break
+        key = yield from cursor.json_value()
+        yield from cursor.skip(SPACE + ":")
+        if key in ("arguments", "parameters") and not has_arguments:
+            has_arguments = True
+            yield from _read_arguments(cursor, calls.arguments if named else early.append)
+            continue
+        if not named and key not in ("name", "type", "id"):
+            return False
+        value = yield from cursor.json_value()
+        if key == "name" and not named:
+            if not (isinstance(value, str) and TOOL_NAME.fullmatch(value) and (names is None or value in names)):
+                return False
+            named = True
+            calls.begin(value)
+            calls.arguments("".join(early))
+    if named and not has_arguments and not cursor.at_cut:
+        calls.arguments("{}")
+    yield from cursor.accept("}")
+    return named
+
+
+def _read_arguments(cursor: Cursor, emit: Callable[[str], object]) -> Reader[None]:
+    if (yield from cursor.peek()) == "{":
+        yield from cursor.json_text(emit)
+    elif isinstance(value := (yield from cursor.json_value()), str) and value:  # JSON within a string
+        emit(value.encode(errors="replace").decode())
+    elif not cursor.at_cut:
+        emit("{}")
+
+
+def _read_tagged(cursor: Cursor, calls: Calls) -> Reader[None]:
+    """Hermes' JSON or Qwen3-Coder's XML, between tags."""
+    tagged = yield from cursor.accept("<tool_call>")
+    yield from cursor.skip()
+    read = _read_json_call if (yield from cursor.peek()) == "{" else _read_function
+    if not (yield from read(cursor, calls)):
+        return
+    if tagged:
+        yield from cursor.text_until("</tool_call>", "<tool_call>")
+    yield from cursor.skip()
+    yield from cursor.accept("</tool_call>")
+
+
+def _read_function(cursor: Cursor, calls: Calls) -> Reader[bool]:
+    """<function=NAME> <parameter=KEY> VALUE </parameter> ... </function>"""
+    if not (yield from cursor.accept("<function=")):
+        return False
+    if not TOOL_NAME.fullmatch(name := (yield from cursor.text_until(">")) or ""):
+        return False
+    cursor.take(1)
+    calls.begin(name)
+    calls.arguments("{")
+    tool, comma = calls.tools.offered.get(name), ""
+    properties = (tool.parameters or {}).get("properties") if tool else None
+    while (yield from cursor.until(("<parameter=", "</function>", "</tool_call>"), len)) == "<parameter=":
+        cursor.take(len("<parameter="))
+        if (key := (yield from cursor.text_until(">"))) is None:
+            break
+        cursor.take(1)
+        calls.arguments(f"{comma}{_dump(key)}: ")
+        yield from _read_parameter(cursor, calls, _types(properties.get(key) if isinstance(properties, dict) else None))
+        comma = ", "
+    if not cursor.at_cut:
+        calls.arguments("}")
+    yield from cursor.accept("</function>")
+    return True
+
+
+def _read_parameter(cursor: Cursor, calls: Calls, types: set[str]) -> Reader[None]:
+    """A value is written without quotes, so only its schema can tell 5 from "5"."""
+    ends = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+    yield from cursor.accept("\n")
+    if types == {"string"}:
+        calls.arguments('"')
+        yield from cursor.until(ends, lambda piece: calls.arguments(_dump(piece)[1:-1]))
+        calls.arguments("" if cursor.at_cut else '"')
+        return
+    pieces: list[str] = []
+    yield from cursor.until(ends, pieces.append)
+    text = "".join(pieces)
+    try:
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+        written = _dump(value)
+        written.encode()
+    except (ValueError, RecursionError):
+        written = _dump(text)
+    else:
+        if "string" in types and not types & _JSON_TYPES[type(value)]:
+            written = _dump(text)
+    calls.arguments("" if cursor.at_cut else written)
+
+
+_JSON_TYPES: Mapping[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: set(),
+    list: {"array"},
+    dict: {"object"},
+}
+
+
+def _types(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    declared, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
+    own = {kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)}
+    return own.union(*map(_types, options if isinstance(options, list) else ()))
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _read_llama(cursor: Cursor, calls: Calls) -> Reader[None]:
+    """Without a marker, only a tool's name tells a call from any other JSON."""
+    yield from cursor.accept("<|python_tag|>")
+    yield from cursor.skip()
+    while (yield from _read_json_call(cursor, calls, calls.tools.offered)) and calls.wants_more:
+        yield from cursor.skip(SPACE + ";,")
+        cursor.mark()
+
+
+def _read_mistral(cursor: Cursor, calls: Calls) -> Reader[None]:
+    """A JSON array of calls, or in newer models NAME[ARGS]{...}."""
+    yield from cursor.accept("[TOOL_CALLS]")
+    yield from cursor.skip()
+    if (yield from cursor.accept("[")):
+        yield from cursor.skip()
+        while (yield from _read_json_call(cursor, calls)) and calls.wants_more:
+            yield from cursor.skip(SPACE + ",")
+        yield from cursor.accept("]")
+    elif TOOL_NAME.fullmatch(name := ((yield from cursor.text_until("[ARGS]", "[CALL_ID]", "{")) or "").strip()):
+        calls.begin(name)
+        yield from cursor.text_until("{")
+        yield from _read_arguments(cursor, calls.arguments)
+
+
+_JSON_HEAD = '{"name": "NAME", "arguments": '
+_HERMES = Dialect(
+    _read_tagged,
+    openers=("<tool_call>",),
+    markers=("<tool_call>", "</tool_call>"),
+    head="\n" + _JSON_HEAD,
+    tail="}\n</tool_call>",
+    separator="\n<tool_call>",
+)
+_MISTRAL = Dialect(
+    _read_mistral,
+    openers=("[TOOL_CALLS]",),
+    markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    head=_JSON_HEAD,
+    tail="}",
+    separator=", ",
+    begin="[",
+    end="]",
+    short_ids=True,
+)
+DIALECTS = {
+    "hermes": _HERMES,
+    # XML cannot be held to a JSON schema, so a forced call is Hermes' JSON within the same tags.
+    "qwen3_coder": replace(_HERMES, openers=("<tool_call>", "<function=")),
+    "llama3_json": Dialect(
+        _read_llama,
+        openers=("<|python_tag|>",),
+        markers=("<|python_tag|>",),
+        head='{"name": "NAME", "parameters": ',
+        tail="}",
+        separator="; ",
+        bare=True,
+    ),
+    "mistral": _MISTRAL,
+}
+_SIGNS = {
+    "qwen3_coder": r"<function=",
+    "hermes": r'(?s)<tool_call>.*"arguments\\?":',  # others use the same tag around something that is not JSON
+    "mistral": r"\[TOOL_CALLS\]",
+    "llama3_json": r"<\|python_tag\|>|<\|start_header_id\|>ipython",
+}
+
+
+def detect_dialect(template: str) -> str | None:
+    return next((name for name, sign in _SIGNS.items() if re.search(sign, template)), None)
+
+
+def dialect_for(name: str, template: str) -> Dialect:
+    if name == "mistral" and "[ARGS]" in template:
+        return replace(_MISTRAL, head="NAME[ARGS]", tail="", separator="[TOOL_CALLS]", begin="", end="")
+    return DIALECTS[name]

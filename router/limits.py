@@ -1,0 +1,39 @@
+"""How much one request may ask of a router. docs/api.md lists these, with the core's and the gateway's."""
+
+import json
+from typing import Any
+
+from baton.core.errors import check_size, invalid
+
+MAX_N = 128
+MAX_BEAMS = 16
+MAX_PROMPTS = 1024
+MAX_CHOICES = 4096  # prompts times n
+MAX_PROMPT_TOKENS = 1 << 22  # over all choices
+MAX_PROMPT_LOGPROBS = 1 << 21  # likewise, with the likeliest tokens'
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_SALT_CHARACTERS = 1024
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_SCHEMA_CHARACTERS = 1 << 20  # of a constraint, of all tools together, or of a template's variables
+MAX_JSON_DEPTH = 100
+
+
+def read_json_object(field: str, text: str) -> dict[str, Any]:
+    """Parse JSON that is safe to pass on: of bounded depth, with finite numbers and whole characters."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError as error:
+        raise invalid(field, f"is nested too deeply: the limit is {MAX_JSON_DEPTH} levels") from error
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise invalid(field, "must be a JSON object")
+    depth, level = 0, list[Any]([value])
+    while level:
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
+    check_size(field, depth, MAX_JSON_DEPTH, "levels of nesting")
+    return value

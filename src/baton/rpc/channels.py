@@ -1,0 +1,24 @@
+"""gRPC channels, and the settings that both ends must agree on."""
+
+import grpc
+
+MAX_REQUEST_BYTES = 32 << 20
+
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+CHANNEL_OPTIONS = [
+    *KEEPALIVE,
+    ("grpc.max_receive_message_length", -1),  # an answer is as large as it was asked to be
+    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, so that tokens never queue behind KV
+    ("grpc.enable_http_proxy", 0),  # a proxy set for downloads is no way to reach our own services
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
