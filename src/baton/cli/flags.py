@@ -1,154 +1,201 @@
 """The commands and their flags. Imports nothing heavy, so that --help answers at once."""
 
 import argparse
-import re
-from collections.abc import Callable
-from dataclasses import fields
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
+from baton.cli import values
 from baton.core.placement import Split
 from baton.engine.config import EngineConfig
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+class Flag:
+    """`options` are argparse's."""
+
+    def __init__(self, name: str, summary: str, default: Any = None, *, also: str = "", **options: Any) -> None:
+        self.name = name
+        self.spellings = [*also.split(), f"--{name}"]
+        self.default = default
+        self.is_switch = isinstance(default, bool)
+        shown = "" if default in (None, False, [], {}) else f" (default: {'on' if default is True else default})"
+        self.options = {"help": summary + shown, **options}
+        if self.is_switch:
+            self.options["action"] = argparse.BooleanOptionalAction
 
 
-def _whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
-        return int(text)
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    groups: dict[str, list[Flag]]
+    required: tuple[str, ...] = ("model",)
 
-    return parse
+    @property
+    def runs_a_service(self) -> bool:
+        return bool(self.flags.keys() & {"model", "host"})
 
-
-def _size(text: str) -> int:
-    """As in vLLM, k, m and g are powers of 1000, and K, M and G powers of 1024."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text):
-        number, suffix = match.groups()
-        unit = (1024 if suffix.isupper() else 1000) ** " kmg".index(suffix.lower() or " ")
-        if size := int(float(number) * unit):
-            return size
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive size, such as 4096, 32K or 1.5G")
+    @property
+    def flags(self) -> dict[str, Flag]:
+        return {flag.name: flag for group in self.groups.values() for flag in group}
 
 
-def _addresses(text: str) -> list[str]:
-    addresses = [address.strip() for address in text.split(",")]
-    if wrong := [address for address in addresses if not re.fullmatch(r"\S+:\d+", address)]:
-        raise argparse.ArgumentTypeError(f"{wrong[0]!r} is not HOST:PORT")
-    return addresses
+class _Merge(argparse.Action):
+    def __call__(self, _parser: Any, namespace: argparse.Namespace, value: Any, _option: Any = None) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | value)
 
 
-def _dtype(text: str) -> str:
-    return {"half": "float16", "float": "float32"}.get(text, text)
+def _number(name: str, summary: str, default: int | None, least: int, most: int) -> Flag:
+    return Flag(name, summary, default, type=values.whole_number(least, most), metavar="N")
 
 
-def _add_listening(parser: argparse.ArgumentParser, http: bool, grpc_port: int | None) -> None:
-    add, port = parser.add_argument_group("listening").add_argument, _whole_number(0, 65535)
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    if http:
-        add("--port", type=port, default=8000, help="for the REST API (default: %(default)s)")
-    if grpc_port:
-        add("--grpc-port", type=port, default=grpc_port, help="for gRPC (default: %(default)s)")
+def _json(name: str, summary: str) -> Flag:
+    return Flag(name, summary, {}, type=values.json_object, action=_Merge, metavar="JSON")
 
 
-def _add_engine(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument_group("each worker").add_argument, _whole_number(1, 65536)
-    add(
-        "--max-model-len",
-        type=_size,
-        metavar="N",
-        help="most tokens in a prompt and its answer (default: the model's, or what fits)",
-    )
-    add(
-        "--max-num-seqs", type=count, metavar="N", help=f"most sequences at once (default: {EngineConfig.max_num_seqs})"
-    )
-    add(
-        "--max-num-batched-tokens",
-        type=count,
-        metavar="N",
-        help=f"most tokens in a step (default: {EngineConfig.max_num_batched_tokens})",
-    )
-    add(
-        "--kv-cache-memory-bytes",
-        type=_size,
-        metavar="SIZE",
-        help="such as 4G (default: half the free memory, shared among the workers)",
-    )
-    add(
-        "--dtype",
-        type=_dtype,
-        choices=["auto", "bfloat16", "float16", "float32"],
-        help="of the weights (default: 16 bits, as stored)",
-    )
-    add("--kernels", choices=["auto", "avx2", "portable", "reference"], help="(default: the fastest that runs here)")
-    add("--threads", type=_whole_number(1, 1024), metavar="N", help="(default: the usable cores)")
+def _grpc_port(default: int) -> Flag:
+    return _number("grpc-port", "for gRPC; 0 picks a free one", default, 0, 65535)
 
 
-def _add_split(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--split",
+def _workers(role: str, summary: str) -> Flag:
+    return Flag(role, summary, [], type=values.addresses, action="extend", metavar="HOST:PORT,...")
+
+
+def _router(default: str | None, summary: str = "the router's gRPC address") -> Flag:
+    return Flag("router", summary, default, type=values.address, metavar="HOST:PORT")
+
+
+LOCAL_ROUTER = "127.0.0.1:50051"
+
+_MODEL = Flag("model", "a Hugging Face id or a folder")
+_HOST = Flag("host", "the address to listen on", "127.0.0.1")
+_REST = [
+    _number("port", "for the REST API; 0 picks a free one", 8000, 0, 65535),
+    Flag("disable-fastapi-docs", "serve neither /docs nor /openapi.json", False),
+]
+_TOPOLOGY = [
+    _number("prefill-workers", "0 is colocated serving", 1, 0, 64),
+    _number("decode-workers", "how many generate tokens", 1, 1, 64),
+]
+_ROUTING = [
+    Flag(
+        "split",
+        "when a prefill worker computes a prompt; auto leaves short uncached remainders to decode",
+        Split.AUTO,
         type=Split,
         choices=list(Split),
-        default=Split.AUTO,
-        help="when a prefill worker computes a prompt; auto leaves short uncached remainders to decode (default: auto)",
-    )
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="baton", description="Serve a language model, with prefill and decode in separate services.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str, takes_model: bool = True) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if takes_model:
-            subparser.add_argument("model", help="a Hugging Face id or a folder")
-        return subparser
-
-    serve = command("serve", "Run everything on this host: gateway, router and workers.")
-    serve.add_argument(
-        "--prefill-workers",
-        type=_whole_number(0, 64),
-        default=1,
+    ),
+    Flag("served-model-name", "the names that requests may give (default: MODEL)", [], nargs="+", metavar="NAME"),
+    Flag("enable-prefix-caching", "let requests share cached blocks", True),
+    Flag("chat-template", "a Jinja file, or the template itself (default: the model's)", metavar="FILE"),
+    _json("default-chat-template-kwargs", "variables for the chat template, which a request may override"),
+    Flag(
+        "tool-call-parser",
+        "how the model writes tool calls; auto reads it from the chat template",
+        "auto",
+        type=values.spelled(qwen3_xml="qwen3_coder", llama4_json="llama3_json"),
+        choices=["auto", "hermes", "qwen3_coder", "llama3_json", "mistral"],
+    ),
+    Flag("enable-auto-tool-choice", "accepted as in vLLM; it is always on", False),
+    Flag(
+        "reasoning-parser",
+        "whether think-tags go to `reasoning`; auto looks for them in the chat template",
+        "auto",
+        type=values.spelled(qwen3="think", deepseek_r1="think"),
+        choices=["auto", "think", "none"],
+    ),
+    Flag(
+        "generation-config",
+        "where sampling defaults come from: the model (auto), a folder, or nowhere (vllm)",
+        "auto",
+        metavar="SOURCE",
+    ),
+    _json("override-generation-config", "sampling defaults, and max_new_tokens as a limit on every answer"),
+]
+_ENGINE = [
+    Flag(
+        "max-model-len",
+        "most tokens in a prompt and its answer (default: the model's, or what fits)",
+        type=values.length_or_auto,
         metavar="N",
-        help="0 is colocated serving (default: 1)",
-    )
-    serve.add_argument("--decode-workers", type=_whole_number(1, 64), default=1, metavar="N", help="(default: 1)")
-    _add_split(serve)
-    _add_listening(serve, http=True, grpc_port=50051)
-    _add_engine(serve)
-
-    router = command("router", "Serve the gRPC API in front of workers.")
-    for role in ("decode", "prefill"):
-        router.add_argument(
-            f"--{role}",
-            type=_addresses,
-            action="extend",
-            default=[],
-            required=role == "decode",
-            metavar="HOST:PORT,...",
-            help=f"the {role} workers" + (", as decode workers reach them too" if role == "prefill" else ""),
-        )
-    _add_split(router)
-    _add_listening(router, http=False, grpc_port=50051)
-
-    for role, summary, port in (
-        ("prefill", "Compute prompts' KV blocks.", 50061),
-        ("decode", "Generate tokens.", 50071),
-    ):
-        worker = command(role, summary)
-        worker.add_argument("--supervised", help=argparse.SUPPRESS)  # see supervision.py
-        _add_listening(worker, http=False, grpc_port=port)
-        _add_engine(worker)
-
-    gateway = command("gateway", "Serve OpenAI's REST API in front of a router.", takes_model=False)
-    gateway.add_argument("--router", default="127.0.0.1:50051", metavar="HOST:PORT", help="(default: %(default)s)")
-    _add_listening(gateway, http=True, grpc_port=None)
-    return parser
+    ),
+    _number("max-num-seqs", "most sequences at once", EngineConfig.max_num_seqs, 1, 65536),
+    Flag(
+        "max-num-batched-tokens",
+        "most tokens in a step",
+        EngineConfig.max_num_batched_tokens,
+        type=values.token_count,
+        metavar="N",
+    ),
+    Flag(
+        "kv-cache-memory-bytes",
+        "such as 4G (default: half the free memory, shared among the workers)",
+        type=values.size,
+        metavar="SIZE",
+    ),
+    Flag(
+        "dtype",
+        "of the weights; auto is 16 bits, as stored",
+        "auto",
+        type=values.spelled(half="float16", float="float32"),
+        choices=["auto", "bfloat16", "float16", "float32"],
+    ),
+    Flag("kernels", "auto is the fastest that runs here", "auto", choices=["auto", "avx2", "portable", "reference"]),
+    _number("threads", "(default: the usable cores)", None, 1, 1024),
+]
 
 
-def engine_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of EngineConfig that were given."""
-    return {field.name: value for field in fields(EngineConfig) if (value := getattr(args, field.name)) is not None}
+def _worker(summary: str, port: int) -> Command:
+    hidden = Flag("supervised", argparse.SUPPRESS)  # see supervision.py
+    return Command(summary, {"": [_MODEL, _HOST, _grpc_port(port), hidden], "engine": _ENGINE})
+
+
+COMMANDS = {
+    "serve": Command(
+        "Run everything on this host: gateway, router and workers.",
+        {"": [_MODEL, _HOST, *_REST, _grpc_port(50051), *_TOPOLOGY], "requests": _ROUTING, "each worker": _ENGINE},
+    ),
+    "chat": Command(
+        "Talk to a running server.",
+        {
+            "": [
+                _router(LOCAL_ROUTER),
+                Flag("quick", "send this one message, and exit", also="-q", metavar="MESSAGE"),
+                Flag("system-prompt", "the conversation's first message", metavar="TEXT"),
+                Flag("temperature", "(default: the model's)", type=float),
+                _number("max-tokens", "in each answer", None, 1, 2**31 - 1),
+                _number("seed", "makes the answers repeatable", None, 0, 2**63 - 1),
+            ]
+        },
+        required=(),
+    ),
+    "batch": Command(
+        "Answer a file of requests in OpenAI's batch format. Run it again to resume.",
+        {
+            "": [
+                Flag("input-file", "JSON lines", also="-i --input", metavar="FILE"),
+                Flag("output-file", "JSON lines, in the same order", also="-o --output", metavar="FILE"),
+                _router(None, f"a running server (default: {LOCAL_ROUTER}, unless --model is given)"),
+                Flag("model", "run this model for the batch, in place of a running server"),
+                _number("concurrency", "most requests at once", 64, 1, 4096),
+            ],
+            "with --model": [*_TOPOLOGY, *_ROUTING, *_ENGINE],
+        },
+        required=("input-file", "output-file"),
+    ),
+    "router": Command(
+        "Serve the gRPC API in front of workers.",
+        {
+            "": [
+                *(_MODEL, _HOST, _grpc_port(50051)),
+                _workers("decode", "the decode workers"),
+                _workers("prefill", "the prefill workers, as decode workers reach them too"),
+            ],
+            "requests": _ROUTING,
+        },
+        required=("model", "decode"),
+    ),
+    "prefill": _worker("Compute prompts' KV blocks.", 50061),
+    "decode": _worker("Generate tokens.", 50071),
+    "gateway": Command(
+        "Serve OpenAI's REST API in front of a router.", {"": [_router(LOCAL_ROUTER), _HOST, *_REST]}, required=()
+    ),
+}

@@ -1,4 +1,4 @@
-"""Parses the command line, runs a command, and turns expected failures into one line."""
+"""Reads the settings, runs a command, and turns expected failures into one line."""
 
 import argparse
 import importlib.util
@@ -7,47 +7,59 @@ import os
 import sys
 from typing import NoReturn
 
-from baton.cli.flags import build_parser
-from baton.cli.supervision import Parent
-from baton.core.errors import StartupError
+from baton.cli.flags import COMMANDS
+from baton.cli.settings import UsageError, read_settings
+from baton.core.errors import RequestError, StartupError
 
-# For each command, the extra that it needs, and modules that only an install with that extra has.
-_WORKER = ("worker", ["grpc_health", "transformers", "torch", "psutil", "xxhash"])
-_NEEDS = {
-    "serve": ("all", [*_WORKER[1], "fastapi", "uvicorn"]),
-    "prefill": _WORKER,
-    "decode": _WORKER,
-    "router": ("router", ["grpc_health", "transformers", "jinja2", "xxhash"]),
-    "gateway": ("gateway", ["grpc_health", "fastapi", "uvicorn"]),
+log = logging.getLogger(__name__)
+
+# For each extra, modules that only an install with it has.
+_EXTRAS = {
+    "worker": ["grpc_health", "transformers", "torch", "psutil", "xxhash", "llguidance"],
+    "router": ["grpc_health", "transformers", "jinja2", "xxhash", "llguidance"],
+    "gateway": ["grpc_health", "fastapi", "uvicorn", "tqdm"],
 }
+_EXTRAS["all"] = [module for modules in _EXTRAS.values() for module in modules]
+_NEEDS = {"serve": "all", "prefill": "worker", "decode": "worker", "router": "router", "gateway": "gateway"}
 
 
 def main() -> NoReturn:
-    args = build_parser().parse_args()
-    args.parent = Parent.attach(args.supervised) if getattr(args, "supervised", None) else None
-    _quieten_libraries(args.command)
-    status = 0
+    command = sys.argv[1] if sys.argv[1:] and sys.argv[1] in COMMANDS else ""
+    _quieten_libraries(command)
+    name, parent = f"baton {command}".strip(), None
     try:
-        _run(args)
-    except StartupError as error:
+        args = read_settings(sys.argv[1:], os.environ, log.warning)
+        if getattr(args, "supervised", None):
+            from baton.cli.supervision import Parent
+
+            parent = Parent.attach(args.supervised)
+        args.parent = parent
+        status = _run(args)
+    except UsageError as error:
+        status = 2
+        print(f"{name}: {error} (see --help)", file=sys.stderr)
+    except (StartupError, RequestError) as error:
         status = 1
-        if args.parent:
-            args.parent.report(error=str(error))
-        else:
-            print(f"baton {args.command}: {error}", file=sys.stderr)
+        parent.report(error=str(error)) if parent else print(f"{name}: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         status = 130
+    except BrokenPipeError:
+        os._exit(141)
     sys.stdout.flush()
     os._exit(status)  # without waiting for a step or a download that a thread may be in the middle of
 
 
-def _run(args: argparse.Namespace) -> None:
-    extra, modules = _NEEDS[args.command]
-    if missing := [module for module in modules if not importlib.util.find_spec(module)]:
+def _run(args: argparse.Namespace) -> int:
+    if args.command == "chat":
+        from baton.cli.chat import chat
+
+        return chat(args)
+    extra = _NEEDS.get(args.command) or ("all" if args.model and not args.router else "gateway")
+    if missing := [module for module in _EXTRAS[extra] if not importlib.util.find_spec(module)]:
         raise StartupError(f"{missing[0]} is not installed; add Baton's [{extra}] extra: pip install '.[{extra}]'")
     from baton.cli import services
 
-    services.run(args)
+    return services.run(args)
 
 
 def _quieten_libraries(command: str) -> None:

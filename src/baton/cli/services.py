@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import importlib
 import json
 import logging
 import shlex
@@ -17,45 +18,73 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from baton.cli.flags import engine_settings
+from baton.cli.flags import LOCAL_ROUTER
+from baton.cli.settings import config_from
 from baton.cli.supervision import running_workers
+from baton.core.errors import RequestError
 from baton.core.placement import Split
-from baton.rpc.endpoints import Server, join_address, listen, open_channel
+from baton.engine.config import EngineConfig
+from baton.router.config import RouterConfig
+from baton.rpc.api import Api, RemoteApi
+from baton.rpc.channels import open_channel
+from baton.rpc.endpoints import Server, join_address, listen
 
 if TYPE_CHECKING:
-    from baton.router.router import ModelText, Router
+    from baton.router.model_text import ModelText
+    from baton.router.router import Router
 
 log = logging.getLogger(__name__)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     gc.disable()  # until _until_stopped: starting up makes a million objects and hardly any garbage
-    commands = {"serve": _serve, "router": _router, "gateway": _gateway, "prefill": _worker, "decode": _worker}
-    uvloop.new_event_loop().run_until_complete(commands[args.command](args))
+    commands = {"serve": _serve, "batch": _batch, "router": _router, "gateway": _gateway}
+    return uvloop.new_event_loop().run_until_complete(commands.get(args.command, _worker)(args)) or 0
 
 
 async def _serve(args: argparse.Namespace) -> None:
     listener, server = listen(args.host, args.port, "--port"), Server(args.host, args.grpc_port)
-    roles = ["decode"] * args.decode_workers + ["prefill"] * (args.prefill_workers if args.split != Split.NEVER else 0)
-    with running_workers(roles, engine_settings(args)) as children:
-        text = _load_text(args.model)
+    async with contextlib.AsyncExitStack() as http, _local_fleet(args, server) as (router, vital):
         from baton.gateway.server import serving_http
 
-        addresses = await asyncio.gather(*(child.report() for child in children))
-        decode, prefill = addresses[: args.decode_workers], addresses[args.decode_workers :]
-        async with contextlib.AsyncExitStack() as stack:
-            http = await stack.enter_async_context(contextlib.AsyncExitStack())  # closes after the router has
-            router, following = await stack.enter_async_context(_routing(text, server, decode, prefill, args.split))
-            deaths = [asyncio.create_task(child.report()) for child in children]
-            await _first_of(router.fleet.complete.wait(), following, *deaths)
-            await http.enter_async_context(serving_http(router, listener))
-            print(_welcome(args.model, join_address(args.host, listener.getsockname()[1]), server.address), flush=True)
-            await _until_stopped(following, *deaths)
+        # It closes after the router has, so that requests in flight are told why they end.
+        await http.enter_async_context(serving_http(router, listener, docs=not args.disable_fastapi_docs))
+        print(_welcome(args.model, join_address(args.host, listener.getsockname()[1]), server.address), flush=True)
+        await _until_stopped(*vital)
+
+
+async def _batch(args: argparse.Namespace) -> int:
+    from baton.cli.batch import Batch
+    from baton.cli.chat import unreachable
+
+    batch = Batch(args)
+    logging.getLogger("baton.router").setLevel(logging.WARNING)
+    async with contextlib.AsyncExitStack() as stack:
+        api: Api
+        if batch.complete:
+            return batch.close()
+        if args.model and not args.router:
+            api, vital = await stack.enter_async_context(_local_fleet(args, None))
+        else:
+            address, vital = args.router or LOCAL_ROUTER, []
+            api = RemoteApi(await stack.enter_async_context(open_channel(address)))
+            try:
+                await api.model_info()
+            except RequestError as error:
+                raise unreachable(address, error) from error
+        running = asyncio.create_task(batch.run(api))
+        try:
+            await _until_stopped(running, *vital)
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+            status = batch.close()
+        return status
 
 
 async def _router(args: argparse.Namespace) -> None:
     server = Server(args.host, args.grpc_port)
-    async with _routing(_load_text(args.model), server, args.decode, args.prefill, args.split) as (_, following):
+    async with _routing(_load_text(args), server, args.decode, args.prefill) as (_, following):
         log.info("listening on %s", server.address)
         await _until_stopped(following)
 
@@ -63,9 +92,9 @@ async def _router(args: argparse.Namespace) -> None:
 async def _gateway(args: argparse.Namespace) -> None:
     listener = listen(args.host, args.port, "--port")
     from baton.gateway.server import serving_http
-    from baton.rpc.api import RemoteApi
 
-    async with open_channel(args.router) as channel, serving_http(RemoteApi(channel), listener):
+    docs = not args.disable_fastapi_docs
+    async with open_channel(args.router) as channel, serving_http(RemoteApi(channel), listener, docs):
         log.info("listening on %s", join_address(args.host, listener.getsockname()[1]))
         await _until_stopped()
 
@@ -74,13 +103,12 @@ async def _worker(args: argparse.Namespace) -> None:
     server, parent = Server(args.host, args.grpc_port), args.parent
     from baton.decode_service.service import DecodeService
     from baton.engine.assembly import load_engine
-    from baton.engine.config import EngineConfig
     from baton.kernels.shared_memory import SharedMemory, create_file
     from baton.prefill_service.service import PrefillService
 
     kind: type[PrefillService | DecodeService] = PrefillService if args.command == "prefill" else DecodeService
     shared = SharedMemory(parent.shared_memory, parent.workers, parent.index) if parent else SharedMemory(create_file())
-    loaded = load_engine(EngineConfig(**engine_settings(args)), shared, kind.samples)
+    loaded = load_engine(config_from(EngineConfig, args), shared, kind.samples)
     service, loop = kind(loaded, server.grpc), asyncio.get_running_loop()
     engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(service.on_events, events, load))
     await server.start(service.names)
@@ -96,35 +124,56 @@ async def _worker(args: argparse.Namespace) -> None:
         await service.close()
 
 
-def _load_text(model: str) -> "ModelText":
+def _load_text(args: argparse.Namespace) -> "ModelText":
     from baton.models.folder import open_model
 
-    folder = open_model(model)  # before the slow import, so that a wrong name is refused at once
-    from baton.router.router import ModelText
+    folder = open_model(args.model)  # before the slow import, so that a wrong name is refused at once
+    from baton.router.model_text import ModelText
 
-    return ModelText(folder)
+    return ModelText(folder, config_from(RouterConfig, args))
+
+
+@contextlib.asynccontextmanager
+async def _local_fleet(
+    args: argparse.Namespace, server: Server | None
+) -> AsyncIterator[tuple["Router", list[asyncio.Task[Any]]]]:
+    """A router whose workers are our children, and the tasks that fail if any of them does."""
+    roles = ["decode"] * args.decode_workers + ["prefill"] * (args.prefill_workers if args.split != Split.NEVER else 0)
+    with running_workers(roles, config_from(EngineConfig, args)) as children:
+        text = _load_text(args)
+        importlib.import_module("baton.gateway.server")  # while the workers are still loading
+        addresses = await asyncio.gather(*(child.report() for child in children))
+        decode, prefill = addresses[: args.decode_workers], addresses[args.decode_workers :]
+        async with _routing(text, server, decode, prefill) as (router, following):
+            vital = [following, *(asyncio.create_task(child.report()) for child in children)]
+            await _first_of(router.fleet.complete.wait(), *vital)
+            yield router, vital
+            for task in vital:
+                task.cancel()
 
 
 @contextlib.asynccontextmanager
 async def _routing(
-    text: "ModelText", server: Server, decode: Sequence[str], prefill: Sequence[str], split: Split
-) -> AsyncIterator[tuple["Router", asyncio.Task[None]]]:
+    text: "ModelText", server: Server | None, decode: Sequence[str], prefill: Sequence[str]
+) -> AsyncIterator[tuple["Router", asyncio.Task[Any]]]:
     from baton.router.router import Router
     from baton.router.service import InferenceService
 
-    router = Router(text, decode, prefill, split)
-    await server.start(InferenceService(router, server.grpc).names, serving=False)
-    following = asyncio.create_task(router.fleet.run(server.set_serving))
+    router = Router(text, decode, prefill)
+    if server:
+        await server.start(InferenceService(router, server.grpc).names, serving=False)
+    following = asyncio.create_task(router.fleet.run(server.set_serving if server else None))
     try:
         yield router, following
     finally:
         following.cancel()  # fails the requests in flight, while they can still be told
         await asyncio.wait([following])
-        await server.stop()
+        if server:
+            await server.stop()
 
 
 async def _until_stopped(*vital: Awaitable[Any]) -> None:
-    """Returns on a signal, and raises if something vital does."""
+    """Returns on a signal or when something vital does, and raises if that does."""
     gc.freeze()  # or each full collection would pause every stream to walk the libraries' objects
     gc.enable()
     stopped = asyncio.Event()
@@ -144,4 +193,5 @@ def _welcome(model: str, http: str, grpc: str) -> str:
     return (
         f"\nBaton is serving {model}\n  REST  http://{http}/v1\n  gRPC  {grpc}\n\n"
         f"Try:\n  curl http://{http}/v1/chat/completions -d {shlex.quote(body)}\n"
+        f"  baton chat{'' if grpc == LOCAL_ROUTER else f' --router {grpc}'}\n"
     )

@@ -13,10 +13,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
+from baton.cli.settings import PREFIX
 from baton.core.errors import StartupError
+from baton.engine.config import EngineConfig
 from baton.kernels.shared_memory import create_file
 
 
@@ -58,6 +60,9 @@ class Child:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
+                env={
+                    name: value for name, value in os.environ.items() if not name.startswith(PREFIX)
+                },  # BATON_HOST too
                 pass_fds=(theirs.fileno(), shared_memory),
                 process_group=0,  # out of Ctrl-C's reach, so that things stop in our order
             )
@@ -84,9 +89,9 @@ class Child:
 
 
 @contextlib.contextmanager
-def running_workers(roles: Sequence[str], settings: Mapping[str, object]) -> Iterator[list[Child]]:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if name != "model"]
-    arguments, shared_memory, children = [*flags, "--", str(settings["model"])], create_file(), []
+def running_workers(roles: Sequence[str], config: EngineConfig) -> Iterator[list[Child]]:
+    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in vars(config).items() if value is not None]
+    shared_memory, children = create_file(), []
     try:
         for index, role in enumerate(roles):
             children.append(Child(role, arguments, shared_memory, len(roles), index))

@@ -1,0 +1,118 @@
+"""OpenAI's batch files: the requests, and the results that a rerun picks up."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from baton.core.errors import RequestError, StartupError, invalid
+from baton.gateway.errors import parse_json
+from baton.gateway.exchange import ROUTES
+
+_ID_PREFIX = "batch_req_"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    id: str  # follows from the request, so a result is known for its own however the file is reordered or saved
+    custom_id: str | None
+    url: str = ""
+    body: Any = None
+    fault: RequestError | None = None
+
+
+def read_lines(file: Path) -> list[Line]:
+    with _explaining(file):
+        content = file.read_bytes()
+    # A byte that is not UTF-8 becomes a surrogate, which fails its own line and no other.
+    encoding = json.detect_encoding(content)
+    text = io.TextIOWrapper(io.BytesIO(content), encoding, "surrogateescape" if "8" in encoding else "replace")
+    first_seen: dict[str, int] = {}
+    # Files that were joined together have a byte order mark in the middle.
+    numbered = [(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(text, 1)]
+    return [_read_line(number, line, first_seen) for number, line in numbered if line]
+
+
+def _read_line(number: int, text: str, first_seen: dict[str, int]) -> Line:
+    custom_id = None
+    try:
+        request = parse_json(text.encode(errors="surrogateescape"))
+        if not isinstance(request, dict) or not isinstance(request.get("custom_id"), str):
+            raise invalid("custom_id", "is missing: each line is an object with custom_id, url and body")
+        custom_id, url, body = request["custom_id"], request.get("url"), request.get("body")
+        if first_seen.setdefault(custom_id, number) != number:
+            raise invalid("custom_id", f"is already used on line {first_seen[custom_id]}")
+        if str(request.get("method") or "POST").upper() != "POST":
+            raise invalid("method", "must be POST")
+        if not isinstance(url, str) or url not in ROUTES:
+            raise invalid("url", f"must be one of {', '.join(ROUTES)}")
+    except RequestError as error:
+        return Line(number, f"{_ID_PREFIX}line_{number}", custom_id, fault=error)
+    digest = hashlib.sha256(json.dumps([custom_id, url, body]).encode()).hexdigest()
+    return Line(number, _ID_PREFIX + digest[:32], custom_id, url, body)
+
+
+class Results:
+    """Each result is appended as it comes. Of an earlier run's, the answers are kept and the failures tried again."""
+
+    def __init__(self, file: Path, lines: Sequence[Line]) -> None:
+        self._file = file
+        self._order = [line.id for line in lines]
+        with _explaining(file):
+            if file.exists() and not file.is_file():
+                raise StartupError(f"{file} is not a regular file, so a batch could not be resumed from it")
+            self.records = dict(self._earlier_answers()) if file.exists() else {}
+        self.rewrite()
+
+    def add(self, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
+        record = to_json({"id": line.id, "custom_id": line.custom_id, "response": response, "error": error})
+        self.records[line.id] = record
+        with _explaining(self._file), self._file.open("ab") as file:
+            file.write(record + b"\n")
+
+    def rewrite(self) -> None:
+        """In the requests' order. The file is whole at every moment."""
+        with _explaining(self._file):
+            target = self._file.resolve()
+            draft = target.with_name(f".{target.name}.{os.getpid()}")
+            with draft.open("wb") as file:
+                if target.exists():
+                    draft.chmod(target.stat().st_mode)
+                file.writelines(self.records[id] + b"\n" for id in self._order if id in self.records)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+
+    def _earlier_answers(self) -> Iterator[tuple[str, bytes]]:
+        content, wanted = self._file.read_bytes(), set(self._order)
+        rows = content.decode(json.detect_encoding(content), errors="replace").split("\n")
+        for number, row in enumerate(map(str.strip, rows), 1):
+            try:
+                record = json.loads(row)
+                identity, failed = record["id"], record["error"]
+            except (ValueError, KeyError, TypeError, RecursionError):
+                opening = f'{{"id":"{_ID_PREFIX}'
+                if not row or (number == len(rows) and opening.startswith(row[: len(opening)])):
+                    continue  # an interrupt tore the last line
+                identity, failed = "", None
+            if not (failed and str(identity).startswith(_ID_PREFIX)):
+                if str(identity) not in wanted:
+                    problem = f"line {number} of {self._file} is not a result of these requests"
+                    raise StartupError(f"{problem}; choose another --output-file, or remove that line or the file")
+                yield identity, row.encode()
+
+
+@contextmanager
+def _explaining(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot use {file}: {error.strerror}") from error

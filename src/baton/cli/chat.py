@@ -1,0 +1,117 @@
+"""`baton chat`: a conversation with a running server, in a terminal or through pipes."""
+
+import argparse
+import contextlib
+import re
+import sys
+import time
+
+from baton.client import Client, Code, Options, RequestError, Whole
+from baton.core.errors import StartupError
+from baton.v1 import inference_pb2 as pb
+
+_HELP = "/clear forgets the conversation, /system TEXT sets its system prompt, /quit leaves. Ctrl-C stops an answer."
+# A terminal would obey these, and a model can be made to write them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(args: argparse.Namespace) -> int:
+    with Client(args.router) as client:
+        try:
+            model = client.model_info().model
+        except RequestError as error:
+            raise unreachable(args.router, error) from error
+        options = Options(temperature=args.temperature, max_tokens=args.max_tokens, seed=args.seed)
+        conversation = _Conversation(client, args.system_prompt or "", options)
+        if args.quick is not None:
+            conversation.say(args.quick)
+            return 0
+        return _converse(conversation, model)
+
+
+def unreachable(address: str, error: RequestError) -> StartupError:
+    cause = error.message if error.reason else "nothing there speaks Baton's gRPC API"
+    return StartupError(f"cannot use {address}: {cause}; start `baton serve`, or give its gRPC address as --router")
+
+
+def _converse(conversation: "_Conversation", model: str) -> int:
+    status, interactive = 0, sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives input() history and editing)
+        _note(f"{model}\n{_HELP}")
+    while True:
+        try:
+            line = _as_text(input("> " if interactive else "")).strip()
+            match line.partition(" "):
+                case ("/quit" | "/exit", _, _):
+                    return status
+                case ("/clear", _, _):
+                    conversation.turns.clear()
+                case ("/system", _, text):
+                    conversation.system_prompt = text
+                case ("/help", _, _):
+                    _note(_HELP)
+                case _ if line:
+                    conversation.say(line)
+        except EOFError:
+            return status
+        except RequestError as error:
+            status = 0 if interactive else 1
+            _note(error.message)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            print()
+
+
+class _Conversation:
+    def __init__(self, client: Client, system_prompt: str, options: Options) -> None:
+        self.system_prompt = system_prompt
+        self.turns: list[pb.ChatMessage] = []  # the user's and the assistant's, in pairs
+        self._client = client
+        self._options = options
+
+    def say(self, text: str) -> None:
+        """Forgets the oldest turns if they no longer fit."""
+        question = pb.ChatMessage(role="user", content=_as_text(text))
+        for forgotten in range(0, len(self.turns) + 1, 2):
+            try:
+                answer = self._ask([*self.turns[forgotten:], question])
+            except RequestError as error:
+                too_long = error.code is Code.INVALID_ARGUMENT and error.reason == "CONTEXT_LENGTH_EXCEEDED"
+                if too_long and forgotten < len(self.turns):
+                    continue
+                raise
+            if forgotten:
+                _note(f"The first {forgotten} messages no longer fit the context, and are forgotten.")
+            self.turns = [*self.turns[forgotten:], question, pb.ChatMessage(role="assistant", content=answer)]
+            return
+
+    def _ask(self, turns: list[pb.ChatMessage]) -> str:
+        system = [pb.ChatMessage(role="system", content=_as_text(self.system_prompt))] if self.system_prompt else []
+        whole, began, reasoning = Whole(), time.monotonic(), False
+        with contextlib.closing(self._client.stream([*system, *turns], **self._options)) as pieces:
+            for piece in pieces:
+                whole.add(piece)
+                for choice in piece.choices:
+                    if choice.reasoning or (reasoning and choice.text):
+                        _note(choice.reasoning, end="\n\n" if choice.text else "")
+                        reasoning = not choice.text
+                    print(_CONTROLS.sub("", choice.text) if sys.stdout.isatty() else choice.text, end="", flush=True)
+        print(flush=True)
+        response = whole.response()
+        if sys.stdout.isatty():
+            tokens, cut = response.usage.completion_tokens, response.choices[0].finish_reason == pb.FINISH_REASON_LENGTH
+            _note(f"{tokens} tokens, {tokens / (time.monotonic() - began):.0f}/s{', cut short' if cut else ''}\n")
+        return response.choices[0].text
+
+
+def _as_text(typed: str) -> str:
+    """Bytes that are not UTF-8 reach Python as surrogates, which cannot be sent."""
+    return typed.encode(errors="replace").decode()
+
+
+def _note(text: str, end: str = "\n") -> None:
+    text = _CONTROLS.sub("", text)
+    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end=end, file=sys.stderr, flush=True)

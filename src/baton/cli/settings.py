@@ -1,0 +1,203 @@
+"""Gathers a command's settings: from its flags, then BATON_* variables, then a --config file, then the defaults."""
+
+import argparse
+import contextlib
+import difflib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from baton.cli import values, vllm_flags
+from baton.cli.flags import COMMANDS, Command, Flag
+from baton.cli.vllm_flags import Verdict
+
+T = TypeVar("T")
+
+PREFIX = "BATON_"
+_EPILOG = "Every flag can also be a key in the --config file, or a variable: --grpc-port is BATON_GRPC_PORT."
+_ANY_FLAG = {name for command in COMMANDS.values() for name in command.flags}
+
+
+class UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+@dataclass(frozen=True)
+class _Given:
+    name: str  # with dashes between its words, and none in front
+    values: list[str]
+
+
+def read_settings(
+    argv: Sequence[str], environment: Mapping[str, str], warn: Callable[[str], None]
+) -> argparse.Namespace:
+    name = _choose_command(argv[:1])
+    command = COMMANDS[name]
+    parser = _parser_for(name, command)
+    if {"-h", "--help"} & set(argv):
+        parser.parse_args(["--help"])
+    if name in ("serve", "router", "gateway") and environment.get("VLLM_API_KEY"):
+        raise UsageError(f"VLLM_API_KEY is set, but {vllm_flags.ADVICE['api-key']}, and unset it")
+
+    def parse(source: str, given: Iterator[_Given]) -> dict[str, Any]:
+        try:
+            return vars(parser.parse_args([word for each in given for word in _spell(command, each, warn)]))
+        except UsageError as error:
+            raise UsageError(f"{source}{error}") from error
+
+    settings: dict[str, Any] = {}
+    for variable, each in _from_environment(command, environment):
+        settings |= parse(f"{variable}: ", iter([each]))
+    settings |= parse("", _from_arguments(command, argv[1:]))
+    if file := settings.pop("config", None):
+        settings = parse(f"{file}: ", _from_file(command, Path(file))) | settings
+    settings = {flag.name.replace("-", "_"): flag.default for flag in command.flags.values()} | settings
+    if missing := [flag for flag in command.required if not settings[flag.replace("-", "_")]]:
+        raise UsageError(
+            "give a model's Hugging Face id or folder" if missing[0] == "model" else f"--{missing[0]} is needed"
+        )
+    return argparse.Namespace(command=name, **settings)
+
+
+def config_from(kind: type[T], settings: argparse.Namespace) -> T:
+    """Fill a dataclass whose fields are named for flags."""
+    return kind(**{field.name: getattr(settings, field.name) for field in fields(kind)})  # type: ignore[arg-type]
+
+
+def _choose_command(first: Sequence[str]) -> str:
+    parser = _Parser(prog="baton", description="Serve a language model, with prefill and decode in separate services.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=command.summary)
+    if list(first) in (["--version"], ["-v"]):
+        from importlib.metadata import version
+
+        print(version("baton-llm"))
+        parser.exit()
+    return str(parser.parse_args(first or ["--help"]).command)
+
+
+def _parser_for(name: str, command: Command) -> argparse.ArgumentParser:
+    usage = f"baton {name}{' MODEL' if 'model' in command.required else ''} [flags]"
+    parser = _Parser(
+        usage=usage, description=command.summary, epilog=_EPILOG, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--config", metavar="FILE", help="settings in YAML")
+    for title, flags in command.groups.items():
+        group = parser.add_argument_group(title) if title else parser
+        for flag in flags:
+            group.add_argument(*flag.spellings, dest=flag.name.replace("-", "_"), **flag.options)
+    return parser
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z][\w.+-]*(=|$)", word))
+
+
+def _from_arguments(command: Command, arguments: Sequence[str]) -> Iterator[_Given]:
+    names = {spelling.lstrip("-"): flag.name for flag in command.flags.values() for spelling in flag.spellings}
+    words, has_model = list(arguments), "model" not in command.flags
+    while words:
+        if not _is_flag(word := words.pop(0)):
+            if has_model:
+                raise UsageError(f"{word!r} is neither a flag nor a flag's value")
+            has_model = True
+            yield _Given("model", [word])
+            continue
+        spelled, equals, value = word.lstrip("-").partition("=")
+        stem, dot, key = spelled.partition(".")
+        name = names.get(stem := stem.replace("_", "-"), stem)
+        flag, given = command.flags.get(name), [value] if equals else []
+        if name.startswith("no-") and not given:
+            name, given = name.removeprefix("no-"), ["false"]
+        elif not given and (flag.is_switch if flag else vllm_flags.is_switch(name)):
+            given = ["true"]
+        elif not given:
+            many = "nargs" in flag.options if flag else has_model and name != "config"
+            while words and not _is_flag(words[0]) and (many or not given):
+                given.append(words.pop(0))
+        has_model = has_model or name == "model"
+        yield _Given(name, [_one_key(key, *given[:1])] if dot else given)
+
+
+def _one_key(key: str, text: str = "true") -> str:
+    """vLLM's --flag.key value."""
+    value = text
+    with contextlib.suppress(ValueError):
+        value = json.loads(text)
+    return json.dumps({key: value})
+
+
+def _from_environment(command: Command, environment: Mapping[str, str]) -> Iterator[tuple[str, _Given]]:
+    for variable, text in environment.items():
+        name, text = variable.removeprefix(PREFIX).lower().replace("_", "-"), text.strip()
+        # For a Service named "baton", Kubernetes sets BATON_PORT=tcp://10.0.0.1:8000.
+        if not variable.startswith(PREFIX) or not text or text.startswith("tcp://"):
+            continue
+        flag = command.flags.get(name)
+        if flag or name == "config" or (command.runs_a_service and vllm_flags.judge(name, text) is Verdict.REFUSED):
+            yield variable, _Given(name, re.split(r"[,\s]+", text) if flag and "nargs" in flag.options else [text])
+
+
+def _from_file(command: Command, file: Path) -> Iterator[_Given]:
+    import yaml
+
+    try:
+        content = file.expanduser().read_bytes()
+        # Scalars are taken as they were written, or a model named 1.10 would become 1.1.
+        typed, written = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
+    except OSError as error:
+        raise UsageError(f"cannot be read: {error.strerror}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"is not YAML: {' '.join(str(error).replace('<byte string>', file.name).split())}") from error
+    if not isinstance(typed or {}, dict):
+        raise UsageError("must map flags to values, such as `port: 8000`")
+    for key, value in (typed or {}).items():
+        name, text = str(key).lstrip("-").replace("_", "-"), written.get(key, str(value))
+        if name.startswith("no-") and isinstance(value, bool):
+            name, text = name.removeprefix("no-"), str(not value)
+        if value is None or (name in _ANY_FLAG and name not in command.flags):
+            continue  # one file can serve every service
+        if isinstance(value, dict):
+            yield _Given(name, [json.dumps(value, default=str)])
+        elif value != []:
+            yield _Given(name, list(map(str, text)) if isinstance(text, list) else [text])
+
+
+def _spell(command: Command, given: _Given, warn: Callable[[str], None]) -> list[str]:
+    """The arguments that mean this to argparse."""
+    name, flag = given.name, command.flags.get(given.name)
+    if flag or name == "config":
+        return _spell_own(flag, given)
+    advice = f": {vllm_flags.ADVICE[name]}" if name in vllm_flags.ADVICE else ""
+    verdict = vllm_flags.judge(name, " ".join(given.values)) if command.runs_a_service else Verdict.UNKNOWN
+    if verdict is Verdict.REFUSED:
+        raise UsageError(f"--{name} affects answers or security, and Baton lacks it{advice or '; remove it to go on'}")
+    close = difflib.get_close_matches(name, command.flags, 1, 0.9 if verdict is Verdict.IGNORED else 0.7)
+    guess = f"; did you mean --{close[0]}?" if close else ""
+    if verdict is Verdict.UNKNOWN:
+        raise UsageError(f"there is no flag --{name}{guess}")
+    warn(f"{'--' if len(name) > 3 else '-'}{name} has no effect here{advice}{guess}")
+    return []
+
+
+def _spell_own(flag: Flag | None, given: _Given) -> list[str]:
+    name = given.name
+    if flag and flag.is_switch:
+        try:
+            return [f"--{name}" if values.truth(" ".join(given.values)) else f"--no-{name}"]
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"argument --{name}: {error}") from error
+    if (flag and "nargs" in flag.options) or not given.values:
+        return [f"--{name}", *given.values]
+    if len(given.values) > 1 and not (flag and flag.options.get("action") == "extend"):
+        raise UsageError(f"argument --{name}: takes one value, not a list")
+    return [f"--{name}={value}" for value in given.values]

@@ -1,0 +1,66 @@
+"""The kinds of value that flags take."""
+
+import json
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from typing import Any
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise ArgumentTypeError(f"{text!r} is neither true nor false")
+    return _TRUTHS[text.lower()]
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def size(text: str) -> int:
+    """As in vLLM, k, m and g are powers of 1000, and K, M and G powers of 1024."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text.replace("_", "")):
+        number, suffix = match.groups()
+        unit = (1024 if suffix.isupper() else 1000) ** " kmg".index(suffix.lower() or " ")
+        if total := int(float(number) * unit):
+            return total
+    raise ArgumentTypeError(f"{text!r} is not a positive size, such as 4096, 32K or 1.5G")
+
+
+def token_count(text: str) -> int:
+    return whole_number(1, 1 << 20)(str(size(text)))
+
+
+def length_or_auto(text: str) -> int | None:
+    return None if text in ("auto", "-1") else size(text)
+
+
+def address(text: str) -> str:
+    if not re.fullmatch(r"\S+:\d+", text) or text.startswith(("http://", "https://")):
+        raise ArgumentTypeError(f"{text!r} is not the HOST:PORT of a gRPC service")
+    return text
+
+
+def addresses(text: str) -> list[str]:
+    return [address(each.strip()) for each in text.split(",")]
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
+
+
+def spelled(**other_names: str) -> Callable[[str], str]:
+    return lambda text: other_names.get(text, text)

@@ -1,0 +1,13 @@
+"""Python clients for Baton's gRPC API. They need only the base install.
+
+with Client() as baton:
+    for piece in baton.stream([{"role": "user", "content": "Hi"}], max_tokens=50):
+        print(piece.choices[0].text, end="")
+"""
+
+from baton.client.clients import AsyncClient, Client
+from baton.client.requests import Options, Prompt, build_request
+from baton.core.errors import Code, RequestError
+from baton.rpc.pieces import Whole
+
+__all__ = ["AsyncClient", "Client", "Code", "Options", "Prompt", "RequestError", "Whole", "build_request"]

@@ -1,0 +1,125 @@
+"""Keyword arguments as a GenerateRequest."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
+
+from baton.v1 import inference_pb2 as pb
+
+Json = Mapping[str, Any]
+# A dict has ChatMessage's fields. A Choice stands for the assistant's turn in which it was generated.
+Message = Json | pb.ChatMessage | pb.Choice
+Prompt = str | Sequence[int] | Sequence[Message] | Sequence[str] | Sequence[Sequence[int]] | pb.GenerateRequest
+
+
+class Options(TypedDict, total=False):
+    """Named as the fields of inference.proto, which describes them. JSON is given as Python values."""
+
+    model: str
+    n: int
+    priority: int
+    cache_salt: str
+    truncate_prompt_tokens: int
+    add_special_tokens: bool
+    # Sampling
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    # Stopping
+    max_tokens: int
+    min_tokens: int
+    ignore_eos: bool
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    # Output
+    logprobs: int
+    prompt_logprobs: int
+    echo: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    # BeamSearch
+    beam_width: int
+    length_penalty: float
+    # Constraint
+    json_schema: Json
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+    # Chat
+    tools: Sequence[Json]  # with Tool's fields
+    tool_choice: Literal["auto", "none", "required"]
+    required_tool: str
+    parallel_tool_calls: bool
+    template_kwargs: Json
+    continue_final_message: bool
+    add_generation_prompt: bool
+
+
+def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequest:
+    """`prompt` is text, token ids, messages, a list of texts or of lists of ids, or a request to add options to."""
+    request = pb.GenerateRequest()
+    request.MergeFrom(prompt if isinstance(prompt, pb.GenerateRequest) else _with_prompt(prompt))
+    given = {name: value for name, value in options.items() if value is not None}
+    if len(kinds := given.keys() & pb.Constraint.DESCRIPTOR.fields_by_name) > 1:
+        raise TypeError(f"give only one of {' and '.join(sorted(kinds))}")
+    for name, value in given.items():
+        if name not in Options.__annotations__:
+            raise TypeError(f"there is no option {name!r}")
+        field = "width" if name == "beam_width" else name
+        parts = (part for part in _PARTS if field in getattr(request, part).DESCRIPTOR.fields_by_name)
+        part, setting = next(parts, None), {field: _convert(name, value)}
+        if part == "chat" and not request.HasField("chat"):
+            raise TypeError(f"{name} needs a prompt that is a list of messages")
+        request.MergeFrom(pb.GenerateRequest(**{part: setting} if part else setting))
+    return request
+
+
+_PARTS = ("sampling", "stopping", "output", "beam_search", "constraint", "chat")
+
+
+def _with_prompt(prompt: Any) -> pb.GenerateRequest:
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(text=prompt)
+    match next(iter(prompt), 0):
+        case str():
+            return pb.GenerateRequest(prompts={"texts": prompt})
+        case Mapping() | pb.ChatMessage() | pb.Choice():
+            return pb.GenerateRequest(chat={"messages": list(map(_message, prompt))})
+        case Sequence():
+            return pb.GenerateRequest(prompts={"tokens": [{"ids": ids} for ids in prompt]})
+    return pb.GenerateRequest(tokens={"ids": prompt})
+
+
+def _message(message: Message) -> pb.ChatMessage:
+    if isinstance(message, pb.Choice):
+        return pb.ChatMessage(
+            role="assistant", content=message.text, reasoning=message.reasoning, tool_calls=message.tool_calls
+        )
+    return message if isinstance(message, pb.ChatMessage) else pb.ChatMessage(**message)
+
+
+def _convert(name: str, value: Any) -> Any:
+    match name:
+        case "json_schema" | "template_kwargs":
+            return _json_text(value)
+        case "stop" if isinstance(value, str):
+            return [value]
+        case "choice":
+            return {"values": value}
+        case "tool_choice":
+            return f"TOOL_CHOICE_{value.upper()}"
+        case "tools":  # also in OpenAI's form
+            functions = (tool.get("function", tool) for tool in value)
+            return [{**function, "parameters": _json_text(function.get("parameters", ""))} for function in functions]
+    return value
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
