@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
-# Where to get torch, if not from pip's default index. The README gives the one that skips CUDA.
+# Where to get torch, if not from pip's default index. A CPU-only one skips the CUDA libraries.
 TORCH_INDEX ?=
 
 BIN := .venv/bin
@@ -10,7 +10,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(wildcard kernels/csrc/*)
 PROTOS := $(wildcard protos/baton/v1/*.proto)
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
 
-.PHONY: serve test test-install lint format stubs
+.PHONY: serve test test-install test-interop lint format stubs
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -21,6 +21,10 @@ test: .venv/.dev
 # Installs a wheel and a git URL into new environments, and serves from each.
 test-install: .venv/.dev
 	$(BIN)/pytest -m install $(ARGS)
+
+# Needs the programs that .ci/run installs.
+test-interop: .venv/.dev
+	$(BIN)/pytest -m interop $(ARGS)
 
 lint: .venv/.dev .venv/protoc
 	$(BIN)/ruff check .

@@ -26,4 +26,4 @@ with grpc.insecure_channel(args.address) as channel:
     for response in inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(request):
         for choice in response.choices:
             print(choice.text, end="", flush=True)
-print(f"\n\n{response.route}", end="")
+print(f"\n\n{response.routes[0]}", end="")

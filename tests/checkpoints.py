@@ -1,5 +1,7 @@
 """The models that tests run: a real one, and small random ones that transformers builds."""
 
+import itertools
+import random
 from pathlib import Path
 
 import torch
@@ -16,6 +18,14 @@ TINY_TEMPLATE = (
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system must come first') }}{% endif %}"
     "{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+
+_prompt_seeds = itertools.count()
+
+
+def fresh_prompt(length):
+    """Token ids that no cache has seen."""
+    return random.Random(next(_prompt_seeds)).choices(range(3, TINY_TOKENS), k=length)
 
 
 def tiny_tokenizer():

@@ -4,9 +4,9 @@ import itertools
 from collections import Counter, defaultdict, deque
 
 from baton.core.blocks import BLOCK_TOKENS
-from baton.core.request import AbortHandOff, Filled, HandOff, Refused, Token
+from baton.core.request import AbortHandOff, Failed, Filled, HandOff, Token
 from baton.core.scheduler import Scheduler, SchedulerConfig
-from baton.core.step import StepResult
+from baton.core.step import DRAW, StepResult
 
 VOCABULARY = 12
 
@@ -31,12 +31,13 @@ class Worker:
 
     def __init__(self, blocks=64, max_sequences=8, max_step_tokens=64, **more):
         self.scheduler = Scheduler(SchedulerConfig(blocks, max_sequences, max_step_tokens, **more))
-        self.max_step_tokens = max_step_tokens
+        self.max_step_tokens, self.max_sequences = max_step_tokens, max_sequences
         self.memory = [[None] * BLOCK_TOKENS for _ in range(blocks)]
         self.steps = deque()
         self.hand_offs = {}  # by request id: [event, blocks received]
         self.aborted = set()
         self.tokens, self.filled, self.refused = defaultdict(list), defaultdict(list), {}
+        self.scored = defaultdict(list)
         self.counts = Counter()
         self._previous_tokens = []
 
@@ -45,7 +46,7 @@ class Worker:
 
     def plan(self):
         if step := self.scheduler.plan():
-            assert len(step.token_ids) <= self.max_step_tokens
+            assert len(step.token_ids) <= self.max_step_tokens and len(step.sample_rows) <= self.max_sequences
             self.steps.append(step)
             self.counts["rows"] += len(step.token_ids)
             self.counts["chained"] += min(step.token_ids) < 0
@@ -65,9 +66,11 @@ class Worker:
             self.memory[block][position % BLOCK_TOKENS] = hash(
                 (before, token if token >= 0 else self._previous_tokens[~token])
             )
-        samples = zip(step.sample_rows, step.sample_requests, strict=True)
-        self._previous_tokens = [choose(context(row, step.positions[row] + 1), request) for row, request in samples]
-        self.scheduler.commit(step, StepResult(self._previous_tokens))
+        contexts = [context(row, step.positions[row] + 1) for row in step.sample_rows]
+        samples = zip(contexts, step.sample_requests, step.sample_targets, strict=True)
+        self._previous_tokens = [choose(kv, request) if target == DRAW else target for kv, request, target in samples]
+        logprobs = {sample: [(0, hash(tuple(kv)))] for sample, kv in enumerate(contexts)}
+        self.scheduler.commit(step, StepResult(self._previous_tokens, logprobs))
         self.collect()
 
     def transfer_block(self, request_id):
@@ -92,6 +95,9 @@ class Worker:
         for event in self.scheduler.take_events():
             self.counts[type(event).__name__] += 1
             match event:
+                case Token() if not (event.provenance or self.tokens[event.request_id]):
+                    self.counts["scored"] += 1
+                    self.scored[event.request_id].append(event)
                 case Token():
                     self.tokens[event.request_id].append(event)
                 case Filled():
@@ -101,7 +107,7 @@ class Worker:
                     self.hand_offs[event.request_id] = [event, 0]
                 case AbortHandOff():
                     self.aborted.add(event.request_id)
-                case Refused():
+                case Failed():
                     self.refused[event.request_id] = event.error
 
     def run(self):

@@ -82,7 +82,7 @@ def test_a_hand_off_asks_only_for_what_the_cache_lacks_and_a_broken_one_keeps_it
     worker.transfer_block(1)
     worker.end_transfer(1)
     worker.run()
-    assert worker.tokens[1][0].provenance == Provenance(cached=32, transferred=16, computed=52)
+    assert worker.tokens[1][0].provenance == Provenance(cached=32, transferred=16, computed=52, broken=True)
     assert worker.output(1) == solo_output(request)
 
 
@@ -104,6 +104,21 @@ def test_hand_offs_hold_at_most_half_the_pool():
     worker = Worker(blocks=20)
     serve(worker, *(Request(i, prompt(65, i), 1, source=SOURCE) for i in range(4)))
     assert sorted(worker.hand_offs) == [0, 1]
+
+
+def test_a_lower_priority_number_is_admitted_first_and_preempted_last():
+    worker = Worker(max_sequences=1)
+    serve(worker, *(Request(i, prompt(5, i), 2, priority=priority) for i, priority in enumerate([1, 0, -1, 0])))
+    assert list(worker.tokens) == [2, 1, 3, 0]
+
+    worker = Worker(blocks=3)
+    worker.scheduler.add(Request(0, prompt(10), 30))
+    worker.plan()
+    worker.scheduler.add(Request(1, prompt(10, 1), 30, priority=-1))
+    while len(worker.tokens[1]) < 30:
+        worker.commit()
+        worker.plan()
+    assert len(worker.tokens[0]) < 30
 
 
 def test_the_queue_is_bounded():

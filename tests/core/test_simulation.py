@@ -17,6 +17,9 @@ def random_request(rng, request_id, stems, kv_only):
         sampling=Sampling(seed=rng.randrange(3)),
         stop_tokens=frozenset(rng.choice([[], [], [0]])),
         source=rng.choice([None, PrefillSource("prefill", rng.randint(1, 2))]),
+        priority=rng.choice([0, 0, -1, 1]),
+        cache_salt=rng.choice(["", "", "salt"]),
+        score_from=rng.choice([0, 0, 0, 1, rng.randint(1, len(tokens))]),
     )
 
 
@@ -70,13 +73,17 @@ def simulate(seed):
         assert [event.position - len(request.tokens) for event in events] == list(range(len(events)))
         assert [bool(event.finish) for event in events] == [i == len(solo) - 1 for i in range(len(events))]
         if events:
-            assert sum(vars(events[0].provenance).values()) == len(request.tokens) and events[0].provenance.computed > 0
+            known, kv = events[0].provenance, true_kv(request.tokens)
+            assert known.cached + known.transferred + known.computed == len(request.tokens) and known.computed > 0
+            assert [(event.position, event.token, event.logprobs[0][1]) for event in worker.scored[request.id]] == [
+                (at, request.tokens[at], hash(tuple(kv[:at]))) for at in range(request.score_from or len(kv), len(kv))
+            ]
     load = worker.scheduler.load()
     assert (load.running, load.waiting, load.held_blocks) == (0, 0, 0), seed
     return worker.counts + Counter(preemptions=load.preemptions)
 
 
 def test_every_request_ends_once_with_its_solo_output_and_no_block_leaks():
-    seen = sum(map(simulate, range(400)), Counter())
-    for happening in ("preemptions", "broken", "chained", "HandOff", "AbortHandOff", "Filled", "Refused"):
+    seen = sum(map(simulate, range(800)), Counter())
+    for happening in ("preemptions", "broken", "chained", "scored", "HandOff", "AbortHandOff", "Filled", "Failed"):
         assert seen[happening] > 50, f"the simulation hardly exercises {happening}"

@@ -4,7 +4,7 @@ import torch
 
 from baton.kernels import native
 from baton.kernels.cpu import CpuKernels
-from baton.kernels.protocol import Rows, SamplingRows
+from baton.kernels.protocol import LogitEdits, Rows, SamplingRows
 from baton.kernels.reference import ReferenceKernels
 from baton.kernels.shared_memory import SharedMemory, create_file
 
@@ -34,13 +34,23 @@ def rows_of(*sequences):
     return Rows(integers(len(positions)), integers(positions), integers(starts), integers(tables))
 
 
-def sample(kernels, logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0, top=-1, sampleable=None):
+def sample(
+    kernels,
+    logits,
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    min_p=0.0,
+    seed=0,
+    top=-1,
+    sampleable=None,
+    target=-1,
+    edits=None,
+):
     """Each row is sampled at a position of its own."""
-    count = len(logits)
+    count, vocab = logits.shape
     floats = (torch.full((count,), float(value)) for value in (temperature, top_p, min_p))
-    settings = SamplingRows(
-        *floats, integers([top_k] * count), torch.full((count,), seed), integers([0] * count), integers([top] * count)
-    )
-    return kernels.sample(
-        logits.contiguous(), sampleable or logits.shape[1], settings, rows_of((range(count), [0])), 1 + max(top, 0)
-    )
+    top_ks, choices, tops, targets = (integers([value] * count) for value in (top_k, 0, top, target))
+    settings = SamplingRows(*floats, top_ks, torch.full((count,), seed), choices, tops, targets)
+    edits, rows = edits or LogitEdits.allocate(count, 1, vocab), rows_of((range(count), [0]))
+    return kernels.sample(logits.contiguous(), sampleable or vocab, settings, edits, rows, 1 + max(top, 0))

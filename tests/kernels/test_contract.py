@@ -1,11 +1,12 @@
 """What every back end must compute, checked against float64 arithmetic and transformers."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from baton.kernels.protocol import KvShape
+from baton.kernels.protocol import KvShape, LogitEdits
 from baton.models.rope import rotation_table
 from tests.kernels.backends import ALL, NATIVE, backend, integers, matrix, rows_of, sample
 
@@ -129,6 +130,33 @@ def test_logprobs_are_the_models_own_and_finite(kernels):
     assert torch.equal(tokens[:, 1:].long(), logits.topk(5).indices)
     assert_close(logprobs, logits.double().log_softmax(1).gather(1, tokens.long()).float())
     assert sample(kernels, torch.tensor([[0, -1e6]]), top=2)[1].tolist() == [[0, 0, -9999]]
+
+
+def test_a_target_is_scored_rather_than_a_token_chosen(kernels):
+    logits = torch.randn(3, 50)
+    tokens, logprobs = sample(kernels, logits, top=0, target=47, sampleable=40)
+    assert tokens.flatten().tolist() == [47] * 3
+    assert_close(logprobs[:, 0], logits.log_softmax(1)[:, 47])
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 30}, {"top_p": 0.9}])
+def test_edits_change_what_is_chosen_but_not_its_logprob(kernels, settings):
+    logits, edits, allowed = torch.randn(200, 45), LogitEdits.allocate(200, 20, 45), torch.rand(200, 45) < 0.3
+    edits.counts.random_(21), edits.penalties.uniform_(0.2, 5), edits.offsets.normal_(), edits.masked.random_(2)
+    edits.tokens.copy_(torch.rand(200, 45).argsort()[:, :20])
+    edits.masks.copy_(torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")))
+    edited = logits.clone()
+    for row, count in enumerate(edits.counts):
+        for token, penalty, offset in zip(
+            edits.tokens[row, :count], edits.penalties[row], edits.offsets[row], strict=False
+        ):
+            old = logits[row, token]
+            edited[row, token] = (old / penalty if old > 0 else old * penalty) + offset
+    edited[~allowed & edits.masked.bool()[:, None]] = -torch.inf
+    tokens, logprobs = sample(kernels, logits, top=1, edits=edits, **settings)
+    assert torch.equal(tokens[:, 0], sample(kernels, edited, **settings)[0][:, 0])
+    assert torch.equal(tokens[:, 1].long(), logits.argmax(1))
+    assert_close(logprobs, logits.log_softmax(1).gather(1, tokens.long()))
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 3}, {"top_p": 0.5}])

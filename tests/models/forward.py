@@ -5,7 +5,7 @@ from array import array
 import torch
 
 from baton.core.request import Request
-from baton.core.step import Step
+from baton.core.step import DRAW, Step
 from baton.engine.batch import Batch
 from baton.kernels.protocol import KvShape
 from baton.models.checkpoint import Checkpoint
@@ -35,8 +35,8 @@ class Model:
         for sequence, tokens, position in chunks:
             step.add_rows(tokens, position, array("i", range(sequence, 2 * BLOCKS_EACH, 2)))
         rows = len(step.token_ids)
-        step.sample_rows.extend(range(rows))
-        step.sample_requests.extend([Request(0, [0], 1)] * rows)
+        for row in range(rows):
+            step.add_sample(row, Request(0, [0], 1), DRAW)
         batch = Batch(rows, rows, len(step.block_tables))
         batch.load(step, ())
         return self._decoder.forward(batch.inputs, self._cache)

@@ -16,7 +16,7 @@ def sentence_piece():
 
 
 def pieces_of(vocabulary, token_ids):
-    detokenizer = Detokenizer(vocabulary)
+    detokenizer = Detokenizer(vocabulary, vocabulary.special)
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 

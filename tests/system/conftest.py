@@ -1,7 +1,9 @@
 import pytest
 
 from tests.checkpoints import REAL_MODEL
+from tests.system.openai_schemas import Schemas
 from tests.system.processes import Process
+from tests.system.rest import Rest
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +17,30 @@ def real_server():
 def tiny_server(tiny_model):
     with Process("serve", tiny_model, "--split=always") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def schemas(pytestconfig):
+    return Schemas(pytestconfig.getoption("openapi"))
+
+
+@pytest.fixture
+def real(real_server):
+    with real_server.client() as client:
+        yield client
+
+
+@pytest.fixture
+def real_rest(real_server, schemas):
+    return Rest(real_server, schemas)
+
+
+@pytest.fixture
+def tiny(tiny_server):
+    with tiny_server.client() as client:
+        yield client
+
+
+@pytest.fixture
+def tiny_rest(tiny_server, schemas):
+    return Rest(tiny_server, schemas)

@@ -12,6 +12,7 @@ import grpc
 import psutil
 from openai import OpenAI
 
+from baton.client import Client
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import worker_pb2, worker_pb2_grpc
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
@@ -69,6 +70,9 @@ class Process(contextlib.AbstractContextManager):
 
     def stub(self):
         return InferenceServiceStub(connect(self.address))
+
+    def client(self):
+        return Client(self.address)
 
     def openai(self):
         return OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)

@@ -28,7 +28,7 @@ def expected(requests):
     """Colocated and alone. Messages compare their floats exactly."""
     with Process("serve", REAL_MODEL, "--prefill-workers=0") as server:
         responses = list(map(server.stub().Generate, requests))
-    assert not any(response.route.transferred_blocks for response in responses)
+    assert not any(response.routes[0].transferred_blocks for response in responses)
     assert all(len(response.choices[0].logprobs) == 40 for response in responses)
     return choices(responses)
 
@@ -40,12 +40,12 @@ def choices(responses):
 def test_split_then_cached_alone_then_in_a_crowd(real_server, requests, expected):
     stub = real_server.stub()
     cold = stub.Generate(requests[0])
-    assert cold.route.prefill_worker == real_server.worker_address("prefill")
-    assert (cold.usage.cached_tokens, cold.route.transferred_blocks, cold.route.computed_tokens) == (0, 18, 12)
+    assert cold.routes[0].prefill_worker == real_server.worker_address("prefill")
+    assert (cold.usage.cached_tokens, cold.routes[0].transferred_blocks, cold.routes[0].computed_tokens) == (0, 18, 12)
     assert cold.choices[0] == expected[0]
 
     crowd = all_at_once(stub.Generate, requests * 3)
-    assert (crowd[0].usage.cached_tokens, crowd[0].route.transferred_blocks) == (288, 0)
+    assert (crowd[0].usage.cached_tokens, crowd[0].routes[0].transferred_blocks) == (288, 0)
     assert choices(crowd) == expected * 3
 
 
@@ -60,7 +60,7 @@ def test_any_chunk_size_thread_count_and_worker_count(requests, expected, flags)
     with Process("serve", REAL_MODEL, *flags.split()) as server:
         responses = all_at_once(server.stub().Generate, requests)
     assert choices(responses) == expected
-    assert len({response.route.decode_worker for response in responses}) == (2 if "decode-workers" in flags else 1)
+    assert len({response.routes[0].decode_worker for response in responses}) == (2 if "decode-workers" in flags else 1)
 
 
 def test_a_pool_small_enough_to_force_preemption(requests, expected):

@@ -1,8 +1,11 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+
+import pytest
 
 from tests.checkpoints import ROOT
 
@@ -27,3 +30,12 @@ def test_the_grpc_example_needs_only_stubs_generated_from_the_public_proto(real_
     environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
     answer = output_of("-S", example, QUESTION, f"--address={real_server.address}", env=environment)
     assert "Paris" in answer and "decode_worker" in answer
+
+
+@pytest.mark.parametrize("page", ["api.md", "from-vllm.md"])
+def test_the_python_in_the_docs_runs(real_server, page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    assert "127.0.0.1" in code
+    output_of(
+        "-c", code.replace("http://127.0.0.1:8000", real_server.url).replace("127.0.0.1:50051", real_server.address)
+    )

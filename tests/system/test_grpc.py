@@ -73,6 +73,15 @@ BAD_REQUESTS = [
     ("sampling.top_k", {"text": "a", "sampling": {"top_k": -2}}),
     ("sampling.top_p", {"text": "a", "sampling": {"top_p": 0}}),
     ("sampling.min_p", {"text": "a", "sampling": {"min_p": 1.5}}),
+    ("sampling.logit_bias", {"text": "a", "sampling": {"logit_bias": {2**32 - 1: 1}}}),
+    ("sampling.frequency_penalty", {"text": "a", "sampling": {"frequency_penalty": math.nan}}),
+    ("stopping.stop", {"text": "a", "stopping": {"stop": [""]}}),
+    ("stopping.stop_token_ids", {"text": "a", "stopping": {"stop_token_ids": [421]}}),
+    ("n", {"text": "a", "n": 0}),
+    ("prompt", {"prompts": {"texts": ["a"], "tokens": [{"ids": [5]}]}}),
+    ("constraint.json_schema", {"text": "a", "constraint": {"json_schema": '{"type": "nope"}'}}),
+    ("constraint.regex", {"text": "a", "constraint": {"regex": "("}}),
+    ("chat.tool_choice", {"chat": {"messages": [{"role": "user"}], "tool_choice": 9}}),
     ("output.logprobs", {"text": "a", "output": {"logprobs": 21}}),
 ]
 

@@ -37,7 +37,7 @@ def install(environment, *requirements, **options):
 def serve(baton):
     with Process("serve", REAL_MODEL, program=baton, cwd=baton.parent) as server:
         response = server.stub().Generate(DAYS)
-        assert response.choices[0].text == " Wednesday" and response.route.transferred_blocks
+        assert response.choices[0].text == " Wednesday" and response.routes[0].transferred_blocks
         return server.stub().GetModelInfo(pb.GetModelInfoRequest()).exact, server.log
 
 

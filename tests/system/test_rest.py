@@ -1,21 +1,14 @@
-import http.client
-import json
+import importlib.metadata
 import random
-from urllib.parse import urlsplit
 
-import openai
+import jsonschema
 import pytest
 
-from tests.checkpoints import REAL_MODEL
+from tests.checkpoints import REAL_MODEL, tiny_tokenizer
 from tests.system.processes import load_of, wait_until, wait_until_idle
+from tests.system.rest import CHAT, COMPLETIONS, RESPONSES
 
 HELLO = [{"role": "user", "content": "Say hello in Chinese, with an emoji."}]
-
-
-def post(server, path, body):
-    connection = http.client.HTTPConnection(urlsplit(server.url).netloc)
-    connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
-    return connection
 
 
 def test_the_sdk_streams_a_chat_that_equals_the_unstreamed_one(real_server):
@@ -55,13 +48,13 @@ def test_completions_from_text_and_token_ids(real_server):
         client.completions.create(prompt=p, extra_body={"return_route": True}, **request) for p in (prompt, [prompt])
     )
     assert cold.choices == warm.choices
-    assert (cold.route["transferred_blocks"], warm.usage.prompt_tokens_details.cached_tokens) == (6, 96)
+    assert (cold.routes[0]["transferred_blocks"], warm.usage.prompt_tokens_details.cached_tokens) == (6, 96)
 
 
-def test_other_spellings_of_a_chat_give_the_same_answer(tiny_server, tiny_model):
+def test_other_spellings_of_a_chat_give_the_same_answer(tiny_rest, tiny_model):
     def answer(messages, **more):
         body = {"model": tiny_model, "messages": messages, "seed": 1, "max_tokens": 9} | more
-        return json.load(post(tiny_server, "/v1/chat/completions", body).getresponse())["choices"]
+        return tiny_rest.whole(CHAT, body)["choices"]
 
     plain = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": ""}, *HELLO]
     spelled = [
@@ -69,70 +62,70 @@ def test_other_spellings_of_a_chat_give_the_same_answer(tiny_server, tiny_model)
         {"role": "assistant", "content": None},
         *HELLO,
     ]
-    assert answer(spelled, top_p=None, stream=None, stop=None, n=1, user="u", store=False, metadata={}) == answer(plain)
+    assert answer(
+        spelled,
+        top_p=None,
+        stream=None,
+        stop=None,
+        n=1,
+        user="u",
+        store=False,
+        metadata={},
+        service_tier="auto",
+        tools=None,
+        tool_choice=None,
+    ) == answer(plain)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    ("param", "fields"),
-    [
-        ("top_k", {"top_k": 0.01}),
-        ("seed", {"seed": 2**64}),
-        ("temperature", {"temperature": float("nan")}),
-        ("temperature", {"temperature": -1}),
-        ("max_tokens", {"max_tokens": -1}),
-        ("logprobs", {"logprobs": 21}),
-        ("prompt", {"prompt": []}),
-        ("prompt", {"prompt": None}),
-        ("prompt", {"prompt": [10**6]}),
-        ("prompt[1]", {"prompt": [5, -1]}),
-        ("suffix", {"suffix": "!"}),
-    ],
-)
-def test_a_bad_field_is_a_400_that_names_it(tiny_server, stream, param, fields):
-    response = post(tiny_server, "/v1/completions", {"prompt": "Hi", "stream": stream} | fields).getresponse()
-    error = json.load(response)["error"]
-    assert (response.status, error["param"], error["type"]) == (400, param, "invalid_request_error")
-    assert error["message"].startswith(param)
+def test_vllms_own_fields(tiny_rest, tiny):
+    extras = {"prompt_logprobs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True, "return_route": True}
+    answer = tiny_rest.whole(CHAT, {"messages": HELLO, "max_tokens": 2, "logprobs": True} | extras)
+    expected = tiny.generate(HELLO, max_tokens=2, prompt_logprobs=1, seed=answer["seed"])
+    (echo,), (choice,) = expected.prompts, answer["choices"]
+    assert (answer["prompt_token_ids"], choice["token_ids"]) == (echo.token_ids, expected.choices[0].token_ids)
+    assert choice["logprobs"]["content"][0]["token"] == f"token_id:{choice['token_ids'][0]}"
+    first, second, *_ = answer["prompt_logprobs"]
+    assert first is None and second[str(echo.token_ids[1])]["logprob"] == echo.logprobs[1].chosen.logprob
+    assert second[str(echo.logprobs[1].top[0].token_id)]["rank"] == 1
 
 
-@pytest.mark.parametrize(
-    ("status", "body"),
-    [
-        (400, b""),
-        (400, b"[]"),
-        (400, b'{"prompt": "\\ud800"}'),
-        (400, b'{"prompt": "\xff"}'),
-        (400, b"[" * 10**5),
-        (413, b" " * (17 << 20)),
-    ],
-    ids=["empty", "array", "lone surrogate", "not UTF-8", "deep", "huge"],
-)
-def test_a_bad_body_is_refused_in_openais_form(tiny_server, status, body):
-    response = post(tiny_server, "/v1/completions", body).getresponse()
-    assert response.status == status and set(json.load(response)["error"]) == {"message", "type", "param", "code"}
+def test_responses_gives_the_chats_answer(tiny_rest):
+    system = {"role": "system", "content": "Be brief."}
+    chat = tiny_rest.whole(CHAT, {"messages": [system, *HELLO], "seed": 1, "max_tokens": 9, "logprobs": True})
+    body = {"instructions": "Be brief.", "input": HELLO[0]["content"], "seed": 1, "max_output_tokens": 9}
+    body["include"] = ["message.output_text.logprobs"]
+    for response in (tiny_rest.whole(RESPONSES, body), tiny_rest.stream(RESPONSES, body)[-1]["response"]):
+        (part,), (choice,) = response["output"][0]["content"], chat["choices"]
+        assert (part["text"], part["logprobs"]) == (choice["message"]["content"], choice["logprobs"]["content"])
+        assert (response["status"], response["usage"]["total_tokens"]) == ("incomplete", chat["usage"]["total_tokens"])
 
 
-def test_the_sdk_recognises_refusals(tiny_server, tiny_model):
-    client = tiny_server.openai()
-    with pytest.raises(openai.NotFoundError, match="'other' does not exist"):
-        client.completions.create(model="other", prompt="Hi")
-    with pytest.raises(openai.BadRequestError, match="This model's maximum context length is 1024") as refusal:
-        client.completions.create(model=tiny_model, prompt=[5] * 1020)
-    assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(openai.BadRequestError, match="system must come first"):
-        client.chat.completions.create(model=tiny_model, messages=[*HELLO, {"role": "system", "content": ""}])
-    with pytest.raises(openai.BadRequestError, match=r"messages\[0\].content\[0\].type"):
-        image = {"type": "image_url", "image_url": {"url": "data:,"}}
-        client.chat.completions.create(model=tiny_model, messages=[{"role": "user", "content": [image]}])
+def test_the_tokenizer_and_information_routes(tiny_rest, tiny_model):
+    tokenizer = tiny_tokenizer()
+    text = tiny_rest.whole("/tokenize", {"prompt": "Hi 你", "return_token_strs": True})
+    assert (text["tokens"], text["max_model_len"]) == (tokenizer.encode("Hi 你"), 1024)
+    assert text["token_strs"] == tokenizer.convert_ids_to_tokens(text["tokens"])
+    assert tiny_rest.whole("/detokenize", {"tokens": text["tokens"]}) == {"prompt": "<s>Hi 你"}
+    prompt_tokens = len(tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"])
+    assert tiny_rest.whole("/tokenize", {"messages": HELLO})["count"] == prompt_tokens
+    assert tiny_rest.whole(CHAT, {"messages": HELLO, "max_tokens": 1})["usage"]["prompt_tokens"] == prompt_tokens
+
+    (model,) = tiny_rest.whole("/v1/models")["data"]
+    assert model["max_model_len"] == 1024 and tiny_rest.whole(f"/v1/models/{tiny_model}") == model
+    assert tiny_rest.whole("/version") == {"version": importlib.metadata.version("baton-llm")}
+    described = tiny_rest.whole("/openapi.json")
+    body = described["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    jsonschema.validate({"messages": HELLO}, body | {"components": described["components"]})
+    assert "tool_choice" in described["components"]["schemas"]["ChatBody"]["properties"]
+    assert tiny_rest.send("/docs").getresponse().status == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("role", "prompt_tokens"), [("prefill", 8000), ("decode", 10)])
-def test_work_stops_when_the_client_leaves(real_server, stream, role, prompt_tokens):
+def test_work_stops_when_the_client_leaves(real_server, real_rest, stream, role, prompt_tokens):
     prompt = random.choices(range(300, 30000), k=prompt_tokens)
     body = {"prompt": prompt, "max_tokens": 8100 - prompt_tokens, "ignore_eos": True, "stream": stream}
-    connection = post(real_server, "/v1/completions", body)
+    connection = real_rest.send(COMPLETIONS, body)
     wait_until(lambda: load_of(role, real_server.worker_address(role)).held_blocks, "the work to start")
     connection.close()
     for each in ("prefill", "decode"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,14 +12,8 @@ import pytest
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import kv_transfer_pb2 as kv
 from baton.v1 import kv_transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
-from tests.checkpoints import REAL_MODEL, save_tiny_model
+from tests.checkpoints import REAL_MODEL, fresh_prompt, save_tiny_model
 from tests.system.processes import Process, connect, request_for, wait_until, wait_until_idle
-
-prompt_seeds = itertools.count()
-
-
-def fresh_prompt():
-    return random.Random(next(prompt_seeds)).choices(range(3, 400), k=100)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +30,7 @@ def decode_with(decode, **fields):
     done, tokens = threading.Event(), []
 
     def commands():
-        start = {"tokens": [5], "max_tokens": 5, "sampling": {"top_p": 1}, "logprobs": 1} | fields
+        start = {"tokens": [5], "max_tokens": 5, "sampling": {"temperature": 0}, "logprobs": 1} | fields
         yield worker_pb2.DecodeRequest(starts=[start])
         done.wait(60)
 
@@ -85,10 +78,14 @@ def freeze(responses, context):
 
 @pytest.mark.parametrize("meddle", [cut, corrupt, freeze])
 def test_a_broken_transfer_keeps_its_whole_blocks_and_changes_nothing(workers, tiny_server, meddle):
-    (prefill, decode), prompt = workers, fresh_prompt()
+    (prefill, decode), prompt = workers, fresh_prompt(100)
     with meddling_with(prefill, meddle) as address:
         tokens = decode_with(decode, tokens=prompt, prefill_address=address)
-    assert (tokens[0].provenance.transferred, tokens[0].provenance.computed) == (32, 68)
+    assert (tokens[0].provenance.transferred, tokens[0].provenance.computed, tokens[0].provenance.broken) == (
+        32,
+        68,
+        True,
+    )
     expected = tiny_server.stub().Generate(request_for(prompt, 5)).choices[0].logprobs
     assert [(token.token, token.logprobs[0]) for token in tokens] == [
         (e.chosen.token_id, e.chosen.logprob) for e in expected
@@ -97,7 +94,7 @@ def test_a_broken_transfer_keeps_its_whole_blocks_and_changes_nothing(workers, t
 
 
 def test_only_the_blocks_that_decode_lacks_cross(workers):
-    (prefill, decode), prompt, seen = workers, fresh_prompt(), []
+    (prefill, decode), prompt, seen = workers, fresh_prompt(100), []
 
     def record(responses, context):
         for response in responses:
@@ -112,13 +109,24 @@ def test_only_the_blocks_that_decode_lacks_cross(workers):
 
 def test_other_weights_supply_no_blocks(workers, tmp_path):
     with Process("prefill", save_tiny_model(tmp_path, seed=1)) as foreign:
-        tokens = decode_with(workers[1], tokens=fresh_prompt(), prefill_address=foreign.address)
+        tokens = decode_with(workers[1], tokens=fresh_prompt(100), prefill_address=foreign.address)
     assert tokens[0].provenance.computed == 100
     workers[1].logged("has other weights")
 
 
 @pytest.mark.parametrize(
-    "fields", [{"tokens": []}, {"tokens": [2**31]}, {"max_tokens": 5000}, {"logprobs": 99}, {"sampling": {}}]
+    "fields",
+    [
+        {"tokens": []},
+        {"tokens": [2**31]},
+        {"max_tokens": 5000},
+        {"logprobs": 99},
+        {"sampling": {"top_p": 0}},
+        {"stop_tokens": [999]},
+        {"score_from": 2},
+        {"generated": 2},
+        {"grammar": "{"},
+    ],
 )
 def test_a_decode_worker_does_not_trust_its_caller(workers, fields):
     (failure,) = decode_with(workers[1], **fields)
@@ -155,8 +163,8 @@ def test_four_separate_services_serve_and_outlive_their_workers(tiny_model):
         client = stack.enter_context(Process("gateway", "--router", router.address)).openai()
 
         def route(**more):
-            request = {"model": tiny_model, "prompt": fresh_prompt(), "extra_body": {"return_route": True}} | more
-            return list(client.completions.create(**request, stream=True))[-1].route
+            request = {"model": tiny_model, "prompt": fresh_prompt(100), "extra_body": {"return_route": True}} | more
+            return list(client.completions.create(**request, stream=True))[-1].routes[0]
 
         def workers_are(prefill_workers):
             with contextlib.suppress(grpc.RpcError):

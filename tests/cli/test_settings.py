@@ -1,0 +1,135 @@
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from baton.cli.flags import COMMANDS
+from baton.cli.settings import UsageError, read_settings
+
+CONFIG = """\
+# A comment, with an é
+model: org/model
+max_model_len: 8K
+served-model-name: [1.10, other]
+
+enable-prefix-caching: no
+override-generation-config:
+  temperature: 0.5
+chat-template:
+decode: [a:1, b:2]
+swap-space: 4
+"""
+
+
+def read(line, **environment):
+    warnings = []
+    return read_settings(shlex.split(line), environment, warnings.append), warnings
+
+
+@pytest.fixture
+def config(tmp_path):
+    (file := tmp_path / "baton.yaml").write_text(CONFIG)
+    return file
+
+
+def test_one_file_serves_every_command(config):
+    serve, warnings = read(f"serve --config {config}")
+    assert (serve.model, serve.max_model_len, serve.served_model_name) == ("org/model", 8192, ["1.10", "other"])
+    assert (serve.enable_prefix_caching, serve.override_generation_config) == (False, {"temperature": 0.5})
+    assert warnings == ["--swap-space has no effect here"]
+    assert read("router", BATON_CONFIG=str(config))[0].decode == ["a:1", "b:2"]
+    assert read(f"gateway --config {config}")[0].port == 8000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_as_people_save_it(config, encoding, newline):
+    clean = read(f"serve --config {config}")
+    config.write_text("\n\n" + CONFIG.rstrip(), encoding, newline=newline)
+    assert read(f"serve --config {config}") == clean
+
+
+def test_flags_beat_variables_which_beat_the_file(config):
+    variables = {"BATON_MAX_MODEL_LEN": "100", "BATON_MODEL": "variable", "BATON_ENABLE_PREFIX_CACHING": "1"}
+    settings, _ = read(f"serve flag --config {config} --served-model-name own", **variables)
+    assert (settings.model, settings.max_model_len, settings.enable_prefix_caching) == ("flag", 100, True)
+    assert settings.served_model_name == ["own"]
+
+
+def test_the_variables_that_kubernetes_sets_for_a_service_are_passed_over():
+    assert read("serve m", BATON_PORT="tcp://10.0.0.1:8000", BATON_SERVICE_HOST="10.0.0.1")[0].port == 8000
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "warnings"),
+    [
+        ("m --host 0.0.0.0 --port 80 --max-model-len 8192 --gpu-memory-utilization 0.90", {"max_model_len": 8192}, 1),
+        ("--model m --gpu_memory_utilization=0.9 --no-enable-prefix-caching", {"enable_prefix_caching": False}, 1),
+        ("--trust-remote-code m --swap-space 16 -tp 2 --enforce-eager -O3 --dtype half", {"dtype": "float16"}, 5),
+        (
+            "m --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3",
+            {"reasoning_parser": "think"},
+            0,
+        ),
+        ("m --generation-config vllm --max-model-len -1 --no_enable_chunked_prefill", {"max_model_len": None}, 1),
+        ("m --cudagraph-capture-sizes 1 2 4 -cc.level 3 --served-model-name a b", {"served_model_name": ["a", "b"]}, 2),
+        ("m --load-format auto --quantization None --limit-mm-per-prompt '{\"image\": 0}'", {}, 3),
+        (
+            "m --override-generation-config.top_k 5 --override-generation-config '{\"top_p\": 0.5}'",
+            {"override_generation_config": {"top_k": 5, "top_p": 0.5}},
+            0,
+        ),
+    ],
+)
+def test_vllm_lines_start_unchanged(line, expected, warnings):
+    settings, warned = read(f"serve {line}")
+    assert vars(settings).items() >= {"model": "m", **expected}.items() and len(warned) == warnings
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "message"),
+    [
+        ("serve m --api-key hunter2", {}, "--api-key affects answers or security"),
+        ("serve m", {"VLLM_API_KEY": "hunter2"}, "VLLM_API_KEY is set"),
+        ("gateway", {"BATON_API_KEY": "hunter2"}, "BATON_API_KEY: --api-key affects"),
+        ("serve m --ssl-keyfile k", {}, "--ssl-keyfile affects"),
+        ("serve m --hf-overrides '{\"rope_theta\": 1}'", {}, "--hf-overrides affects"),
+        ("serve m --tool-call-parser pythonic", {}, "invalid choice: 'pythonic'"),
+        ("serve m --max-model-length 5", {}, "no flag --max-model-length; did you mean --max-model-len"),
+        ("serve m --port", {}, "--port: expected one argument"),
+        ("serve m", {"BATON_PORT": "http"}, "BATON_PORT: argument --port: 'http' is not a whole number"),
+        ("serve m n", {}, "'n' is neither a flag nor"),
+        ("serve", {}, "give a model"),
+        ("router m", {}, "--decode is needed"),
+        ("serve m --config missing.yaml", {}, "missing.yaml: cannot be read"),
+    ],
+)
+def test_refusals_name_their_cause_and_no_secret(line, variables, message):
+    with pytest.raises(UsageError, match=message) as refusal:
+        read(line, **variables)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prot: 1", "did you mean --port"),
+        ("- a", "must map flags"),
+        ("a: 1\n\tb: [", "not YAML.*line 2"),
+        ("port: [1, 2]", "one value"),
+    ],
+)
+def test_a_faulty_file(config, content, message):
+    config.write_text(content)
+    with pytest.raises(UsageError, match=f"baton.yaml: .*{message}"):
+        read(f"serve m --config {config}")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_imports_nothing_heavy(command):
+    line = [sys.executable, "-X", "importtime", "-m", "baton", command, "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert "--config" in result.stdout and "argparse" in imported
+    assert not imported & {"torch", "transformers", "grpc", "fastapi", "asyncio"}

@@ -1,0 +1,44 @@
+"""Tools, and a short way to parse an answer."""
+
+import json
+
+from baton.router.dialects import dialect_for
+from baton.router.parser import Parser, Syntax, Thinking
+from baton.router.tools import read_tools
+from baton.rpc.pieces import Whole
+from baton.v1 import inference_pb2 as pb
+
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "zip": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
+        "hourly": {"type": "boolean"},
+    },
+    "required": ["city"],
+}
+DIALECTS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "mistral[ARGS]"]
+
+
+def syntax_for(dialect, thinking=Thinking.OFF, constrained=False, strict=False, tools=True, **chat):
+    offered = [
+        pb.Tool(name="weather", parameters=json.dumps(WEATHER), strict=strict),
+        pb.Tool(name="now", strict=strict),
+    ]
+    toolset = read_tools(pb.Chat(tools=offered if tools else [], **chat))
+    return Syntax(thinking, dialect_for(dialect.removesuffix("[ARGS]"), dialect), toolset, constrained)
+
+
+def parse(syntax, pieces, cut=False):
+    parser, whole = Parser(syntax, b"key", pb.Choice()), Whole()
+    for text in [*pieces, None]:
+        parser.piece = pb.Choice()
+        parser.end(cut) if text is None else parser.feed(text)
+        whole.add(pb.GenerateResponse(choices=[parser.piece]))
+    return whole.response().choices[0]
+
+
+def chop(text, rng):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(len(text) + 1)))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+
+from baton.core.errors import RequestError, StartupError
+from baton.router.chat import ChatTemplate
+from baton.router.config import RouterConfig
+from baton.router.parser import Thinking
+from baton.v1 import inference_pb2 as pb
+from tests.checkpoints import tiny_tokenizer
+
+DUMP = "{{ {'tools': tools, 'messages': messages, 'mood': mood | default(0)} | tojson }}"
+THINKER = (
+    "{% for m in messages %}{{ m.content }}|{% endfor %}{% if add_generation_prompt %}"
+    "{% if enable_thinking is false %}<think></think>\n{% elif eager %}<think>\n{% endif %}{% endif %}"
+)
+USER = {"role": "user", "content": "Time?"}
+LOOP = [
+    USER,
+    {"role": "assistant", "tool_calls": [{"id": "call_1", "name": "now", "arguments": '{"z": 1}'}, {"name": "now"}]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "noon"},
+    {"role": "tool", "content": "one"},
+]
+
+
+def render(template, settings=(), **chat):
+    config = RouterConfig("tiny", chat_template=template, **dict(settings))
+    return ChatTemplate(tiny_tokenizer(), config).render(pb.Chat(**{"messages": [USER]} | chat))
+
+
+@pytest.mark.parametrize(
+    ("sign", "settings", "opener"),
+    [
+        ('<tool_call>{"name": 1, "arguments": 2}', {}, "<tool_call>"),
+        ("<tool_call><function=", {}, "<function="),
+        ("[TOOL_CALLS]", {}, "[TOOL_CALLS]"),
+        ("<|start_header_id|>ipython", {}, "<|python_tag|>"),
+        ("<tool_call>", {"tool_call_parser": "mistral"}, "[TOOL_CALLS]"),
+    ],
+)
+def test_a_template_that_takes_tools_gets_them_with_decoded_arguments(sign, settings, opener):
+    rendered = render(f"{{# {sign} #}}{DUMP}", settings, messages=LOOP, tools=[{"name": "now"}])
+    seen = json.loads(rendered.text)
+    calls, result = seen["messages"][1]["tool_calls"], seen["messages"][2]
+    assert rendered.syntax.dialect.openers[-1] == opener
+    assert [tool["function"]["name"] for tool in seen["tools"]] == ["now"]
+    assert [call["function"]["arguments"] for call in calls] == [{"z": 1}, {}]
+    assert calls[0]["id"] == result["tool_call_id"] and seen["messages"][0] == USER
+    assert (len(calls[0]["id"]) == 9 and calls[0]["id"].isalnum()) == (opener == "[TOOL_CALLS]")
+
+
+def test_any_other_template_gets_tools_as_plain_turns():
+    messages = json.loads(render(DUMP, messages=LOOP, tools=[{"name": "now", "description": "Tells the time"}]).text)[
+        "messages"
+    ]
+    assert [message["role"] for message in messages] == ["user", "assistant", "user"]
+    assert "Tells the time" in messages[0]["content"] and messages[0]["content"].endswith("Time?")
+    assert messages[1]["content"].startswith('<tool_call>\n{"name": "now", "arguments": {"z": 1}}\n</tool_call>')
+    assert messages[2]["content"] == "<tool_response>\nnoon\n</tool_response>\n<tool_response>\none\n</tool_response>"
+
+
+def test_tool_choice_none_leaves_the_tools_out():
+    assert render(DUMP, tools=[{"name": "now"}], tool_choice=pb.TOOL_CHOICE_NONE).text == render(DUMP).text
+
+
+@pytest.mark.parametrize(
+    ("chat", "settings", "thinking"),
+    [
+        ({}, {}, Thinking.POSSIBLE),
+        ({}, {"reasoning_parser": "none"}, Thinking.OFF),
+        ({"template_kwargs": '{"eager": true}'}, {}, Thinking.OPEN),
+        ({}, {"default_chat_template_kwargs": {"enable_thinking": False}}, Thinking.OFF),
+        (
+            {"messages": [{"role": "assistant", "content": "<think>So"}], "continue_final_message": True},
+            {},
+            Thinking.OPEN,
+        ),
+        ({"messages": [{"role": "assistant", "content": "So"}], "continue_final_message": True}, {}, Thinking.OFF),
+    ],
+)
+def test_where_a_prompt_leaves_a_model_that_reasons(chat, settings, thinking):
+    assert render(THINKER, settings, **chat).syntax.thinking is thinking
+
+
+def test_a_final_message_is_continued():
+    assert (
+        render(THINKER, messages=[USER, {"role": "assistant", "content": "It is"}], continue_final_message=True).text
+        == "Time?|It is"
+    )
+
+
+def test_a_requests_variables_override_the_defaults_but_never_the_template():
+    assert (
+        json.loads(render(DUMP, {"default_chat_template_kwargs": {"mood": 1}}, template_kwargs='{"mood": 2}').text)[
+            "mood"
+        ]
+        == 2
+    )
+    for name in ("chat_template", "tokenize", "messages", "conversations"):
+        with pytest.raises(RequestError, match=f"cannot set {name}"):
+            render(DUMP, template_kwargs=json.dumps({name: "{{ 1 }}"}))
+
+
+def test_a_template_file_as_windows_saves_it_and_a_broken_one(tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}\nGo\n", "utf-8-sig", newline="\r\n")
+    assert render(str(file)).text == "Time?\nGo"
+    with pytest.raises(StartupError, match="not valid, at line 2"):
+        render("\n{% if %}")
+    with pytest.raises(StartupError, match=r"cannot read --chat-template missing\.jinja"):
+        render("missing.jinja")

@@ -1,0 +1,102 @@
+"""Whatever path a model takes through a grammar, the answer parses and fits its schema."""
+
+import functools
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from baton.engine.grammars import Grammars
+from baton.router.grammar import write_grammar
+from baton.router.parser import Thinking
+from baton.router.vocabulary import Vocabulary
+from baton.v1 import inference_pb2 as pb
+from tests.checkpoints import tiny_tokenizer
+from tests.router.answers import DIALECTS, WEATHER, parse, syntax_for
+
+EOS = 2
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+SCHEMAS = {"weather": WEATHER, "now": {"const": {}}}
+
+
+@functools.cache
+def language(markers):
+    tokenizer = tiny_tokenizer()
+    if markers != "spelled out":
+        tokenizer.add_tokens(MARKERS, special_tokens=markers == "special tokens")
+    return tokenizer, Vocabulary(tokenizer), Grammars(tokenizer, len(tokenizer), frozenset([EOS]))
+
+
+def walks(constraint, syntax, markers="spelled out", count=12):
+    """Random answers, from a model that is fond of markers, closing marks and white space."""
+    (tokenizer, vocabulary, grammars), rng = language(markers), random.Random(0)
+    grammar = write_grammar(pb.Constraint(**constraint), syntax, vocabulary.added)
+    urges = [tokenizer.encode(text, add_special_tokens=False) for text in (*MARKERS, *'"]}{ \n', "</s>")]
+    for _ in range(count):
+        matcher, tokens, urge = grammars.start(grammar, ()), [], []
+        while EOS not in tokens[-1:]:
+            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")).tolist()
+            urge = urge or list(rng.choice(urges))
+            token = urge.pop(0)
+            if token not in allowed:
+                token, urge = rng.choice(allowed), []
+            matcher.advance(token)
+            tokens.append(token)
+            assert len(tokens) < 3000
+        yield b"".join(map(vocabulary.bytes_of, tokens[:-1])).decode()
+
+
+def test_a_schema_with_references_and_its_white_space_bounded():
+    schema = {"type": "array", "items": {"$ref": "#/$defs/w"}, "minItems": 1, "maxItems": 3, "$defs": {"w": WEATHER}}
+    for text in walks({"json_schema": json.dumps(schema)}, None, count=40):
+        jsonschema.validate(json.loads(text), schema)
+    tokenizer, vocabulary, grammars = language("spelled out")
+    matcher = grammars.start(write_grammar(pb.Constraint(json_object=True), None, vocabulary.added), ())
+    with pytest.raises(Exception, match="grammar cannot be enforced"):
+        for token in tokenizer.encode("{" + "\n " * 40, add_special_tokens=False):
+            matcher.advance(token)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"[a-c]{2}/\d\n?"}, r"[a-c]{2}/\d\n?"),
+        ({"regex": ""}, ""),
+        ({"choice": {"values": ['a"b', "é🙂\\", "", "a"]}}, r'a"b|é🙂\\||a'),
+        ({"grammar": 'root ::= "x" [0-9]+ ("," root)?'}, r"x\d+(,x\d+)*"),
+        ({"grammar": 'start: "(" start ")" | /[xy]/'}, r"\(*[xy]\)*"),
+    ],
+)
+@pytest.mark.parametrize("thinking", list(Thinking))
+def test_other_constraints_apply_once_reasoning_is_over(constraint, pattern, thinking):
+    syntax = syntax_for("hermes", thinking, constrained=True, tools=False)
+    for text in walks(constraint, syntax):
+        assert re.fullmatch(pattern, parse(syntax, [text]).text), text
+
+
+@pytest.mark.parametrize("markers", ["spelled out", "added tokens", "special tokens"])
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("mode", ["required", "named", "strict", "or a format"])
+def test_calls_fit_their_schemas(markers, dialect, mode):
+    settings = {
+        "required": {"tool_choice": pb.TOOL_CHOICE_REQUIRED},
+        "named": {"required_tool": "weather"},
+        "strict": {"strict": True},
+        "or a format": {"strict": True, "constrained": True},
+    }[mode]
+    constraint, names = {"json_schema": '{"type": "array", "maxItems": 2}'} if mode == "or a format" else {}, []
+    for thinking in Thinking:
+        syntax = syntax_for(dialect, thinking, **settings)
+        for text in walks(constraint, syntax, markers, 30 if constraint else 12):
+            choice = parse(syntax, [text])
+            names += [call.name for call in choice.tool_calls]
+            for call in choice.tool_calls:
+                jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+            if mode in ("required", "named"):
+                assert choice.tool_calls and not choice.text, text
+            elif constraint and not choice.tool_calls:
+                assert len(json.loads(choice.text)) <= 2
+    assert set(names) == ({"weather"} if mode == "named" else {"weather", "now"})

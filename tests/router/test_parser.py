@@ -1,0 +1,125 @@
+import json
+import random
+import re
+
+import pytest
+
+from baton.router.parser import Thinking
+from tests.router.answers import DIALECTS, chop, parse, syntax_for
+
+OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
+HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+CODER = "<tool_call>\n<function=weather>\n{}</function>\n</tool_call>"
+
+
+def parameters(**values):
+    return "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+
+
+# (dialect, what the model wrote, content, calls)
+ANSWERS = [
+    ("hermes", HERMES_OSLO, "", [OSLO]),
+    ("hermes", f'Let me see.\n\n{HERMES_OSLO}\n<tool_call>{{"name": "now"}}</tool_call>\n', "Let me see.", [OSLO, NOW]),
+    ("hermes", f"One {HERMES_OSLO}two", "One two", [OSLO]),
+    ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}', "", [OSLO]),
+    ("hermes", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}}</tool_call>', "", [OSLO]),
+    ("hermes", '<tool_call>{"name": "now", "arguments": null}</tool_call>', "", [NOW]),
+    ("hermes", '<tool_call>{"name": "now", "arguments": {"a": "}\\"\\\\"}}</tool_call>', "", [("now", {"a": '}"\\'})]),
+    ("qwen3_coder", "On it.\n\n" + CODER.format(parameters(city="Oslo")), "On it.", [OSLO]),
+    ("qwen3_coder", "<function=now>\n</function>\n</tool_call>", "", [NOW]),
+    (
+        "qwen3_coder",
+        CODER.format(parameters(city='12\n"é"', days=3, zip=12345, hourly=True, other="[1]")),
+        "",
+        [("weather", {"city": '12\n"é"', "days": 3, "zip": "12345", "hourly": True, "other": [1]})],
+    ),
+    ("llama3_json", '{"name": "weather", "parameters": {"city": "Oslo"}}', "", [OSLO]),
+    (
+        "llama3_json",
+        '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}; {"name": "now"}',
+        "",
+        [NOW] * 2,
+    ),
+    ("mistral", '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "now"}]', "", [OSLO, NOW]),
+    ("mistral", 'Hm.[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]now[CALL_ID]a1[ARGS]{}', "Hm.", [OSLO, NOW]),
+]
+NO_CALLS = [
+    ("hermes", "  Write <tool_call> and then <tool_call>{1}</tool_call> <tool_ \n"),
+    ("llama3_json", '{"name": "Ada", "age": 36}'),
+    ("llama3_json", ' {"answer": 4}'),
+    ("mistral", "[TOOL_CALLS] is a marker. [TOOL"),
+]
+
+
+def calls_of(choice):
+    return [(call.name, json.loads(call.arguments)) for call in choice.tool_calls]
+
+
+@pytest.mark.parametrize(("dialect", "text", "content", "calls"), [*ANSWERS, *((d, t, t, []) for d, t in NO_CALLS)])
+def test_calls_are_read_whole_or_character_by_character(dialect, text, content, calls):
+    choice = parse(syntax_for(dialect), [text])
+    assert (choice.text, calls_of(choice)) == (content, calls)
+    assert parse(syntax_for(dialect), text) == choice
+    pattern = "[a-z0-9]{9}" if dialect == "mistral" else "call_[a-z0-9]{24}"
+    assert len({call.id for call in choice.tool_calls if re.fullmatch(pattern, call.id)}) == len(calls)
+
+
+@pytest.mark.parametrize(("dialect", "text", "content", "calls"), ANSWERS)
+def test_wherever_a_call_is_cut_no_markup_leaks(dialect, text, content, calls):
+    whole = parse(syntax_for(dialect), [text])
+    for end in range(len(text)):
+        choice = parse(syntax_for(dialect), [text[:end]], cut=True)
+        assert content.startswith(choice.text.rstrip()), text[:end]
+        for call, complete in zip(choice.tool_calls, whole.tool_calls, strict=False):
+            assert call.name == complete.name and complete.arguments.startswith(call.arguments), text[:end]
+
+
+def test_a_marker_within_an_argument_is_part_of_it():
+    choice = parse(syntax_for("hermes"), HERMES_OSLO.replace("Oslo", "</tool_call>"))
+    assert (choice.text, calls_of(choice)) == ("", [("weather", {"city": "</tool_call>"})])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_dialect_reads_what_it_writes_and_only_the_first_call_unless_parallel(dialect):
+    text = syntax_for(dialect).dialect.write((name, json.dumps(arguments)) for name, arguments in (OSLO, NOW))
+    assert calls_of(parse(syntax_for(dialect), text)) == [OSLO, NOW]
+    single = parse(syntax_for(dialect, parallel_tool_calls=False), text)
+    assert (single.text, calls_of(single)) == ("", [OSLO])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "reasoning", "content"),
+    [
+        (Thinking.POSSIBLE, "\n<think>\nHm, <tool_call>.\n</think>\n\n Yes", "Hm, <tool_call>.", " Yes"),
+        (Thinking.POSSIBLE, " Use <think> tags", "", " Use <think> tags"),
+        (Thinking.POSSIBLE, "<think>\nNo end", "No end", ""),
+        (Thinking.OPEN, "Hm</think>Yes</think>", "Hm", "Yes</think>"),
+        (Thinking.OFF, "<think>Hm</think>", "", "<think>Hm</think>"),
+    ],
+)
+def test_reasoning(thinking, text, reasoning, content):
+    choice = parse(syntax_for("hermes", thinking), text)
+    assert (choice.reasoning, choice.text, calls_of(choice)) == (reasoning, content, [])
+
+
+SOUP = [
+    *("<tool_call>", "</tool_call>", "<function=now>", "</function>", "<parameter=city>", "<parameter=days>"),
+    *("</parameter>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>", '{"name": "now"'),
+    *('"arguments": ', '"name"', "now", '"\\ud800"', "1e999", "é", *'<[]{}",:;\\ \n'),
+]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_what_is_read_from_any_text_does_not_depend_on_its_pieces(dialect):
+    rng, with_calls = random.Random(0), 0
+    for _ in range(1500):
+        syntax = syntax_for(
+            dialect, rng.choice(list(Thinking)), rng.random() < 0.2, parallel_tool_calls=rng.random() < 0.8
+        )
+        words = rng.choices(SOUP, k=rng.randrange(14))
+        words.insert(rng.randint(0, len(words)), syntax.dialect.write([("now", "{}")])[: rng.randrange(70)])
+        text, cut = "".join(words), rng.random() < 0.5
+        choice = parse(syntax, [text], cut)
+        assert parse(syntax, chop(text, rng), cut) == choice, (text, cut)
+        with_calls += bool(choice.tool_calls)
+    assert with_calls > 30
