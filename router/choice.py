@@ -17,7 +17,11 @@ class ChoiceWriter:
         self.finished = False
         self._request = request
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens)
+        continues = not request.new_turn and not request.skipped_tokens.issuperset(
+            request.prompts[index // request.n].tokens
+        )
+        # A grammar has matched every byte, a leading space included.
+        self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, not (continues or request.start.grammar))
         self._stops = StopStrings(request.stop_strings, request.include_stop)
         key = b"%b %d" % (request.call_key, index)
         self._parser = Parser(request.syntax, key, pb.Choice()) if request.syntax else None

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton.core.placement import Split
+from baton.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class RouterConfig:
+class RouterConfig(ModelSource):
     """Fields are named for their flags."""
 
-    model: str
     split: Split = Split.AUTO
     served_model_name: Sequence[str] = ()
     enable_prefix_caching: bool = True

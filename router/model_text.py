@@ -6,6 +6,7 @@ from typing import Any
 
 from baton.core.errors import RequestError, StartupError
 from baton.core.request import Sampling
+from baton.models.config import read_config
 from baton.models.folder import ModelFolder
 from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
 from baton.router.chat import ChatTemplate
@@ -22,12 +23,13 @@ _DEFAULTABLE = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "f
 
 class ModelText:
     def __init__(self, folder: ModelFolder, config: RouterConfig) -> None:
-        tokenizer = load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder, read_config(folder))
         self.config = config
         self.names = list(config.served_model_name) or [folder.name]
         self.vocabulary = Vocabulary(tokenizer)
         self.vocabulary_digest = vocabulary_digest(tokenizer)
         self.prompts = Prompts(tokenizer, ChatTemplate(tokenizer, config), self.vocabulary.longest_token_bytes)
+        self.chats = bool(tokenizer.chat_template)
         self.eos_tokens = read_eos_tokens(folder, tokenizer)
         settings = _generation_settings(folder, config)
         self.sampling = _default_sampling(settings)
@@ -46,7 +48,7 @@ def _generation_settings(folder: ModelFolder, config: RouterConfig) -> dict[str,
         case "vllm" | "none":
             settings = {}
         case name:
-            settings = ModelFolder(name, Path(name).expanduser(), on_hub=False).read_json("generation_config.json")
+            settings = ModelFolder(name, Path(name).expanduser()).read_json("generation_config.json")
             if not settings:
                 raise StartupError(f"--generation-config {name} is not auto, vllm or a generation_config.json's folder")
     return settings | dict(config.override_generation_config)

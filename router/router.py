@@ -34,17 +34,17 @@ class Router:
 
     def __init__(self, text: ModelText, decode: Sequence[str], prefill: Sequence[str]) -> None:
         self.fleet = Fleet(decode, prefill, text.config.split, text.vocabulary_digest)
-        self._text = text
+        self.text = text
         self._version = importlib.metadata.version("baton-llm")
         self._huge_lane = ThreadPoolExecutor(1, "baton-huge-prompts")
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         self._check_model(request.model)
         identity = self.fleet.identity()
-        valid = await self._aside(request, lambda: validate(request, self._text, identity))
+        valid = await self._aside(request, lambda: validate(request, self.text, identity))
         request_id = uuid.uuid4().hex
-        head = pb.GenerateResponse(request_id=request_id, model=self._text.names[0], seed=valid.start.sampling.seed)
-        async with aclosing(Generation(valid, self.fleet, self._text.vocabulary).stream()) as responses:
+        head = pb.GenerateResponse(request_id=request_id, model=self.text.names[0], seed=valid.start.sampling.seed)
+        async with aclosing(Generation(valid, self.fleet, self.text.vocabulary).stream()) as responses:
             async for response in responses:
                 response.MergeFrom(head)
                 head.Clear()
@@ -61,7 +61,7 @@ class Router:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self._check_model(request.model)
-        return await self._aside(request, lambda: self._text.prompts.tokenize(request))
+        return await self._aside(request, lambda: self.text.prompts.tokenize(request))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._check_model(request.model)
@@ -69,21 +69,21 @@ class Router:
 
         def decode() -> pb.DetokenizeResponse:
             identity.check_ids("token_ids", request.token_ids)
-            return pb.DetokenizeResponse(text=self._text.prompts.decode(request.token_ids))
+            return pb.DetokenizeResponse(text=self.text.prompts.decode(request.token_ids))
 
         return await self._aside(request, decode)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
         identity, (prefill_workers, decode_workers) = self.fleet.identity(), self.fleet.connected()
         return pb.GetModelInfoResponse(
-            model=self._text.names[0],
+            model=self.text.names[0],
             max_model_len=identity.max_model_len,
             vocab_size=identity.vocab_size,
             exact=self.fleet.exact(),
             fingerprint=identity.fingerprint,
             prefill_workers=prefill_workers,
             decode_workers=decode_workers,
-            aliases=self._text.names[1:],
+            aliases=self.text.names[1:],
             version=self._version,
         )
 
@@ -94,8 +94,8 @@ class Router:
         return await asyncio.get_running_loop().run_in_executor(self._huge_lane if size > _HUGE_BYTES else None, work)
 
     def _check_model(self, name: str) -> None:
-        if name and name not in self._text.names:
-            message = f"The model {name[:200]!r} does not exist; this server has {self._text.names[0]!r}."
+        if name and name not in self.text.names:
+            message = f"The model {name[:200]!r} does not exist; this server has {self.text.names[0]!r}."
             raise RequestError(Code.NOT_FOUND, message, "model", "MODEL_NOT_FOUND")
 
 

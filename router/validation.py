@@ -37,6 +37,7 @@ class ValidRequest:
     own_stop_tokens: frozenset[int]
     include_stop: bool
     skipped_tokens: frozenset[int]
+    new_turn: bool  # the answer is a chat message of its own
     echo: bool
     scores_prompt: bool
     prompt_only: bool
@@ -88,6 +89,7 @@ def validate(request: pb.GenerateRequest, text: ModelText, identity: ModelIdenti
         own_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
         include_stop=output.include_stop_str_in_output,
         skipped_tokens=skipped - {vocabulary.added.get(marker) for marker in syntax.markers} if syntax else skipped,
+        new_turn=request.HasField("chat") and not request.chat.continue_final_message,
         echo=output.echo or scores_prompt,
         scores_prompt=scores_prompt,
         prompt_only=prompt_only,

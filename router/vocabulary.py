@@ -29,11 +29,20 @@ class Vocabulary:
             token_id for token_id, added in tokenizer.added_tokens_decoder.items() if added.special
         )
         self.added = {added.content: token_id for token_id, added in tokenizer.added_tokens_decoder.items()}
+        self._backend = backend
+        self._drops_first_space = "ByteLevel" not in kinds
         self.longest_token_bytes = max(map(len, self._bytes.values()))
 
     def bytes_of(self, token_id: int) -> bytes:
         """Empty for an id that only pads the embedding table."""
         return self._bytes.get(token_id, b"")
+
+    def opening_bytes_of(self, token_id: int) -> bytes:
+        """As a text's first token. SentencePiece puts a space before every text, and takes it away again here."""
+        spelled = self.bytes_of(token_id)
+        if not spelled.startswith(b" ") or not self._drops_first_space:
+            return spelled
+        return str(self._backend.decode([token_id], skip_special_tokens=False)).encode()
 
 
 def _byte_level(token: str) -> bytes:

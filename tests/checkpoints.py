@@ -1,12 +1,14 @@
 """The models that tests run: a real one, and small random ones that transformers builds."""
 
+import copy
 import itertools
+import json
 import random
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
@@ -43,26 +45,46 @@ def tiny_tokenizer():
     )
 
 
-def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, shard_size="1GB", **overrides):
+def sentence_piece_tokenizer():
+    """In the style of Llama 2's: a space before the text, and bytes for whatever has no piece."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator([PROSE], trainers.BpeTrainer(vocab_size=TINY_TOKENS - 260, show_progress=False))
+    learned = json.loads(learner.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"], "▁▁"]
+    merges = [*map(tuple, learned["merges"]), ("▁", "▁")]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    return LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True, chat_template=TINY_TEMPLATE)
+
+
+TINY_SIZES = {
+    "vocab_size": TINY_TOKENS + 21,
+    "hidden_size": 84,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny_model(folder, model_type="llama", seed=0, dtype=torch.bfloat16, shard_size="1GB", **overrides):
     """No size is a multiple of the kernels' 16 lanes, and weights are large enough for every detail to matter."""
-    settings = {
-        "vocab_size": TINY_TOKENS + 21,
-        "hidden_size": 84,
-        "intermediate_size": 101,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 22,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.15,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
+    settings = {key: value for key, value in (TINY_SIZES | copy.deepcopy(overrides)).items() if value is not None}
+    if model_type == "gemma3":
+        eyes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        settings = {"text_config": settings, "vision_config": eyes | {"image_size": 16, "patch_size": 4}}
+        settings |= {"mm_tokens_per_image": 4}
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms and biases, which begin as ones or zeros
+            parameter.data += torch.empty_like(parameter).uniform_(-0.5, 0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    tiny_tokenizer().save_pretrained(folder)
+    (sentence_piece_tokenizer if model_type in ("mistral", "mixtral") else tiny_tokenizer)().save_pretrained(folder)
     return str(folder)

@@ -1,4 +1,4 @@
-// exp, log and reductions that give the same bits on every instruction set, which libm does not.
+// exp, log, tanh and reductions that give the same bits on every instruction set, which libm does not.
 #pragma once
 
 #include <limits>
@@ -34,6 +34,19 @@ BATON_INLINE Reg log(Reg x) {
   Reg series = splat(2.f / 9);
   BATON_UNROLL for (float coefficient : kSeries) series = fma(series, s * s, splat(coefficient));
   return fma(e, splat(kLn2High), fma(e, splat(kLn2Low), series * s));
+}
+
+// x / (1 + e^-t). It never overflows, whatever t's sign.
+BATON_INLINE Reg times_sigmoid(Reg x, Reg t) {
+  const Reg decay = exp(t < 0.f ? t : -t);
+  return (t < 0.f ? x * decay : x) / (1.f + decay);
+}
+
+// cap * tanh(x / cap), to about 2e-7 of cap.
+BATON_INLINE Reg soft_cap(Reg x, float cap) {
+  const Reg decay = exp((x < 0.f ? x : -x) * (2.f / cap));
+  const Reg size = (1.f - decay) / (1.f + decay) * cap;
+  return x < 0.f ? -size : size;
 }
 
 BATON_INLINE float exp(float x) { return exp(splat(x))[0]; }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "arithmetic.h"
+#include "rowwise.h"
 #include "tile.h"
 
 namespace baton {
@@ -32,11 +33,13 @@ struct Paged {
   }
 };
 
-// Rotates queries and keys by their position, and writes keys and values to the cache.
+// Normalises queries and keys if the model does, rotates them by their position, and stores keys and values.
 struct RopeStore {
   const int32_t* rows;
   const float* qkv;       // [rows, heads + 2 * kv_heads, head_dim]
-  const float* rotation;  // [position, head_dim]: cosines, then sines
+  const float* rotation;  // [position, rotated]: cosines, then sines
+  int64_t rotated;        // how many of a head's first dimensions turn
+  Normaliser query_norm, key_norm;  // without weights if there are none
   Paged paged;
   float* queries;         // [rows, heads, head_dim]
 
@@ -50,11 +53,11 @@ struct RopeStore {
     const float* in = qkv + row * (paged.heads + 2 * paged.kv_heads) * dim;
     for (int64_t head = 0; head < paged.heads; ++head, in += dim) {
       float* query = queries + (row * paged.heads + head) * dim;
-      rotate(in, position, [&](int64_t i, float x) { query[i] = x; });
+      rotate(in, query_norm, position, [&](int64_t i, float x) { query[i] = x; });
     }
     for (int64_t head = 0; head < paged.kv_heads; ++head, in += dim) {
       T* block = paged.block<T>(row, head, position);
-      rotate(in, position, [&](int64_t i, float x) { put(block + i * kBlockTokens + slot, x); });
+      rotate(in, key_norm, position, [&](int64_t i, float x) { put(block + i * kBlockTokens + slot, x); });
       const float* value = in + paged.kv_heads * dim;
       T* values = block + paged.values_offset() + slot * kLanes;
       for (int64_t i = 0; i < dim; ++i) put(values + i / kLanes * kLanes * kBlockTokens + i % kLanes, value[i]);
@@ -62,11 +65,18 @@ struct RopeStore {
   }
 
   template <class Emit>
-  BATON_INLINE void rotate(const float* x, int64_t position, Emit emit) const {
-    const int64_t half = paged.head_dim / 2;
-    const float *cos = rotation + position * paged.head_dim, *sin = cos + half;
+  BATON_INLINE void rotate(const float* x, const Normaliser& norm, int64_t position, Emit emit) const {
+    if (norm.weight) {
+      thread_local std::vector<float> normalised;
+      normalised.resize(paged.head_dim);
+      norm.apply(x, paged.head_dim, nullptr, normalised.data());
+      x = normalised.data();
+    }
+    const int64_t half = rotated / 2;
+    const float *cos = rotation + position * rotated, *sin = cos + half;
     for (int64_t i = 0; i < half; ++i) emit(i, x[i] * cos[i] - x[half + i] * sin[i]);
     for (int64_t i = 0; i < half; ++i) emit(half + i, x[half + i] * cos[i] + x[i] * sin[i]);
+    for (int64_t i = rotated; i < paged.head_dim; ++i) emit(i, x[i]);
   }
 };
 
@@ -76,17 +86,20 @@ struct Attend {
   const int32_t* rows;
   const float* queries;  // [rows, heads, head_dim]
   Paged paged;
-  double scale;
+  double scale, cap;     // a cap of 0 is none
+  int64_t window;        // how many positions a row sees, its own included; 0 for all
   float* out;            // [rows, heads, head_dim]
 
   static constexpr int64_t kSpan = 256;
 
   // One query head of one row, and its softmax so far.
   struct Query {
-    int64_t context;  // how many positions it sees
+    int64_t context;  // its position, plus one
     float peak, mass;
     float* out;
   };
+
+  int64_t first_seen(int64_t context) const { return window ? std::max<int64_t>(0, context - window) : 0; }
 
   int64_t tasks() const { return *rows * paged.kv_heads; }
 
@@ -120,14 +133,16 @@ struct Attend {
     }
 
     const int64_t context = states.back().context;
-    for (int64_t start = 0; start < context; start += kSpan) {
+    // Work begins at the first block that any row of this block could see, whichever of them are in the step.
+    const int64_t first = first_seen((context - 1) / kBlockTokens * kBlockTokens + 1) / kBlockTokens * kBlockTokens;
+    for (int64_t start = first / kSpan * kSpan; start < context; start += kSpan) {
       const T* blocks[kSpan / kBlockTokens + 1];  // the extra one is only prefetched
       for (int64_t i = 0; i <= kSpan / kBlockTokens; ++i) {
         blocks[i] = paged.block<T>(first_row, kv_head, std::min(start + i * kBlockTokens, context - 1));
       }
       for (int64_t i = 0; i < count; i += kTileRows) {
         with_constant<kTileRows>(count - i, [&](auto height) {
-          span<T, decltype(height)::value>(&states[i], &scaled[i * dim], blocks, start);
+          span<T, decltype(height)::value>(&states[i], &scaled[i * dim], blocks, start, std::max<int64_t>(0, first - start));
         });
       }
     }
@@ -136,27 +151,34 @@ struct Attend {
     }
   }
 
-  // Folds one span into Rows queries. They share a block, so each sees at least one position of it.
+  // Folds one span, but for its first `skipped` positions, into Rows queries that share a block.
   template <class T, int Rows>
-  __attribute__((noinline)) void span(Query* states, const float* scaled, const T* const* blocks, int64_t start) const {
+  __attribute__((noinline)) void span(Query* states, const float* scaled, const T* const* blocks, int64_t start,
+                                      int64_t skipped) const {
     const int64_t dim = paged.head_dim, values = paged.values_offset();
     int64_t seen[Rows];
     for (int row = 0; row < Rows; ++row) seen[row] = std::min(kSpan, states[row].context - start);
 
     alignas(64) float weights[Rows][kSpan];
-    for (int64_t i = 0; i * kBlockTokens < seen[0]; ++i) {
+    for (int64_t i = skipped / kBlockTokens; i * kBlockTokens < seen[0]; ++i) {
       Tile<Rows> scores{};
       scores.accumulate(scaled, dim, blocks[i], 0, dim, blocks[i + 1] - blocks[i]);
       scores.each([&](Reg score, int row, int column) { store(&weights[row][i * kBlockTokens + column], score); });
     }
 
     float keep[Rows], take[Rows];
-    for (int row = 0; row < Rows; ++row) soften(weights[row], seen[row], states[row], keep[row], take[row]);
+    for (int row = 0; row < Rows; ++row) {
+      float* scores = weights[row];
+      for (int64_t i = skipped; cap && i < seen[row]; i += kWidth) store(scores + i, soft_cap(load(scores + i), float(cap)));
+      // What has left the window gets a weight of 0. That is safe: unlike later slots, it has been written.
+      std::fill_n(scores, std::clamp<int64_t>(first_seen(states[row].context) - start, 0, kSpan), -kInfinity);
+      soften(scores, seen[row], states[row], keep[row], take[row]);
+    }
 
     for (int64_t column = 0; column < dim; column += kLanes) {
       const int64_t panel = values + column * kBlockTokens;
       Tile<Rows> common{};
-      for (int64_t at = 0; at < seen[0]; at += kBlockTokens) {
+      for (int64_t at = skipped; at < seen[0]; at += kBlockTokens) {
         const int64_t depth = std::min(kBlockTokens, seen[0] - at);
         common.accumulate(&weights[0][at], kSpan, blocks[at / kBlockTokens] + panel, 0, depth, kBlockTokens * kLanes);
       }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "pool.h"
 #include "rowwise.h"
@@ -48,14 +49,20 @@ void baton_program_free(Program* program) { delete program; }
 // False if there is no such kernel, or it has another number of fields.
 bool baton_program_append(Program* program, const char* name, const void* fields, int64_t size) {
   static const std::map<std::string, bool (*)(Program&, const void*, int64_t)> kernels = {
+      {"activate", append<Rowwise<Activate>>},
       {"attend", append<Attend>},
+      {"combine", append<Rowwise<Combine>>},
       {"embed", append<Embed>},
-      {"gate", append<Rowwise<Gate>>},
+      {"expert_linear", append<ExpertLinear>},
       {"linear", append<Linear>},
       {"norm", append<Rowwise<Norm>>},
+      {"pack", append<Pack>},
       {"rope_store", append<Rowwise<RopeStore>>},
+      {"route", append<Rowwise<Route>>},
       {"sample", append<Sample>},
       {"select", append<Rowwise<Select>>},
+      {"soft_cap", append<Rowwise<SoftCap>>},
+      {"sort", append<Sort>},
   };
   const auto kernel = kernels.find(name);
   return kernel != kernels.end() && kernel->second(*program, fields, size);

@@ -7,13 +7,14 @@
 
 namespace baton {
 
-// out = x W^T, plus the residual if there is one.
+// out = x W^T, plus the bias and the residual where there are any.
 struct Linear {
   const int32_t* rows;
   const float* x;         // [rows, depth]
   const void* panels;
   Storage storage;
   int64_t depth, columns;
+  const float* bias;      // [columns], or null
   const float* residual;  // [rows, columns], or null
   float* out;             // [rows, columns]
 
@@ -23,11 +24,14 @@ struct Linear {
   int64_t column_tasks() const { return ceil_div(columns, kTaskPanels * kLanes); }
   int64_t tasks() const { return column_tasks() * ceil_div(*rows, kTaskRows); }
 
-  void run(int64_t task) const {
+  void run(int64_t task) const { run_within(0, *rows, task); }
+
+  // One of the tasks that make up the rows from `begin` to `end`.
+  void run_within(int64_t begin, int64_t end, int64_t task) const {
     const int64_t first_panel = task % column_tasks() * kTaskPanels;
     const int64_t end_panel = std::min(first_panel + kTaskPanels, ceil_div(columns, kLanes));
-    const int64_t first_row = task / column_tasks() * kTaskRows;
-    const int64_t end_row = std::min<int64_t>(first_row + kTaskRows, *rows);
+    const int64_t first_row = begin + task / column_tasks() * kTaskRows;
+    const int64_t end_row = std::min(first_row + kTaskRows, end);
     with_storage(storage, [&](auto element) {
       for (int64_t row = first_row; row < end_row; row += kTileRows) {
         with_constant<kTileRows>(end_row - row, [&](auto height) {
@@ -57,21 +61,24 @@ struct Linear {
     for (int row = 0; row < Rows; ++row) {
       const int64_t at = (first_row + row) * columns + panel * kLanes;
       for (int64_t i = 0; i < width; i += kWidth) {
-        const Reg sum = load(&sums[row][i]);
+        Reg sum = load(&sums[row][i]);
+        if (bias) sum += load_first(bias + panel * kLanes + i, width - i);
         store_first(out + at + i, width - i, residual ? sum + load_first(residual + at + i, width - i) : sum);
       }
     }
   }
 };
 
-// out[row] = W[token_ids[row]]. It reads panels, so a tied output head costs no second copy.
+// out[row] = W[token_ids[row]] * scale, plus any residual. It reads panels, so a tied output head costs no second copy.
 struct Embed {
   const int32_t* rows;
   const int32_t* token_ids;
   const void* panels;
   Storage storage;
   int64_t depth;
-  float* out;  // [rows, depth]
+  double scale;
+  const float* residual;  // [rows, depth], or null
+  float* out;             // [rows, depth]
 
   int64_t tasks() const { return *rows; }
 
@@ -80,7 +87,35 @@ struct Embed {
     with_storage(storage, [&](auto element) {
       const auto* weights = static_cast<const decltype(element)*>(panels) + panel * depth * kLanes;
       for (int64_t k = 0; k < depth; ++k) {
-        out[row * depth + k] = load_part(weights + k * kLanes, lane / kWidth)[lane % kWidth];
+        const float value = load_part(weights + k * kLanes, lane / kWidth)[lane % kWidth] * float(scale);
+        out[row * depth + k] = residual ? residual[row * depth + k] + value : value;
+      }
+    });
+  }
+};
+
+// Lays a [columns, depth] matrix out as panels, with zeros past its last column.
+struct Pack {
+  const void* matrix;
+  Storage storage;
+  int64_t depth, columns;
+  void* panels;
+
+  int64_t tasks() const { return ceil_div(columns, kLanes); }
+
+  void run(int64_t panel) const {
+    with_storage(storage, [&](auto element) {
+      using T = decltype(element);
+      const T* from = static_cast<const T*>(matrix) + panel * kLanes * depth;
+      T* to = static_cast<T*>(panels) + panel * kLanes * depth;
+      for (int64_t start = 0; start < depth; start += 64) {  // a stretch that stays in the first cache
+        for (int64_t lane = 0; lane < kLanes; ++lane) {
+          const int64_t slot = std::is_same_v<T, BF16> ? lane % 8 * 2 + lane / 8 : lane;  // see load_part
+          const bool live = panel * kLanes + lane < columns;
+          for (int64_t k = start; k < std::min(start + 64, depth); ++k) {
+            to[k * kLanes + slot] = live ? from[lane * depth + k] : T{};
+          }
+        }
       }
     });
   }

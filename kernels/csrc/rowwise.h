@@ -22,43 +22,70 @@ struct Rowwise {
   }
 };
 
-// Root-mean-square normalisation.
-struct Norm {
-  const int32_t* rows;
-  const float* x;       // [rows, width]
-  const float* weight;  // [width]
-  int64_t width;
+// Root-mean-square normalisation, or with a bias, layer normalisation.
+struct Normaliser {
+  const float *weight, *bias;  // [width]
   double epsilon;
-  float* out;           // [rows, width]
 
-  void row(int64_t row) const {
-    const float* in = x + row * width;
-    const float squares = sum(width, [&](int64_t i) {
-      const Reg value = load_first(in + i, width - i);
-      return value * value;
-    });
+  // `residual`, if not null, is added to the result.
+  void apply(const float* in, int64_t width, const float* residual, float* out) const {
+    const float mean = bias ? sum(width, [&](int64_t i) { return load_first(in + i, width - i); }) / float(width) : 0;
+    const auto centred = [&](int64_t i) { return load_first(in + i, width - i, mean) - mean; };
+    const float squares = sum(width, [&](int64_t i) { return centred(i) * centred(i); });
     const float scale = 1.f / __builtin_sqrtf(squares / float(width) + float(epsilon));
     for (int64_t i = 0; i < width; i += kWidth) {
       const int64_t left = width - i;
-      store_first(out + row * width + i, left, load_first(in + i, left) * scale * load_first(weight + i, left));
+      Reg value = centred(i) * scale * load_first(weight + i, left);
+      if (bias) value += load_first(bias + i, left);
+      if (residual) value += load_first(residual + i, left);
+      store_first(out + i, left, value);
     }
   }
 };
 
-// silu(gate) * up.
-struct Gate {
+struct Norm {
   const int32_t* rows;
-  const float* x;  // [rows, 2 * width]: gate, then up
+  const float* x;  // [rows, width]
+  Normaliser normaliser;
   int64_t width;
+  const float* residual;  // [rows, width], or null
+  float* out;             // [rows, width]
+
+  void row(int64_t row) const {
+    normaliser.apply(x + row * width, width, residual ? residual + row * width : nullptr, out + row * width);
+  }
+};
+
+// silu or gelu of each row; if gated, of its first half, times its second half.
+struct Activate {
+  const int32_t* rows;
+  const float* x;  // [rows, width], or twice as wide if gated
+  int64_t width, gelu, gated;
   float* out;      // [rows, width]
 
   void row(int64_t row) const {
-    const float* in = x + row * 2 * width;
+    const float* in = x + row * (1 + gated) * width;
     for (int64_t i = 0; i < width; i += kWidth) {
       const int64_t left = width - i;
-      const Reg gate = load_first(in + i, left), up = load_first(in + width + i, left);
-      const Reg decay = exp(gate < 0.f ? gate : -gate);  // never overflows, whatever the sign
-      store_first(out + row * width + i, left, (gate < 0.f ? gate * decay : gate) / (1.f + decay) * up);
+      const Reg input = load_first(in + i, left);
+      // gelu's tanh form is a sigmoid too: (1 + tanh u) / 2 = sigmoid(2u).
+      const Reg value = times_sigmoid(input, gelu ? 1.59576912f * input * (1.f + 0.044715f * input * input) : input);
+      store_first(out + row * width + i, left, gated ? value * load_first(in + width + i, left) : value);
+    }
+  }
+};
+
+// In place, since logits are the largest of all buffers.
+struct SoftCap {
+  const int32_t* rows;
+  float* x;  // [rows, width]
+  int64_t width;
+  double cap;
+
+  void row(int64_t row) const {
+    float* values = x + row * width;
+    for (int64_t i = 0; i < width; i += kWidth) {
+      store_first(values + i, width - i, soft_cap(load_first(values + i, width - i), float(cap)));
     }
   }
 };

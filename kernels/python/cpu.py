@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 
 from baton.kernels.native import Field, Program, ThreadPool
-from baton.kernels.protocol import KvCache, KvShape, LogitEdits, Matrix, Rows, SamplingRows
+from baton.kernels.protocol import (
+    Activation,
+    Attention,
+    KvCache,
+    KvShape,
+    LogitEdits,
+    Matrix,
+    Norm,
+    Routes,
+    Rows,
+    SamplingRows,
+)
 from baton.kernels.shared_memory import SharedMemory
 
 T = TypeVar("T")
@@ -37,12 +48,8 @@ class CpuKernels:
         panels = -(-columns // _LANES)
 
         def pack(region: memoryview) -> None:
-            weight = _pad(load(), 0, panels * _LANES)
-            if dtype == torch.bfloat16:  # columns j and j + 8 share a word: see load_part in simd.h
-                source = weight.reshape(panels, 2, _LANES // 2, depth).permute(0, 3, 2, 1)
-            else:
-                source = weight.reshape(panels, _LANES, depth).permute(0, 2, 1)
-            torch.frombuffer(region, dtype=dtype).view(source.shape).copy_(source)
+            weight, packed = load().to(dtype).contiguous(), torch.frombuffer(region, dtype=dtype)
+            self._call("pack", weight, _STORAGE[dtype], depth, columns, packed)
 
         region = self._shared.place(panels * _LANES * depth * dtype.itemsize, pack)
         return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth)
@@ -81,40 +88,72 @@ class CpuKernels:
 
         return replay
 
-    def embed(self, token_ids: Tensor, table: Matrix, count: Tensor) -> Tensor:
-        out = self._activations(len(token_ids), table.depth)
-        self._call("embed", count, token_ids, table.data, _STORAGE[table.data.dtype], table.depth, out)
+    def embed(
+        self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
+    ) -> Tensor:
+        out, storage = self._activations(len(ids), table.depth), _STORAGE[table.data.dtype]
+        self._call("embed", count, ids, table.data, storage, table.depth, float(scale), residual, out)
         return out
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._activations(len(x), weight.columns)
-        storage = _STORAGE[weight.data.dtype]
-        self._call("linear", count, x, weight.data, storage, weight.depth, weight.columns, residual, out)
+        self._call("linear", count, x, *_matrix(weight), residual, out)
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, epsilon: float, count: Tensor) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._activations(*x.shape)
-        self._call("norm", count, x, weight, x.shape[1], float(epsilon), out)
+        self._call("norm", count, x, *_normaliser(norm), x.shape[1], residual, out)
         return out
 
-    def gate(self, x: Tensor, count: Tensor) -> Tensor:
-        out = self._activations(len(x), x.shape[1] // 2)
-        self._call("gate", count, x, out.shape[1], out)
+    def activate(self, x: Tensor, activation: Activation, gated: bool, count: Tensor) -> Tensor:
+        out = self._activations(len(x), x.shape[1] // (1 + gated))
+        self._call("activate", count, x, out.shape[1], activation == "gelu", gated, out)
         return out
+
+    def soft_cap(self, x: Tensor, cap: float, count: Tensor) -> Tensor:
+        self._call("soft_cap", count, x, x.shape[1], float(cap))
+        return x
 
     def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
         out = self._activations(len(indices), x.shape[1])
         self._call("select", count, x, indices, x.shape[1], out)
         return out
 
-    def rope_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+    def route(self, scores: Tensor, active: int, renormalise: bool, count: Tensor) -> Routes:
+        rows, experts = scores.shape
+        pairs, sources, starts, places = (
+            torch.zeros(size, dtype=torch.int32) for size in ((), (rows * active,), (experts + 1,), (rows, active))
+        )
+        shares = torch.empty(rows, active)
+        self._call("route", count, scores, experts, active, renormalise, places, shares)
+        self._call("sort", count, experts, active, places, pairs, sources, starts)
+        return Routes(pairs, sources, starts, places, shares)
+
+    def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
+        out = self._activations(len(x), weights[0].columns)
+        panels = torch.tensor([weight.data.data_ptr() for weight in weights])  # the shared memory outlives any program
+        linear = (routes.count, x, *_matrix(weights[0]), None, out)
+        self._call("expert_linear", *linear, panels, routes.starts, len(weights))
+        return out
+
+    def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, active = routes.places.shape
+        out = self._activations(rows, x.shape[1])
+        self._call("combine", count, x, routes.places, routes.shares, active, x.shape[1], residual, out)
+        return out
+
+    def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         queries = self._activations(len(qkv), qkv.shape[1] - 2 * cache.shape.heads * cache.shape.head_dim)
-        self._call("rope_store", rows.count, qkv, rotation, *_paged(queries, cache, layer, rows), queries)
+        rotation = (attention.rotation, 0 if attention.rotation is None else attention.rotation.shape[1])
+        norms = [field for norm in attention.head_norms or (None, None) for field in _normaliser(norm)]
+        paged = _paged(queries, cache, attention.layer, rows)
+        self._call("rope_store", rows.count, qkv, *rotation, *norms, *paged, queries)
         return queries
 
-    def attend(self, queries: Tensor, scale: float, cache: KvCache, layer: int, rows: Rows) -> Tensor:
-        out = self._activations(*queries.shape)
-        self._call("attend", rows.count, queries, *_paged(queries, cache, layer, rows), float(scale), out)
+    def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
+        out, paged = self._activations(*queries.shape), _paged(queries, cache, attention.layer, rows)
+        settings = (float(attention.scale), float(attention.cap), attention.window)
+        self._call("attend", rows.count, queries, *paged, *settings, out)
         return out
 
     def sample(
@@ -154,6 +193,14 @@ def _canonical(cache: KvCache, block: int, layers: slice) -> tuple[Tensor, Tenso
     """Views of a block's keys and values, both [layer, head, token, dim // 16, dim % 16]."""
     keys, values = cache.data[layers, :, block].unbind(2)
     return keys.permute(0, 1, 4, 2, 3), values.permute(0, 1, 3, 2, 4)
+
+
+def _matrix(weight: Matrix) -> tuple[Field, ...]:
+    return weight.data, _STORAGE[weight.data.dtype], weight.depth, weight.columns, weight.bias
+
+
+def _normaliser(norm: Norm | None) -> tuple[Field, ...]:
+    return (norm.weight, norm.bias, float(norm.epsilon)) if norm else (None, None, None)
 
 
 def _paged(queries: Tensor, cache: KvCache, layer: int, rows: Rows) -> tuple[Field, ...]:

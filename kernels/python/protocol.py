@@ -6,12 +6,13 @@ back end can record the calls once and replay them for steps of any size.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
+Activation = Literal["silu", "gelu"]  # gelu in its tanh form
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,39 @@ class Matrix:
     data: Tensor
     columns: int
     depth: int
+    bias: Tensor | None = None  # [columns] float32
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Root-mean-square normalisation, or with a bias, layer normalisation. Both tensors are float32."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """How one layer attends."""
+
+    layer: int
+    scale: float
+    rotation: Tensor | None  # [position, a head's first dimensions that turn]: cosines, then sines
+    head_norms: tuple[Norm, Norm] | None = None  # for each query and each key, before it turns
+    window: int = 0  # how many positions a row sees, its own included; 0 for all
+    cap: float = 0  # scores become cap * tanh(score / cap); 0 for none
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each row, once for each of its experts. These pairs are sorted by expert. All int32 but `shares`."""
+
+    count: Tensor  # of pairs
+    sources: Tensor  # [pairs]: each pair's row
+    starts: Tensor  # [experts + 1]: where each expert's pairs begin
+    places: Tensor  # [rows, active]: each row's pairs, best first
+    shares: Tensor  # [rows, active]: their weights
 
 
 @dataclass(frozen=True)
@@ -109,26 +143,37 @@ class Kernels(Protocol):
     def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         """Return an equivalent of `compute`, which may do nothing but call the operations below."""
 
-    def embed(self, token_ids: Tensor, table: Matrix, count: Tensor) -> Tensor: ...
+    def embed(
+        self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
+    ) -> Tensor:
+        """Here and below, a residual is added to the result."""
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
-    def norm(self, x: Tensor, weight: Tensor, epsilon: float, count: Tensor) -> Tensor:
-        """Root-mean-square normalisation."""
+    def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
-    def gate(self, x: Tensor, count: Tensor) -> Tensor:
-        """silu of each row's first half, times its second half."""
+    def activate(self, x: Tensor, activation: Activation, gated: bool, count: Tensor) -> Tensor:
+        """If gated, the activation of each row's first half, times its second half."""
+
+    def soft_cap(self, x: Tensor, cap: float, count: Tensor) -> Tensor:
+        """cap * tanh(x / cap). It may overwrite x."""
 
     def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
         """x[indices]."""
 
-    def rope_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache, layer: int, rows: Rows) -> Tensor:
-        """Rotate queries and keys, store keys and values, and return the queries.
+    def route(self, scores: Tensor, active: int, renormalise: bool, count: Tensor) -> Routes:
+        """Pick each row's best experts, ties to the lower. Their shares are a softmax: over them if renormalised."""
 
-        `rotation` is [position, head_dim]: cosines, then sines.
-        """
+    def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
+        """x has a row for each pair, which meets its own expert's weight."""
 
-    def attend(self, queries: Tensor, scale: float, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+    def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Add up each row's pairs, by their shares."""
+
+    def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
+        """Normalise and rotate queries and keys, store keys and values, and return the queries."""
+
+    def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         """Attend to the cache, each row up to its own position."""
 
     def sample(

@@ -10,7 +10,18 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kernels.protocol import KvCache, KvShape, LogitEdits, Matrix, Rows, SamplingRows
+from baton.kernels.protocol import (
+    Activation,
+    Attention,
+    KvCache,
+    KvShape,
+    LogitEdits,
+    Matrix,
+    Norm,
+    Routes,
+    Rows,
+    SamplingRows,
+)
 
 T = TypeVar("T")
 
@@ -37,49 +48,75 @@ class ReferenceKernels:
     def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         return compute
 
-    def embed(self, token_ids: Tensor, table: Matrix, count: Tensor) -> Tensor:
-        return table.data[token_ids[:count]].float()
+    def embed(
+        self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
+    ) -> Tensor:
+        return _plus(table.data[ids[:count]].float() * scale, residual)
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
-        product = F.linear(x[:count], weight.data.float())
-        return product if residual is None else product + residual[:count]
+        return _plus(F.linear(x[:count], weight.data.float(), weight.bias), residual)
 
-    def norm(self, x: Tensor, weight: Tensor, epsilon: float, count: Tensor) -> Tensor:
-        return F.rms_norm(x[:count], weight.shape, weight, epsilon)
+    def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        return _plus(_normalise(x[:count], norm), residual)
 
-    def gate(self, x: Tensor, count: Tensor) -> Tensor:
-        gate, up = x[:count].chunk(2, dim=1)
-        return F.silu(gate) * up
+    def activate(self, x: Tensor, activation: Activation, gated: bool, count: Tensor) -> Tensor:
+        gate, up = x[:count].chunk(2, dim=1) if gated else (x[:count], 1)
+        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+    def soft_cap(self, x: Tensor, cap: float, count: Tensor) -> Tensor:
+        return (x[:count] / cap).tanh() * cap
 
     def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
         return x[indices[:count]]
 
-    def rope_store(self, qkv: Tensor, rotation: Tensor, cache: KvCache, layer: int, rows: Rows) -> Tensor:
+    def route(self, scores: Tensor, active: int, renormalise: bool, count: Tensor) -> Routes:
+        ranked, experts = scores[:count].sort(descending=True, stable=True)
+        shares = (ranked[:, :active] if renormalise else ranked).softmax(1)[:, :active]
+        by_expert, pairs = experts[:, :active].flatten().sort(stable=True)
+        starts = torch.searchsorted(by_expert, torch.arange(scores.shape[1] + 1))
+        return Routes(count * active, pairs // active, starts, pairs.argsort().view(-1, active), shares)
+
+    def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
+        out = x.new_empty(int(routes.count), weights[0].columns)
+        for weight, (start, end) in zip(weights, itertools.pairwise(routes.starts.tolist()), strict=True):
+            if start < end:
+                out[start:end] = F.linear(x[start:end], weight.data.float())
+        return out
+
+    def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        return _plus((x[routes.places] * routes.shares[..., None]).sum(1), residual)
+
+    def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         shape, positions = cache.shape, rows.positions[: rows.count]
         heads = qkv[: rows.count].unflatten(1, (-1, shape.head_dim))
-        cos, sin = rotation[positions, None].chunk(2, dim=-1)
-        first, second = heads[:, : -shape.heads].chunk(2, dim=-1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        queries, keys, values = torch.tensor_split(heads, [-2 * shape.heads, -shape.heads], dim=1)
+        if attention.head_norms:
+            queries, keys = map(_normalise, (queries, keys), attention.head_norms)
+        if attention.rotation is not None:
+            queries, keys = (_rotate(x, attention.rotation[positions, None]) for x in (queries, keys))
 
-        kv = torch.stack([rotated[:, -shape.heads :], heads[:, -shape.heads :]], dim=1)
         limit = torch.finfo(shape.dtype).max
+        kv = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(shape.dtype)
         blocks = rows.block_tables[rows.table_starts[: rows.count] + positions // shape.block_tokens]
-        cache.data[:, layer][blocks, :, :, positions % shape.block_tokens] = kv.clamp(-limit, limit).to(shape.dtype)
-        return rotated[:, : -shape.heads].flatten(1)
+        cache.data[:, attention.layer][blocks, :, :, positions % shape.block_tokens] = kv
+        return queries.flatten(1)
 
-    def attend(self, queries: Tensor, scale: float, cache: KvCache, layer: int, rows: Rows) -> Tensor:
-        out = torch.empty_like(queries[: rows.count])
+    def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
+        out, shape = torch.empty_like(queries[: rows.count]), cache.shape
         starts = rows.table_starts[: rows.count].tolist()
         for start, group in itertools.groupby(range(len(starts)), starts.__getitem__):
             members = list(group)
             positions = rows.positions[members]
             context = int(positions.max()) + 1
-            blocks = rows.block_tables[start : start + -(-context // cache.shape.block_tokens)]
-            keys, values = cache.data[blocks, layer].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context].float()
-            heads = queries[members].unflatten(1, (-1, cache.shape.head_dim)).transpose(0, 1)
-            visible = torch.arange(context) <= positions[:, None]
-            mixed = F.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
-            out[members] = mixed.transpose(0, 1).flatten(1)
+            kv = cache.data[rows.block_tables[start : start + -(-context // shape.block_tokens)], attention.layer]
+            keys, values = kv.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context].float()  # [KV head, token, dim]
+            heads = queries[members].unflatten(1, (shape.heads, -1, shape.head_dim))
+            scores = torch.einsum("rkgd,ktd->kgrt", heads, keys) * attention.scale
+            if attention.cap:
+                scores = (scores / attention.cap).tanh() * attention.cap
+            behind = positions[:, None] - torch.arange(context)
+            scores.masked_fill_((behind < 0) | (behind >= (attention.window or context)), -torch.inf)
+            out[members] = torch.einsum("kgrt,ktd->rkgd", scores.softmax(-1), values).flatten(1)
         return out
 
     def sample(
@@ -102,6 +139,22 @@ class ReferenceKernels:
             noise = _gumbel([int(counter) for counter in counters], order[: len(scaled)])
             tokens[row, 0] = order[(scaled + noise).argmax()]
         return tokens, logits.log_softmax(1).gather(1, tokens.long()).nan_to_num(-9999).clamp(min=-9999)
+
+
+def _plus(x: Tensor, residual: Tensor | None) -> Tensor:
+    return x if residual is None else x + residual[: len(x)]
+
+
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+    return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation.chunk(2, dim=-1)
+    first, second, still = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
 
 
 def _rank(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,6 +41,14 @@ class SharedMemory:
     def written_bytes(self) -> int:
         return self._header[0]
 
+    def digest(self, compute: Callable[[], bytes]) -> bytes:
+        """16 bytes that only the first worker to arrive computes."""
+
+        def fill(region: memoryview) -> None:
+            region[:] = compute()
+
+        return bytes(self.place(16, fill))
+
     def place(self, size: int, fill: Callable[[memoryview], None]) -> memoryview:
         """The next weight's memory. All workers place weights in one order, and the first to arrive fills each."""
         start = _HEADER_BYTES + self._placed

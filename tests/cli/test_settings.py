@@ -94,7 +94,7 @@ def test_vllm_lines_start_unchanged(line, expected, warnings):
         ("serve m", {"VLLM_API_KEY": "hunter2"}, "VLLM_API_KEY is set"),
         ("gateway", {"BATON_API_KEY": "hunter2"}, "BATON_API_KEY: --api-key affects"),
         ("serve m --ssl-keyfile k", {}, "--ssl-keyfile affects"),
-        ("serve m --hf-overrides '{\"rope_theta\": 1}'", {}, "--hf-overrides affects"),
+        ("serve m --rope-scaling '{\"factor\": 2}'", {}, "--rope-scaling affects.*use --hf-overrides"),
         ("serve m --tool-call-parser pythonic", {}, "invalid choice: 'pythonic'"),
         ("serve m --max-model-length 5", {}, "no flag --max-model-length; did you mean --max-model-len"),
         ("serve m --port", {}, "--port: expected one argument"),

@@ -1,13 +1,16 @@
 """What every back end must compute, checked against float64 arithmetic and transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from baton.kernels.protocol import KvShape, LogitEdits
-from baton.models.rope import rotation_table
+from baton.kernels.protocol import Attention, KvShape, LogitEdits, Norm
+from baton.models.rope import Rope, rotation_table
 from tests.kernels.backends import ALL, NATIVE, backend, integers, matrix, rows_of, sample
 
 
@@ -43,42 +46,75 @@ def test_every_finite_float16_weight_is_read_exactly(kernels):
     )
 
 
+def test_biases_scales_and_residuals(kernels):
+    weight, bias, x, count = torch.randn(21, 33), torch.randn(21), torch.randn(7, 33), integers(7)
+    packed, residual = replace(matrix(kernels, weight), bias=bias), torch.randn(7, 21)
+    assert_close(kernels.linear(x, packed, count, residual), x @ weight.T + bias + residual)
+    assert_close(kernels.embed(integers(range(7)), packed, count, 2.5, x), weight[:7] * 2.5 + x)
+
+
 @pytest.mark.parametrize("width", [1, 16, 77])
-def test_norm_gate_and_select(kernels, width):
-    x, weight, count = (
-        torch.randn(19, 2 * width) * torch.logspace(-3, 2.5, 19)[:, None],
-        torch.randn(2 * width),
-        integers(19),
-    )
-    wide = x.double()
-    assert_close(
-        kernels.norm(x, weight, 1e-5, count), (wide / (wide.square().mean(1, True) + 1e-5).sqrt() * weight).float()
-    )
-    assert_close(kernels.gate(x, count), (wide[:, :width] * wide[:, :width].sigmoid() * wide[:, width:]).float())
+def test_operations_on_single_rows(kernels, width):
+    x, count = torch.randn(19, 2 * width) * torch.logspace(-3, 2.5, 19)[:, None], integers(19)
+    wide, (weight, bias) = x.double(), torch.randn(2, 2 * width)
+    assert_close(kernels.norm(x, Norm(weight, 1e-5), count), (F.rms_norm(wide, [2 * width], eps=1e-5) * weight).float())
+    centred = F.layer_norm(wide, [2 * width], eps=1e-5) * weight + bias
+    assert_close(kernels.norm(x, Norm(weight, 1e-5, bias), count, x), (centred + x).float())
+    assert_close(kernels.activate(x, "silu", True, count), (F.silu(wide[:, :width]) * wide[:, width:]).float())
+    assert_close(kernels.activate(x, "gelu", False, count), F.gelu(wide, approximate="tanh").float())
+    assert_close(kernels.soft_cap(x.clone(), 30, count), ((wide / 30).tanh() * 30).float())
     assert torch.equal(kernels.select(x, integers([7, 0, 7]), integers(3)), x[[7, 0, 7]])
 
 
+@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize(("rows", "experts", "active"), [(0, 3, 2), (1, 37, 8), (150, 5, 2)])
+def test_experts(kernels, rows, experts, active, renormalise):
+    x, scores, weights = torch.randn(rows + 2, 20), torch.randn(rows + 2, experts), torch.randn(experts, 20, 20)
+    count = integers(rows)
+    routes = kernels.route(scores, active, renormalise, count)
+    pairs = kernels.expert_linear(
+        kernels.select(x, routes.sources, routes.count), [matrix(kernels, w) for w in weights], routes
+    )
+    shares, chosen = scores.double().softmax(1).topk(active)
+    shares /= shares.sum(1, True) if renormalise else 1
+    expected = x + torch.einsum("ra,raoi,ri->ro", shares, weights.double()[chosen], x.double())
+    assert_close(kernels.combine(pairs, routes, count, x)[:rows], expected.float()[:rows])
+
+
+def test_tied_and_broken_scores_still_pick_experts(kernels):
+    routes = kernels.route(torch.tensor([[0, 1, 1, 1], [torch.nan] * 4]), 2, True, integers(2))
+    assert routes.starts[-1] == 4 and torch.searchsorted(routes.starts, routes.places[0], right=True).tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 22), (7, 1, 16)])
-def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(kernels, dtype, heads, kv_heads, dim):
-    length, frequencies = 550, torch.rand(dim // 2)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turning", "window", "cap"),
+    [(9, 3, 64, 64, 0, 0), (2, 2, 22, 10, 1, 0), (7, 1, 16, 16, 9, 2), (2, 1, 16, 16, 260, 0)],
+)
+def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
+    kernels, dtype, heads, kv_heads, dim, turning, window, cap
+):
+    length, frequencies = 550, torch.rand(turning // 2)
+    rotation = torch.from_numpy(rotation_table(Rope(frequencies.tolist()), length))
+    attention = Attention(1, 0.3, rotation, window=window, cap=cap)
     cache = kernels.kv_cache(KvShape(2, kv_heads, 16, dim, dtype), 40)
     cache.data.fill_(torch.nan)
     table, qkv, outputs = torch.randperm(40).tolist(), torch.randn(length, heads + 2 * kv_heads, dim), []
     for start, end in [(0, 1), (1, 21), (21, 549), (549, 550)]:
         rows = rows_of((range(start, end), table))
-        queries = kernels.rope_store(
-            qkv[start:end].flatten(1), rotation_table(frequencies.tolist(), length), cache, 1, rows
-        )
-        outputs.append(kernels.attend(queries, 0.3, cache, 1, rows))
+        queries = kernels.rope_store(qkv[start:end].flatten(1), attention, cache, rows)
+        outputs.append(kernels.attend(queries, attention, cache, rows))
 
     turn = torch.polar(torch.ones(1).double(), torch.outer(torch.arange(length), frequencies).double())[:, None]
-    rotated = torch.complex(*qkv.double().chunk(2, -1)) * turn
-    queries, keys, _ = torch.cat([rotated.real, rotated.imag], -1).split([heads, kv_heads, kv_heads], 1)
+    rotated = torch.complex(*qkv[..., :turning].double().chunk(2, -1)) * turn
+    queries, keys, _ = torch.cat([rotated.real, rotated.imag, qkv[..., turning:]], -1).split(
+        [heads, kv_heads, kv_heads], 1
+    )
     stored = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0].permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
     assert_close(stored, torch.stack([keys, qkv[:, -kv_heads:]]).to(dtype))
     keys, values = stored.double().repeat_interleave(heads // kv_heads, 2)
-    scores = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3 + torch.full((length, length), -torch.inf).triu(1)
+    scores, hidden = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3, torch.full((length, length), -torch.inf)
+    scores = ((scores / cap).tanh() * cap if cap else scores) + hidden.triu(1) + hidden.tril(-(window or length))
     assert_close(torch.cat(outputs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float())
 
 
@@ -88,8 +124,8 @@ def test_the_cache_rounds_to_nearest_even_and_saturates(kernels):
     values = torch.cat(
         [ties, -ties.nextafter(torch.tensor(1e9)), ties.nextafter(torch.tensor(0.0)), torch.tensor([1e6, -1e6])]
     )
-    cache, dim = kernels.kv_cache(KvShape(1, 1, 16, len(values), torch.float16), 1), len(values)
-    kernels.rope_store(values.repeat(3)[None], torch.zeros(1, dim), cache, 0, rows_of(([0], [0])))
+    cache = kernels.kv_cache(KvShape(1, 1, 16, len(values), torch.float16), 1)
+    kernels.rope_store(values.repeat(3)[None], Attention(0, 1, None), cache, rows_of(([0], [0])))
     assert torch.equal(kernels.read_blocks(cache, [0], slice(0, 1))[0, 0, 1, 0, 0], values.clamp(-65504, 65504).half())
 
 
@@ -105,7 +141,7 @@ def test_a_captured_computation_follows_its_buffers(kernels):
     def compute():
         y = x
         for _ in range(4):
-            y = kernels.linear(kernels.norm(y, torch.ones(32), 1e-5, count), weight, count, y)
+            y = kernels.linear(kernels.norm(y, Norm(torch.ones(32), 1e-5), count), weight, count, y)
         return y
 
     replay = kernels.capture(compute)

@@ -9,16 +9,19 @@ import torch
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.shared_memory import SharedMemory, create_file
 from tests.kernels.backends import ALL, NATIVE, backend, integers, matrix, sample
+from tests.models.families import VARIANTS, folder_of
 from tests.models.forward import Model
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_logits_do_not_depend_on_build_threads_chunks_or_neighbours(tiny_model, dtype):
-    rng = random.Random(0)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("Llama 2", "float16"), ("Llama 2", "float32"), *((n, "auto") for n in VARIANTS)]
+)
+def test_logits_do_not_depend_on_build_threads_chunks_or_neighbours(name, dtype):
+    rng, folder = random.Random(0), folder_of(name)
     tokens, other = ([rng.randrange(400) for _ in range(600)] for _ in range(2))
-    expected = Model(tiny_model, backend(NATIVE[0], 1), dtype).logits(tokens)
-    for build, threads in itertools.product(NATIVE, (1, 2, 5)):
-        model, pieces, start = Model(tiny_model, backend(build, threads), dtype), [], 0
+    expected = Model(folder, backend(NATIVE[0], 1), dtype).logits(tokens)
+    for build, threads in zip(itertools.cycle(NATIVE), (1, 2, 5)):
+        model, pieces, start = Model(folder, backend(build, threads), dtype), [], 0
         while start < len(tokens):
             end = min(len(tokens), start + rng.choice([1, 1, 2, 3, 7, 16, 61]))
             crowd = [(1, other[: rng.randint(1, 9)], 0)] if rng.random() < 0.5 else []

@@ -3,31 +3,44 @@
 from array import array
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from baton.core.request import Request
 from baton.core.step import DRAW, Step
 from baton.engine.batch import Batch
+from baton.engine.store import PoolStore
 from baton.kernels.protocol import KvShape
-from baton.models.checkpoint import Checkpoint
+from baton.kernels.shared_memory import SharedMemory, create_file
+from baton.models.config import read_config
 from baton.models.decoder import Decoder
 from baton.models.folder import open_model
-from baton.models.rope import rotation_table
-from baton.models.spec import read_spec
-from baton.models.weights import load_weights
+from baton.models.loading import WeightFiles
+from baton.models.source import ModelSource
 
 BLOCKS_EACH = 64
 
 
+def oracle_logits(name, tokens):
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
+
+
 class Model:
-    def __init__(self, name, kernels, dtype):
-        folder = open_model(name)
-        spec = read_spec(folder)
-        weights = load_weights(spec, Checkpoint(folder.weight_files()), kernels, dtype, True, lambda: None)
-        self._decoder = Decoder(spec, weights, rotation_table(spec.rope_frequencies, 16 * BLOCKS_EACH), kernels)
-        kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+    """`tamper` may change the spec and the weights after they are loaded."""
+
+    def __init__(self, name, kernels, dtype="float32", with_head=True, max_model_len=1024, tamper=lambda *both: both):
+        config = read_config(folder := open_model(ModelSource(str(name))))
+        loaded = WeightFiles(folder, config).load(kernels, SharedMemory(create_file()), dtype, with_head, lambda: None)
+        spec, weights = tamper(config.spec.within(max_model_len), loaded.weights)
+        self._decoder = Decoder(spec, weights, kernels, max_model_len)
+        kv_dtype = torch.float32 if dtype == "float32" else torch.float16
         self._cache = kernels.kv_cache(
-            KvShape(spec.layers, spec.kv_heads, 16, spec.head_dim, kv_dtype), 2 * BLOCKS_EACH
+            KvShape(len(spec.layers), spec.kv_heads, 16, spec.head_dim, kv_dtype), 2 * BLOCKS_EACH
         )
+        self.store = PoolStore(kernels, self._cache)
 
     def step(self, *chunks):
         """The logits of every row. A chunk is (sequence 0 or 1, tokens, first position)."""

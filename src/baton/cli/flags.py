@@ -66,6 +66,14 @@ def _router(default: str | None, summary: str = "the router's gRPC address") -> 
 LOCAL_ROUTER = "127.0.0.1:50051"
 
 _MODEL = Flag("model", "a Hugging Face id or a folder")
+_SOURCE = [
+    Flag("revision", "a branch, tag or commit of a model on Hugging Face", metavar="NAME"),
+    Flag("tokenizer", "take the tokenizer and chat template from this id or folder", metavar="MODEL"),
+    Flag("tokenizer-revision", "its branch, tag or commit", metavar="NAME"),
+    _json("hf-overrides", "changes to the model's config.json"),
+    Flag("hf-token", "as the variable HF_TOKEN, which other users of this host cannot see", metavar="TOKEN"),
+    Flag("download-dir", "as the variable HF_HUB_CACHE", metavar="FOLDER"),
+]
 _HOST = Flag("host", "the address to listen on", "127.0.0.1")
 _REST = [
     _number("port", "for the REST API; 0 picks a free one", 8000, 0, 65535),
@@ -145,13 +153,18 @@ _ENGINE = [
 
 def _worker(summary: str, port: int) -> Command:
     hidden = Flag("supervised", argparse.SUPPRESS)  # see supervision.py
-    return Command(summary, {"": [_MODEL, _HOST, _grpc_port(port), hidden], "engine": _ENGINE})
+    return Command(summary, {"": [_MODEL, _HOST, _grpc_port(port), hidden], "model": _SOURCE, "engine": _ENGINE})
 
 
 COMMANDS = {
     "serve": Command(
         "Run everything on this host: gateway, router and workers.",
-        {"": [_MODEL, _HOST, *_REST, _grpc_port(50051), *_TOPOLOGY], "requests": _ROUTING, "each worker": _ENGINE},
+        {
+            "": [_MODEL, _HOST, *_REST, _grpc_port(50051), *_TOPOLOGY],
+            "model": _SOURCE,
+            "requests": _ROUTING,
+            "each worker": _ENGINE,
+        },
     ),
     "chat": Command(
         "Talk to a running server.",
@@ -177,7 +190,7 @@ COMMANDS = {
                 Flag("model", "run this model for the batch, in place of a running server"),
                 _number("concurrency", "most requests at once", 64, 1, 4096),
             ],
-            "with --model": [*_TOPOLOGY, *_ROUTING, *_ENGINE],
+            "with --model": [*_TOPOLOGY, *_SOURCE, *_ROUTING, *_ENGINE],
         },
         required=("input-file", "output-file"),
     ),
@@ -189,6 +202,7 @@ COMMANDS = {
                 _workers("decode", "the decode workers"),
                 _workers("prefill", "the prefill workers, as decode workers reach them too"),
             ],
+            "model": _SOURCE,
             "requests": _ROUTING,
         },
         required=("model", "decode"),

@@ -49,7 +49,7 @@ async def _serve(args: argparse.Namespace) -> None:
 
         # It closes after the router has, so that requests in flight are told why they end.
         await http.enter_async_context(serving_http(router, listener, docs=not args.disable_fastapi_docs))
-        print(_welcome(args.model, join_address(args.host, listener.getsockname()[1]), server.address), flush=True)
+        print(_welcome(router.text, join_address(args.host, listener.getsockname()[1]), server.address), flush=True)
         await _until_stopped(*vital)
 
 
@@ -127,10 +127,11 @@ async def _worker(args: argparse.Namespace) -> None:
 def _load_text(args: argparse.Namespace) -> "ModelText":
     from baton.models.folder import open_model
 
-    folder = open_model(args.model)  # before the slow import, so that a wrong name is refused at once
+    config = config_from(RouterConfig, args)
+    folder = open_model(config)  # before the slow import, so that a wrong name is refused at once
     from baton.router.model_text import ModelText
 
-    return ModelText(folder, config_from(RouterConfig, args))
+    return ModelText(folder, config)
 
 
 @contextlib.asynccontextmanager
@@ -188,10 +189,10 @@ async def _first_of(*awaitables: Awaitable[Any]) -> None:
         future.result()
 
 
-def _welcome(model: str, http: str, grpc: str) -> str:
-    body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100})
-    return (
-        f"\nBaton is serving {model}\n  REST  http://{http}/v1\n  gRPC  {grpc}\n\n"
-        f"Try:\n  curl http://{http}/v1/chat/completions -d {shlex.quote(body)}\n"
-        f"  baton chat{'' if grpc == LOCAL_ROUTER else f' --router {grpc}'}\n"
-    )
+def _welcome(text: "ModelText", http: str, grpc: str) -> str:
+    route, prompt = "completions", dict[str, Any](prompt="The sky is blue because")
+    if text.chats:
+        route, prompt = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    curl = f"  curl http://{http}/v1/{route} -d {shlex.quote(json.dumps(prompt | {'max_tokens': 100}))}\n"
+    chat = f"  baton chat{'' if grpc == LOCAL_ROUTER else f' --router {grpc}'}\n" if text.chats else ""
+    return f"\nBaton is serving {text.names[0]}\n  REST  http://{http}/v1\n  gRPC  {grpc}\n\nTry:\n{curl}{chat}"

@@ -90,7 +90,8 @@ class Child:
 
 @contextlib.contextmanager
 def running_workers(roles: Sequence[str], config: EngineConfig) -> Iterator[list[Child]]:
-    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in vars(config).items() if value is not None]
+    settings = vars(config) | {"hf_overrides": json.dumps(config.hf_overrides)}
+    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
     shared_memory, children = create_file(), []
     try:
         for index, role in enumerate(roles):

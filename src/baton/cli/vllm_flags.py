@@ -22,12 +22,8 @@ _REFUSED = {
     "q": "none",
     "lora-modules": "",
     "default-mm-loras": "",
-    "revision": "main",
-    "tokenizer": "",
-    "tokenizer-revision": "main",
     "skip-tokenizer-init": "false",
     "tokens-only": "false",
-    "hf-overrides": "{}",
     "hf-config-path": "",
     "model-class-overrides": "{}",
     "rope-scaling": "{}",
@@ -54,8 +50,8 @@ _IGNORED_VALUES = """
     *-backend *-config *-threshold *-timeout *-timeout-seconds *-parallel-* *mm-* allowed-* anthropic-* api-server-count
     block-size chat-template-content-format code-revision cohere-format collect-detailed-traces config-format
     *cp-kv-cache-* cpu-offload-* cudagraph-capture-sizes custom-histogram-buckets device device-ids
-    device-memory-utilization disable-access-log-for-endpoints download-dir dp-* elastic-ep-* expert-placement-strategy
-    fingerprint-* gpu-memory-utilization h11-* hf-token ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype*
+    device-memory-utilization disable-access-log-for-endpoints  dp-* elastic-ep-* expert-placement-strategy
+    fingerprint-* gpu-memory-utilization h11-* ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype*
     kv-cache-metrics-sample kv-offloading-* log-config-file log-level lora-* mamba-* master-* max-*lora*
     max-cudagraph-capture-size max-log-len max-logprobs max-long-partial-prefills max-num-active-seqs
     max-num-partial-prefills max-num-queued-* max-num-scheduled-tokens max-seq-len-to-capture media-io-kwargs model-impl
@@ -78,8 +74,7 @@ _IGNORED_SWITCHES = """
 # What to do instead, where there is something.
 ADVICE = {
     "api-key": "Baton has no authentication, so put a proxy that has in front of it",
-    "hf-token": "set HF_TOKEN",
-    "download-dir": "set HF_HOME",
+    "rope-scaling": """use --hf-overrides '{"rope_scaling": ...}'""",
     "gpu-memory-utilization": "on a CPU, --kv-cache-memory-bytes sizes the cache",
     "seed": "each request has a seed of its own",
     "return-tokens-as-token-ids": "set return_tokens_as_token_ids in the request",

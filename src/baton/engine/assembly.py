@@ -24,13 +24,12 @@ from baton.kernels.cpu import CpuKernels
 from baton.kernels.protocol import Kernels, KvShape
 from baton.kernels.reference import ReferenceKernels
 from baton.kernels.shared_memory import SharedMemory
-from baton.models.checkpoint import Checkpoint
+from baton.models.config import ModelConfig, read_config
 from baton.models.decoder import Decoder
 from baton.models.folder import open_model
-from baton.models.rope import rotation_table
-from baton.models.spec import read_spec
+from baton.models.loading import WeightFiles
 from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
-from baton.models.weights import EMBEDDING, load_weights, parameter_count, weights_digest
+from baton.models.weights import parameter_count
 
 log = logging.getLogger(__name__)
 
@@ -45,31 +44,18 @@ class LoadedEngine:
 
 def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> LoadedEngine:
     """With `samples` false the engine only computes KV."""
-    folder = open_model(config.model)
-    spec, tokenizer = read_spec(folder), load_tokenizer(folder)
+    model = read_config(folder := open_model(config))
+    tokenizer = load_tokenizer(folder, model)
     threads = config.threads or host.usable_cores()
     kernels, kernels_name = _choose_kernels(config.kernels, threads, shared)
+    kv_shape, sizes = _fit(config, model, shared, copies=1 if isinstance(kernels, CpuKernels) else shared.workers)
 
-    # Activations are float32 here, so float16 serves the cache better than bfloat16: its rounding is 8 times finer.
-    kv_dtype = torch.float32 if config.dtype == "float32" else torch.float16
-    kv_shape = KvShape(spec.layers, spec.kv_heads, BLOCK_TOKENS, spec.head_dim, kv_dtype)
-    copies = 1 if isinstance(kernels, CpuKernels) else shared.workers
-    weight_bytes = parameter_count(spec) * kv_dtype.itemsize * copies
-    free_bytes = host.available_bytes() + shared.written_bytes
-    sizes = sizing.fit(config, spec.max_positions, kv_shape.block_bytes, weight_bytes, free_bytes, shared.workers)
-    if not config.max_model_len and sizes.max_model_len < spec.max_positions:
-        log.warning(
-            "the context is cut from %d to %d tokens, to fit the KV cache", spec.max_positions, sizes.max_model_len
-        )
+    spec, files = model.spec.within(sizes.max_model_len), WeightFiles(folder, model)
+    quiet = shared.index > 0 or None
+    with tqdm(total=files.tensors, desc="Loading weights", unit="tensor", leave=False, disable=quiet) as bar:
+        loaded = files.load(kernels, shared, config.dtype, samples, bar.update)
 
-    checkpoint = Checkpoint(folder.weight_files())
-    digest, dtype = weights_digest(spec, checkpoint), _weight_dtype(config.dtype, checkpoint.dtype(EMBEDDING))
-    with tqdm(
-        total=spec.layers, desc="Loading weights", unit="layer", leave=False, disable=shared.index > 0 or None
-    ) as bar:
-        weights = load_weights(spec, checkpoint, kernels, dtype, samples, bar.update)
-
-    decoder = Decoder(spec, weights, rotation_table(spec.rope_frequencies, sizes.max_model_len), kernels)
+    decoder = Decoder(spec, loaded.weights, kernels, sizes.max_model_len)
     cache = kernels.kv_cache(kv_shape, sizes.blocks)
     max_samples = min(config.max_num_seqs, config.max_num_batched_tokens)
     batch = Batch(config.max_num_batched_tokens, max_samples, max_samples * blocks_for(sizes.max_model_len))
@@ -78,7 +64,7 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     runner = LocalRunner(decoder, cache, batch, steering, sampleable)
     scheduler = Scheduler(SchedulerConfig(sizes.blocks, config.max_num_seqs, config.max_num_batched_tokens))
     identity = ModelIdentity(
-        fingerprint=xxhash.xxh3_128_hexdigest(repr((digest, spec, dtype, kv_shape)).encode()),
+        fingerprint=xxhash.xxh3_128_hexdigest(repr((loaded.digest, spec, loaded.dtype, kv_shape)).encode()),
         vocabulary_digest=vocabulary_digest(tokenizer),
         numerics=kernels.numerics,
         exact=kernels.exact,
@@ -87,11 +73,27 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     )
     log.info(
         "loaded %s: %s weights, %s kernels on %d threads, KV cache for %d tokens (up to %s)",
-        *(config.model, str(dtype).removeprefix("torch."), kernels_name, threads),
+        *(config.model, str(loaded.dtype).removeprefix("torch."), kernels_name, threads),
         *(sizes.blocks * BLOCK_TOKENS, sizing.readable(sizes.blocks * kv_shape.block_bytes)),
     )
     grammars = Grammars(tokenizer, spec.vocab_size, read_eos_tokens(folder, tokenizer))
     return LoadedEngine(Engine(scheduler, runner), PoolStore(kernels, cache), identity, grammars)
+
+
+def _fit(config: EngineConfig, model: ModelConfig, shared: SharedMemory, copies: int) -> tuple[KvShape, sizing.Sizes]:
+    """From the config alone, so that a model which is too big is refused before it is downloaded."""
+    spec = model.spec
+    # Activations are float32 here, so float16 serves the cache better than bfloat16: its rounding is 8 times finer.
+    kv_dtype = torch.float32 if config.dtype == "float32" else torch.float16
+    kv_shape = KvShape(len(spec.layers), spec.kv_heads, BLOCK_TOKENS, spec.head_dim, kv_dtype)
+    weight_bytes = parameter_count(spec, model.naming) * kv_dtype.itemsize * copies
+    free_bytes = host.available_bytes() + shared.written_bytes
+    sizes = sizing.fit(config, spec.max_positions, kv_shape.block_bytes, weight_bytes, free_bytes, shared.workers)
+    if not config.max_model_len and sizes.max_model_len < spec.max_positions:
+        log.warning(
+            "the context is cut from %d to %d tokens, to fit the KV cache", spec.max_positions, sizes.max_model_len
+        )
+    return kv_shape, sizes
 
 
 def _choose_kernels(wanted: str, threads: int, shared: SharedMemory) -> tuple[Kernels, str]:
@@ -109,9 +111,3 @@ def _choose_kernels(wanted: str, threads: int, shared: SharedMemory) -> tuple[Ke
         )
     torch.set_num_threads(max(1, threads // shared.workers))
     return ReferenceKernels(), name
-
-
-def _weight_dtype(wanted: str, stored: torch.dtype) -> torch.dtype:
-    if wanted == "auto":
-        return torch.float16 if stored == torch.float32 else stored
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[wanted]

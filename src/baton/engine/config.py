@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from baton.models.source import ModelSource
+
 
 @dataclass(frozen=True)
-class EngineConfig:
+class EngineConfig(ModelSource):
     """Fields are named for their flags. None means: choose to suit the model and the machine."""
 
-    model: str
     dtype: str = "auto"
     kernels: str = "auto"
     threads: int | None = None

@@ -1,7 +1,8 @@
 """Reads tensors from safetensors files, one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import KeysView, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -11,37 +12,60 @@ from torch import Tensor
 from baton.core.errors import StartupError
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# A file is mapped afresh after this much has been read, which lets go of its pages.
+_MAPPED_BYTES = 64 << 20
 
 
 class Checkpoint:
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], index: dict[str, str]) -> None:
+        """Where `index` names a tensor's file, any copy in another is passed over."""
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_read = 0
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118 (it is not a dict)
-                        header = tensors.get_slice(name)
-                        self._headers[name] = (file, tuple(header.get_shape()), header.get_dtype())
+                        if file.name == Path(index.get(name, file.name)).name:
+                            self._add(name, file, tensors.get_slice(name))
             except (OSError, SafetensorError) as error:
-                raise StartupError(f"{file} is damaged or cut short ({error}); download it again") from error
+                way_out = "run `git lfs pull`" if _is_lfs_pointer(file) else "delete it, and download it again"
+                raise StartupError(f"{file} is damaged or cut short ({error}); {way_out}") from error
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._headers.keys()
 
     def dtype(self, name: str) -> torch.dtype:
-        if name not in self._headers:
-            raise StartupError(f"the checkpoint lacks the tensor {name}")
         if (stored := self._headers[name][2]) not in _DTYPES:
             raise StartupError(f"the tensor {name} is {stored}; Baton reads {', '.join(_DTYPES)}")
         return _DTYPES[stored]
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._headers:
+            raise StartupError(f"the checkpoint lacks the tensor {name}; it is incomplete, or not config.json's")
         self.dtype(name)
         if (stored := self._headers[name][1]) != shape:
             raise StartupError(f"the tensor {name} has shape {list(stored)}, but config.json implies {list(shape)}")
 
     def read(self, name: str) -> Tensor:
-        """The tensor maps the file afresh, so its pages are let go with it."""
-        with safe_open(self._headers[name][0], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
+        file = self._headers[name][0]
+        if not self._open or self._open[0] != file:
+            self._open, self._bytes_read = (file, safe_open(file, "pt")), 0
+        tensor: Tensor = self._open[1].get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _MAPPED_BYTES:
+            self._open = None
         return tensor
 
     def digest(self, name: str) -> bytes:
         return xxhash.xxh3_128_digest(self.read(name).view(torch.uint8).numpy().data)
+
+    def _add(self, name: str, file: Path, header: Any) -> None:
+        if name in self._headers:
+            raise StartupError(f"both {self._headers[name][0]} and {file.name} hold {name}; move one of them away")
+        self._headers[name] = (file, tuple(header.get_shape()), header.get_dtype())
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    return file.is_file() and file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes()

@@ -1,19 +1,91 @@
 """Reads config.json with transformers, which knows its older spellings and defaults. Needs no torch."""
 
+import importlib.metadata
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import AutoConfig
 
 from baton.core.errors import StartupError, first_line
+from baton.models.families import FAMILIES
 from baton.models.folder import ModelFolder
+from baton.models.spec import Family, ModelSpec, Naming
+
+ENTRY_POINTS = "baton.families"
+
+# Settings that any family's config may carry, and that the decoder would get wrong.
+_UNSUPPORTED = (
+    "quantization_config",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "dual_chunk_attention_config",
+    "per_layer_config",
+)
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")
 
 
-def read_config(folder: ModelFolder) -> Any:
-    settings = folder.read_json("config.json")
-    if (model_type := settings.get("model_type")) != "llama":
-        raise StartupError(f"{folder.name} has model_type {model_type!r}; Baton serves 'llama' models")
+@dataclass(frozen=True)
+class ModelConfig:
+    spec: ModelSpec
+    naming: Naming
+    original: Any  # transformers' own
+
+
+def read_config(folder: ModelFolder) -> ModelConfig:
+    """Refuses by name whatever the decoder would get wrong."""
+    settings = folder.settings()
+    family = _find_family(folder, settings.get("model_type"))
     try:
-        return AutoConfig.for_model(**settings)
-    except Exception as error:  # its validators raise types of their own
-        cause = first_line(error.__cause__ or error)
-        raise StartupError(f"the config.json of {folder.name} is not valid: {cause}") from error
+        _check_settings(settings)
+        original = AutoConfig.for_model(**settings | {"model_type": family.config_as or settings["model_type"]})
+        spec = family.read(original)
+        _check_sizes(spec)
+    except Exception as error:  # transformers' validators raise types of their own
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error.__cause__ or error)
+        raise StartupError(f"the config.json of {folder.name} cannot be served: {cause}") from error
+    return ModelConfig(spec, family.naming, original)
+
+
+def _find_family(folder: ModelFolder, model_type: object) -> Family:
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    outside = {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    if not (entry := outside.get(str(model_type))):
+        known = ", ".join([*FAMILIES, *outside])
+        raise StartupError(
+            f"{folder.name} has model_type {model_type!r}; Baton serves {known}, and a package can add more"
+        )
+    try:
+        family = entry.load()
+    except Exception as error:
+        raise StartupError(f"cannot load the family {entry.name} from {entry.value}: {first_line(error)}") from error
+    if not isinstance(family, Family):
+        raise StartupError(f"{entry.value}, the entry point for {entry.name}, is not a Family")
+    return family
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    for part in (settings, settings.get("text_config") or {}):
+        if key := next((key for key in _UNSUPPORTED if part.get(key)), None):
+            way_out = "; serve the model that it was made from" if key == "quantization_config" else ""
+            raise ValueError(f"{key} is not supported{way_out}")
+        if part.get("is_causal") is False:
+            raise ValueError("is_causal is false, so it does not generate text")
+    for architecture in settings.get("architectures") or ():
+        if not architecture.endswith(_GENERATIVE):
+            raise ValueError(f"its architecture {architecture} does not generate text")
+
+
+def _check_sizes(spec: ModelSpec) -> None:
+    sizes = {name: getattr(spec, name) for name in ("vocab_size", "hidden_size", "heads", "kv_heads", "head_dim")}
+    sizes |= {"context": spec.max_positions, "layer count": len(spec.layers)}
+    sizes["MLP size"] = min((layer.mlp_size for layer in spec.layers), default=1)
+    if name := next((name for name, size in sizes.items() if size < 1), None):
+        raise ValueError(f"its {name} is {sizes[name]}")
+    if spec.heads % spec.kv_heads:
+        raise ValueError(f"its {spec.kv_heads} KV heads do not divide its {spec.heads} heads")
+    for layer in spec.layers:
+        if layer.window < 0:
+            raise ValueError(f"its sliding window is {layer.window}")
+        if layer.experts and (spec.mlp_bias or not 0 < spec.active_experts <= layer.experts):
+            raise ValueError(f"{spec.active_experts} of {layer.experts} experts cannot be active, nor have biases")

@@ -1,12 +1,19 @@
-"""The forward pass, written once for every back end."""
+"""The forward pass, written once for every family and every back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from baton.kernels.protocol import Kernels, KvCache, Rows
+from baton.kernels.protocol import Attention, Kernels, KvCache, Norm, Rows
+from baton.models.rope import rotation_table
 from baton.models.spec import ModelSpec
-from baton.models.weights import Weights
+from baton.models.weights import Layer, Weights
+
+# A branch's last kernel, still to be given the row count and a residual.
+_LastStep = Callable[[Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -17,27 +24,51 @@ class Inputs:
     outputs: Rows  # where those rows stand
 
 
-@dataclass(frozen=True)
 class Decoder:
-    spec: ModelSpec
-    weights: Weights
-    rotation: Tensor
-    kernels: Kernels
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, max_model_len: int) -> None:
+        self.kernels = kernels
+        self._spec = spec
+        self._weights = weights
+        ropes = {layer.rope for layer in spec.layers}
+        tables = {rope: torch.from_numpy(rotation_table(rope, max_model_len)) if rope else None for rope in ropes}
+        self._attention = [
+            Attention(
+                index, layer.attention_scale, tables[layer.rope], own.head_norms, layer.window, spec.attention_cap
+            )
+            for index, (layer, own) in enumerate(zip(spec.layers, weights.layers, strict=True))
+        ]
 
     def forward(self, inputs: Inputs, cache: KvCache) -> Tensor | None:
         """Store every row's KV, and return the output rows' logits if this worker has a head."""
-        k, weights, epsilon, rows = self.kernels, self.weights, self.spec.norm_epsilon, inputs.rows
-        x = k.embed(inputs.token_ids, weights.embedding, rows.count)
-        for index, layer in enumerate(weights.layers):
-            qkv = k.linear(k.norm(x, layer.attention_norm, epsilon, rows.count), layer.qkv, rows.count)
-            queries = k.rope_store(qkv, self.rotation, cache, index, rows)
+        k, spec, weights, rows = self.kernels, self._spec, self._weights, inputs.rows
+        x = k.embed(inputs.token_ids, weights.embedding, rows.count, spec.embedding_scale)
+        if weights.positions:
+            x = k.embed(rows.positions, weights.positions, rows.count, residual=x)
+        for layer, attention in zip(weights.layers, self._attention, strict=True):
+            qkv = k.linear(k.norm(x, layer.attention_norm, rows.count), layer.qkv, rows.count)
+            queries = k.rope_store(qkv, attention, cache, rows)
             if layer is weights.layers[-1]:  # all KV is stored, so only the rows that yield logits go on
                 rows = inputs.outputs
                 x, queries = (k.select(tensor, inputs.output_indices, rows.count) for tensor in (x, queries))
-            attended = k.attend(queries, self.spec.head_dim**-0.5, cache, index, rows)
-            x = k.linear(attended, layer.attention_out, rows.count, residual=x)
-            gate_up = k.linear(k.norm(x, layer.mlp_norm, epsilon, rows.count), layer.gate_up, rows.count)
-            x = k.linear(k.gate(gate_up, rows.count), layer.down, rows.count, residual=x)
+            attended = k.attend(queries, attention, cache, rows)
+            x = self._add(x, partial(k.linear, attended, layer.attention_out), layer.attention_out_norm, rows.count)
+            mlp = self._mlp(k.norm(x, layer.mlp_norm, rows.count), layer, rows.count)
+            x = self._add(x, mlp, layer.mlp_out_norm, rows.count)
         if weights.head is None:
             return None
-        return k.linear(k.norm(x, weights.final_norm, epsilon, rows.count), weights.head, rows.count)
+        logits = k.linear(k.norm(x, weights.final_norm, rows.count), weights.head, rows.count)
+        return k.soft_cap(logits, spec.logit_cap, rows.count) if spec.logit_cap else logits
+
+    def _mlp(self, x: Tensor, layer: Layer, count: Tensor) -> _LastStep:
+        k, spec = self.kernels, self._spec
+        if layer.router is None:
+            inner = k.activate(k.linear(x, layer.ups[0], count), spec.activation, spec.gated, count)
+            return partial(k.linear, inner, layer.downs[0])
+        routes = k.route(k.linear(x, layer.router, count), spec.active_experts, spec.renormalise_experts, count)
+        inner = k.expert_linear(k.select(x, routes.sources, routes.count), layer.ups, routes)
+        inner = k.activate(inner, spec.activation, spec.gated, routes.count)
+        return partial(k.combine, k.expert_linear(inner, layer.downs, routes), routes)
+
+    def _add(self, x: Tensor, last_step: _LastStep, norm: Norm | None, count: Tensor) -> Tensor:
+        """Add a branch's result to x, within whichever kernel comes last."""
+        return self.kernels.norm(last_step(count, None), norm, count, x) if norm else last_step(count, x)

@@ -1,9 +1,10 @@
 """Finds a model's files, on disk or on the Hugging Face hub. Needs no torch."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.core.errors import StartupError, first_line
+from baton.models.source import ModelSource
 
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_NOT_THE_MODEL = ("consolidated", "adapter_model", ".")  # the last for the "._" files that macOS adds to archives
+_SETTINGS_FILES = ["config.json", "generation_config.json", _INDEX]
+TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
@@ -24,8 +27,8 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
-    "model.safetensors.index.json",
 ]
 
 
@@ -33,7 +36,9 @@ _SMALL_FILES = [
 class ModelFolder:
     name: str  # as the user gave it
     path: Path
-    on_hub: bool
+    on_hub: bool = False
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
+    other_tokenizer: "ModelFolder | None" = None
 
     def read_json(self, file: str) -> dict[str, Any]:
         """A settings file's content; empty if the model has no such file."""
@@ -41,39 +46,83 @@ class ModelFolder:
             return {}
         try:
             content = json.loads((self.path / file).read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise StartupError(f"cannot read {self.path / file}: {error}") from error
         if not isinstance(content, dict):
             raise StartupError(f"{self.path / file} does not hold a JSON object")
         return content
 
-    def weight_files(self) -> list[Path]:
-        """The checkpoint's files, downloaded first if need be."""
-        index = self.read_json("model.safetensors.index.json")
-        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    def settings(self) -> dict[str, Any]:
+        settings = self.read_json("config.json")
+        for key, value in self.overrides.items():
+            # RoPE's settings are changed rather than replaced, in either spelling, so that rope_theta survives.
+            key = "rope_parameters" if key == "rope_scaling" and settings.get("rope_parameters") else key
+            if key in ("rope_parameters", "text_config") and isinstance(value, dict):
+                value = (settings.get(key) or {}) | value | ({"rope_type": value["type"]} if "type" in value else {})
+            settings[key] = value
+        return settings
+
+    def weight_files(self, spare: str) -> tuple[list[Path], dict[str, str]]:
+        """The checkpoint's files, and its index if it has one. Files that hold only `spare` tensors are not fetched."""
+        index = self.read_json(_INDEX).get("weight_map", {})
+        if not isinstance(index, dict) or not all(_is_safetensors_name(file) for file in index.values()):
+            raise StartupError(f"the weight_map in {self.path / _INDEX} must name safetensors files of that folder")
+        names = sorted({file for tensor, file in index.items() if not re.search(spare, tensor)})
         for name in names:
-            if self.on_hub and not (self.path / name).exists():
-                with _explaining_hub_errors(self.name), suppress(hub_errors.RemoteEntryNotFoundError):
-                    huggingface_hub.hf_hub_download(self.name, name, revision=self.path.name)  # a snapshot's commit
-            if not (self.path / name).exists():
-                raise StartupError(f"{self.name} has no {name}; Baton reads weights from safetensors files only")
-        return [self.path / name for name in names]
+            if not self._fetch(name):
+                raise StartupError(f"{self.name} lacks {name}, which its index lists; download it again")
+        names = names or ([_SINGLE] if self._fetch(_SINGLE) else self._loose_shards())
+        return [self.path / name for name in names], index
+
+    def _loose_shards(self) -> list[str]:
+        if self.on_hub:
+            with _explaining_hub_errors(self.name):
+                unwanted = ["*/*", *(f"{start}*" for start in _NOT_THE_MODEL)]
+                huggingface_hub.snapshot_download(
+                    self.name, revision=self.path.name, allow_patterns="*.safetensors", ignore_patterns=unwanted
+                )
+        names = sorted(
+            file.name for file in self.path.glob("*.safetensors") if not file.name.startswith(_NOT_THE_MODEL)
+        )
+        if not names:
+            raise StartupError(
+                f"{self.name} has no {_SINGLE}; Baton never unpickles, so save other formats again with transformers"
+            )
+        return names
+
+    def _fetch(self, name: str) -> bool:
+        if self.on_hub and not (self.path / name).exists():
+            with _explaining_hub_errors(self.name), suppress(hub_errors.RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(self.name, name, revision=self.path.name)  # a snapshot's commit
+        return (self.path / name).exists()
 
 
-def open_model(name: str) -> ModelFolder:
+def open_model(source: ModelSource) -> ModelFolder:
     """Open a folder, or fetch all but the weights of a hub model."""
+    elsewhere = source.tokenizer not in (None, source.model) or source.tokenizer_revision not in (None, source.revision)
+    folder = _open(source.model, source.revision, _SETTINGS_FILES + ([] if elsewhere else TOKENIZER_FILES))
+    if not folder.read_json("config.json"):
+        raise StartupError(f"{source.model} has no config.json, so it is not a model in Hugging Face's format")
+    name, files = source.tokenizer or source.model, ["config.json", *TOKENIZER_FILES]
+    tokenizer = _open(name, source.tokenizer_revision, files) if elsewhere else None
+    return replace(folder, overrides=source.hf_overrides, other_tokenizer=tokenizer)
+
+
+def _open(name: str, revision: str | None, files: list[str]) -> ModelFolder:
     path = Path(name).expanduser()
     if path.is_dir():
-        folder = ModelFolder(name, path, on_hub=False)
-    elif path.exists() or name.startswith(("/", ".", "~")):
+        if revision not in (None, "main"):
+            raise StartupError(f"{name} is a folder, so it has no revision {revision}")
+        return ModelFolder(name, path)
+    if path.exists() or name.startswith(("/", ".", "~")):
         raise StartupError(f"{name} is not a folder; give a model's folder or its Hugging Face id")
-    else:
-        with _explaining_hub_errors(name), disable_progress_bars():
-            snapshot = huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES)
-        folder = ModelFolder(name, Path(snapshot), on_hub=True)
-    if not folder.read_json("config.json"):
-        raise StartupError(f"{name} has no config.json, so it is not a model in Hugging Face's format")
-    return folder
+    with _explaining_hub_errors(name), disable_progress_bars():
+        snapshot = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+    return ModelFolder(name, Path(snapshot), on_hub=True)
+
+
+def _is_safetensors_name(file: object) -> bool:
+    return isinstance(file, str) and file.endswith(".safetensors") and not {"/", ".."} & set(Path(file).parts)
 
 
 @contextmanager
@@ -82,6 +131,8 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
         yield
     except hub_errors.GatedRepoError as error:
         raise StartupError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no such revision; give a branch, a tag or a commit of it") from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise StartupError(
             f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"

@@ -1,47 +1,85 @@
-"""A model's architecture as data, read from its Hugging Face config."""
+"""A family of models as data: what its decoder computes, and what its checkpoints call their tensors."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from baton.core.errors import StartupError
-from baton.models.config import read_config
-from baton.models.folder import ModelFolder
-from baton.models.rope import rope_frequencies
+from baton.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention_scale: float
+    mlp_size: int  # of each expert, if there are any
+    rope: Rope | None
+    window: int = 0  # how many positions a token sees, its own included; 0 for all
+    experts: int = 0
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The defaults are Llama's."""
+
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    norm_epsilon: float
-    rope_frequencies: tuple[float, ...]  # radians per position, for each pair of a head's dimensions
     max_positions: int
-    tied_head: bool
+    layers: tuple[LayerSpec, ...]
+    norm_epsilon: float
+    tied_head: bool = False
+    embedding_scale: float = 1
+    learned_positions: bool = False  # a table of positions is added to the embeddings
+    layer_norm: bool = False  # norms subtract the mean, and have a bias
+    norm_offset: float = 0  # is added to each norm's weight
+    head_norms: bool = False  # each query and key is normalised
+    output_norms: bool = False  # so are the attention's and the MLP's outputs
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    activation: Literal["silu", "gelu"] = "silu"  # gelu in its tanh form
+    gated: bool = True
+    attention_cap: float = 0  # x becomes cap * tanh(x / cap); 0 for none
+    logit_cap: float = 0
+    active_experts: int = 0
+    renormalise_experts: bool = True  # the active experts' shares add up to 1
+
+    def within(self, max_model_len: int) -> "ModelSpec":
+        """As it is served with this context."""
+        layers = (replace(layer, rope=layer.rope and layer.rope.within(max_model_len)) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
 
 
-def read_spec(folder: ModelFolder) -> ModelSpec:
-    """Refuses by name whatever the decoder would get wrong."""
-    config = read_config(folder)
-    supported = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
-    for key, expected in supported.items():
-        if (value := getattr(config, key, expected)) != expected:
-            raise StartupError(f"{folder.name} sets {key} to {value!r}, which Baton does not support")
-    if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
-        raise StartupError(f"{folder.name} needs an even head_dim, and num_key_value_heads to divide its heads")
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm_epsilon=config.rms_norm_eps,
-        rope_frequencies=rope_frequencies(config.rope_parameters, config.head_dim),
-        max_positions=config.max_position_embeddings,
-        tied_head=config.tie_word_embeddings,
-    )
+@dataclass(frozen=True)
+class Naming:
+    """Without ".weight" or ".bias". Where a tuple of names stands, one name means a fused tensor."""
+
+    prefixes: tuple[str, ...] = ("model.", "")  # all but the head lies under one of these
+    heads: tuple[str, ...] = ("lm_head",)  # the head has one of these names
+    embedding: str = "embed_tokens"
+    positions: str = "embed_positions"
+    final_norm: str = "norm"
+    layer: str = "layers.{}"
+    # Within a layer:
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    output_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    mlp: str = "mlp"
+    router: str = "mlp.gate"
+    expert: str = "mlp.experts.{}"
+    # Within an MLP or an expert:
+    up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
+    spare: str = r"rotary_emb\.inv_freq$"  # a pattern for tensors that text does not need; any other extra is an error
+
+
+@dataclass(frozen=True)
+class Family:
+    read: Callable[[Any], ModelSpec]  # from transformers' config; it raises a ValueError for what it cannot express
+    naming: Naming = field(default_factory=Naming)
+    config_as: str = ""  # the model_type as which transformers reads the config, if it does not know this one

@@ -1,32 +1,57 @@
 """Loads a model's tokenizer, and identifies its vocabulary. Needs no torch."""
 
+import codecs
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import xxhash
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from baton.core.errors import StartupError, first_line
-from baton.models.config import read_config
-from baton.models.folder import ModelFolder
+from baton.models.config import ModelConfig
+from baton.models.folder import TOKENIZER_FILES, ModelFolder
 
 
-def load_tokenizer(folder: ModelFolder) -> PreTrainedTokenizerFast:
+def load_tokenizer(model: ModelFolder, config: ModelConfig) -> PreTrainedTokenizerFast:
+    folder = model.other_tokenizer or model
     # Given none of these, transformers makes an empty tokenizer rather than failing.
     if not any((folder.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise StartupError(f"{folder.name} has no tokenizer.json")
-    config = read_config(folder)
+        raise StartupError(f"{folder.name} has no tokenizer.json; name a model or folder that has with --tokenizer")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder.path, config=config, trust_remote_code=False)
+        with _without_byte_order_marks(folder.path) as path:
+            options = {} if model.other_tokenizer else {"config": config.original}
+            tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False, **options)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise StartupError(f"cannot load the tokenizer of {folder.name}: {first_line(error)}") from error
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise StartupError(f"{folder.name} uses {type(tokenizer).__name__}; Baton needs a tokenizer.json")
+    # Multimodal checkpoints may keep their template with their processor.
+    tokenizer.chat_template = tokenizer.chat_template or folder.read_json("chat_template.json").get("chat_template")
     return tokenizer
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Editors on Windows add them. transformers fails on one in JSON, and would put a template's in each prompt."""
+    files = {file: file.read_bytes() for pattern in ("config.json", *TOKENIZER_FILES) for file in folder.glob(pattern)}
+    if not any(content.startswith(codecs.BOM_UTF8) for content in files.values()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copies:
+        for file, content in files.items():
+            (copy := Path(copies) / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        yield Path(copies)
 
 
 def read_eos_tokens(folder: ModelFolder, tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
     """A model's files often disagree on its end-of-sequence tokens; any of them stops it."""
-    settings = [folder.read_json(file).get("eos_token_id") for file in ("config.json", "generation_config.json")]
+    config = folder.settings()
+    parts = (config, config.get("text_config") or {}, folder.read_json("generation_config.json"))
+    settings = [part.get("eos_token_id") for part in parts]
     listed = [ids if isinstance(ids, list) else [ids] for ids in (*settings, tokenizer.eos_token_id)]
     return frozenset(token for ids in listed for token in ids if isinstance(token, int) and 0 <= token < len(tokenizer))
 

@@ -1,110 +1,114 @@
-"""Which tensors of a checkpoint make up the decoder's weights."""
+"""The decoder's weights, and which tensors of a checkpoint make up each."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
-import xxhash
 from torch import Tensor
 
-from baton.kernels.protocol import Kernels, Matrix
-from baton.models.checkpoint import Checkpoint
-from baton.models.spec import ModelSpec
+from baton.kernels.protocol import Matrix, Norm
+from baton.models.spec import LayerSpec, ModelSpec, Naming
 
-EMBEDDING = "model.embed_tokens.weight"
-_FINAL_NORM = "model.norm.weight"
-_HEAD = "lm_head.weight"
+Shapes = dict[str, tuple[int, ...]]  # tensors by name, as they are stored
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
+    attention_norm: Norm
     qkv: Matrix
+    head_norms: tuple[Norm, Norm] | None
     attention_out: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+    attention_out_norm: Norm | None
+    mlp_norm: Norm
+    router: Matrix | None
+    ups: Sequence[Matrix]  # one for each expert, or else just one
+    downs: Sequence[Matrix]
+    mlp_out_norm: Norm | None
 
 
 @dataclass(frozen=True)
 class Weights:
     embedding: Matrix
-    layers: list[Layer]
-    final_norm: Tensor
+    positions: Matrix | None
+    layers: Sequence[Layer]
+    final_norm: Norm
     head: Matrix | None  # None on a worker that only computes KV
 
 
-def _layer_tensors(spec: ModelSpec, index: int) -> list[dict[str, tuple[int, ...]]]:
-    """For each field of Layer in turn, the names and shapes of the tensors that are stacked to make it."""
-    hidden, mlp, queries, keys = (
-        spec.hidden_size,
-        spec.mlp_size,
-        spec.heads * spec.head_dim,
-        spec.kv_heads * spec.head_dim,
-    )
-    fields: list[dict[str, tuple[int, ...]]] = [
-        {"input_layernorm": (hidden,)},
-        {"self_attn.q_proj": (queries, hidden), "self_attn.k_proj": (keys, hidden), "self_attn.v_proj": (keys, hidden)},
-        {"self_attn.o_proj": (hidden, queries)},
-        {"post_attention_layernorm": (hidden,)},
-        {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden)},
-        {"mlp.down_proj": (hidden, mlp)},
-    ]
-    return [{f"model.layers.{index}.{name}.weight": shape for name, shape in parts.items()} for parts in fields]
+class Inventory:
+    """Walks a model's weights and lists their tensors, reading none. A subclass reads them on the same walk."""
 
+    def __init__(self, spec: ModelSpec, naming: Naming, prefix: str = "") -> None:
+        self.shapes: Shapes = {}
+        self._spec = spec
+        self._names = naming
+        self._prefix = prefix
 
-def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {
-        EMBEDDING: (spec.vocab_size, spec.hidden_size),
-        _FINAL_NORM: (spec.hidden_size,),
-    }
-    for index in range(spec.layers):
-        for parts in _layer_tensors(spec, index):
-            shapes |= parts
-    return shapes if spec.tied_head else shapes | {_HEAD: shapes[EMBEDDING]}
-
-
-def parameter_count(spec: ModelSpec) -> int:
-    return sum(map(math.prod, tensor_shapes(spec).values()))
-
-
-def weights_digest(spec: ModelSpec, checkpoint: Checkpoint) -> str:
-    """Checks every tensor, and hashes their content however they are sharded."""
-    shapes = tensor_shapes(spec)
-    for name, shape in shapes.items():
-        checkpoint.check(name, shape)
-    return xxhash.xxh3_128_hexdigest(b"".join(map(checkpoint.digest, shapes)))
-
-
-def load_weights(
-    spec: ModelSpec,
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    with_head: bool,
-    on_layer: Callable[[], object],
-) -> Weights:
-    shapes = tensor_shapes(spec)
-
-    def vector(name: str) -> Tensor:
-        return checkpoint.read(name).to(torch.float32, copy=True)
-
-    def matrix(*names: str) -> Matrix:
-        def load() -> Tensor:
-            return torch.cat([checkpoint.read(name) for name in names])
-
-        return kernels.matrix(sum(shapes[name][0] for name in names), shapes[names[0]][1], dtype, load)
-
-    embedding, layers = matrix(EMBEDDING), []
-    for index in range(spec.layers):
-        attention_norm, qkv, out, mlp_norm, gate_up, down = _layer_tensors(spec, index)
-        layers.append(
-            Layer(
-                vector(*attention_norm), matrix(*qkv), matrix(*out), vector(*mlp_norm), matrix(*gate_up), matrix(*down)
-            )
+    def walk(self) -> Weights:
+        """All but the head."""
+        spec, names, prefix = self._spec, self._names, self._prefix
+        return Weights(
+            embedding=self.table(prefix + names.embedding, spec.vocab_size),
+            positions=self.table(prefix + names.positions, spec.max_positions) if spec.learned_positions else None,
+            layers=[self._layer(f"{prefix}{names.layer.format(i)}.", layer) for i, layer in enumerate(spec.layers)],
+            final_norm=self._norm(prefix + names.final_norm, spec.hidden_size),
+            head=None,
         )
-        on_layer()
-    # The head comes last, so that workers with and without it place the rest alike in shared memory.
-    head = None if not with_head else embedding if spec.tied_head else matrix(_HEAD)
-    return Weights(embedding, layers, vector(_FINAL_NORM), head)
+
+    def table(self, name: str, rows: int) -> Matrix:
+        return self._matrix({f"{name}.weight": (rows, self._spec.hidden_size)}, transposed=False)
+
+    def _vector(self, parts: Shapes) -> Tensor:
+        """The parts, end to end, in float32."""
+        self.shapes |= parts
+        return torch.empty(0)
+
+    def _matrix(self, parts: Shapes, transposed: bool) -> Matrix:
+        """The parts' outputs, end to end."""
+        self.shapes |= parts
+        return Matrix(torch.empty(0), 0, 0)
+
+    def _layer(self, at: str, layer: LayerSpec) -> Layer:
+        spec, names, hidden = self._spec, self._names, self._spec.hidden_size
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        mlps = [f"{at}{names.expert.format(i)}." for i in range(layer.experts)] or [f"{at}{names.mlp}."]
+        query_norm, key_norm = (at + name for name in names.head_norms)
+        after_attention, after_mlp = (at + name for name in names.output_norms)
+        return Layer(
+            attention_norm=self._norm(at + names.attention_norm, hidden),
+            qkv=self._linear(at, names.qkv, [queries, keys, keys], hidden, spec.qkv_bias),
+            head_norms=(self._norm(query_norm, spec.head_dim), self._norm(key_norm, spec.head_dim))
+            if spec.head_norms
+            else None,
+            attention_out=self._linear(at, [names.attention_out], [hidden], queries, spec.attention_out_bias),
+            attention_out_norm=self._norm(after_attention, hidden) if spec.output_norms else None,
+            mlp_norm=self._norm(at + names.mlp_norm, hidden),
+            router=self._linear(at, [names.router], [layer.experts], hidden, False) if layer.experts else None,
+            ups=[self._linear(m, names.up, [layer.mlp_size] * (1 + spec.gated), hidden, spec.mlp_bias) for m in mlps],
+            downs=[self._linear(m, [names.down], [hidden], layer.mlp_size, spec.mlp_bias) for m in mlps],
+            mlp_out_norm=self._norm(after_mlp, hidden) if spec.output_norms else None,
+        )
+
+    def _norm(self, name: str, size: int) -> Norm:
+        weight = self._vector({f"{name}.weight": (size,)}) + self._spec.norm_offset
+        bias = self._vector({f"{name}.bias": (size,)}) if self._spec.layer_norm else None
+        return Norm(weight, self._spec.norm_epsilon, bias)
+
+    def _linear(self, at: str, names: Sequence[str], sizes: Sequence[int], inputs: int, bias: bool) -> Matrix:
+        outputs, transposed = (
+            dict(zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True)),
+            self._names.transposed,
+        )
+        parts: Shapes = {
+            f"{at}{name}.weight": (inputs, n) if transposed else (n, inputs) for name, n in outputs.items()
+        }
+        biases = self._vector({f"{at}{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
+        return replace(self._matrix(parts, transposed), bias=biases)
+
+
+def parameter_count(spec: ModelSpec, naming: Naming) -> int:
+    (inventory := Inventory(spec, naming)).walk()
+    return sum(map(math.prod, inventory.shapes.values())) + (
+        0 if spec.tied_head else spec.vocab_size * spec.hidden_size
+    )

@@ -1,0 +1,107 @@
+// A mixture of experts. Rows are sorted by expert, so each expert's weights are read once for all its rows.
+//
+// A pair is a row and one of its experts. Routes in protocol.py describes the arrays.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "linear.h"
+#include "sample.h"
+
+namespace baton {
+
+// Picks each row's experts. Their ids wait in `places` until Sort replaces them.
+struct Route {
+  const int32_t* rows;
+  const float* scores;  // [rows, experts]
+  int64_t experts, active, renormalise;
+  int32_t* places;      // [rows, active]
+  float* shares;        // [rows, active]
+
+  void row(int64_t row) const {
+    thread_local Candidates best;
+    const float* x = scores + row * experts;
+    likeliest(x, experts, active, best);
+    best.resize(active, {-kInfinity, 0});  // NaN scores leave too few
+    float mass = 0;
+    for (int64_t i = 0; i < active; ++i) {
+      places[row * active + i] = best[i].token;
+      mass += shares[row * active + i] = exp(best[i].logit - best[0].logit);
+    }
+    if (!renormalise) mass = total_mass(x, experts, best[0].logit, 1);
+    for (int64_t i = 0; i < active; ++i) shares[row * active + i] /= mass;
+  }
+};
+
+// A counting sort of the pairs.
+struct Sort {
+  const int32_t* rows;
+  int64_t experts, active;
+  int32_t *places, *count, *sources, *starts;
+
+  int64_t tasks() const { return 1; }
+
+  void run(int64_t) const {
+    *count = *rows * active;
+    std::fill_n(starts, experts + 1, 0);
+    for (int64_t pair = 0; pair < *count; ++pair) ++starts[places[pair]];
+    std::partial_sum(starts, starts + experts + 1, starts);
+    for (int64_t pair = *count - 1; pair >= 0; --pair) {
+      places[pair] = --starts[places[pair]];
+      sources[places[pair]] = pair / active;
+    }
+  }
+};
+
+// Linear, with each expert's own weights for its stretch of the rows.
+struct ExpertLinear {
+  Linear linear;
+  const void* const* panels;  // [experts]
+  const int32_t* starts;      // [experts + 1]
+  int64_t experts;
+
+  int64_t tasks_of(int64_t expert) const {
+    return linear.column_tasks() * ceil_div(starts[expert + 1] - starts[expert], Linear::kTaskRows);
+  }
+
+  int64_t tasks() const {
+    int64_t total = 0;
+    for (int64_t expert = 0; expert < experts; ++expert) total += tasks_of(expert);
+    return total;
+  }
+
+  void run(int64_t task) const {
+    int64_t expert = 0;
+    while (task >= tasks_of(expert)) task -= tasks_of(expert++);
+    Linear own = linear;
+    own.panels = panels[expert];
+    own.run_within(starts[expert], starts[expert + 1], task);
+  }
+};
+
+// Adds up each row's experts, best first, and then any residual.
+struct Combine {
+  const int32_t* rows;
+  const float* x;  // [pairs, width]
+  const int32_t* places;
+  const float* shares;
+  int64_t active, width;
+  const float* residual;  // [rows, width], or null
+  float* out;             // [rows, width]
+
+  void row(int64_t row) const {
+    for (int64_t i = 0; i < width; i += kWidth) {
+      const int64_t left = width - i;
+      Reg total{};
+      for (int64_t pair = row * active; pair < (row + 1) * active; ++pair) {
+        total = fma(splat(shares[pair]), load_first(x + places[pair] * width + i, left), total);
+      }
+      if (residual) total += load_first(residual + row * width + i, left);
+      store_first(out + row * width + i, left, total);
+    }
+  }
+};
+
+}  // namespace baton

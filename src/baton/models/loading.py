@@ -1,0 +1,117 @@
+"""Checks a checkpoint against its config, and hands its tensors to a back end one by one."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import xxhash
+from torch import Tensor
+
+from baton.core.errors import StartupError
+from baton.kernels.protocol import Kernels, Matrix
+from baton.kernels.shared_memory import SharedMemory
+from baton.models.checkpoint import Checkpoint
+from baton.models.config import ModelConfig
+from baton.models.folder import ModelFolder
+from baton.models.weights import Inventory, Shapes, Weights
+
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class LoadedWeights:
+    weights: Weights
+    dtype: torch.dtype
+    digest: str  # of their content, however it is named or sharded
+
+
+class WeightFiles:
+    """A model's checkpoint, downloaded if need be, and known to hold just the tensors that its config implies."""
+
+    def __init__(self, folder: ModelFolder, config: ModelConfig) -> None:
+        spec, naming = config.spec, config.naming
+        self._config = config
+        self._checkpoint = checkpoint = Checkpoint(*folder.weight_files(naming.spare))
+        found = [prefix for prefix in naming.prefixes if f"{prefix}{naming.embedding}.weight" in checkpoint.names]
+        self._prefix = (found or naming.prefixes)[0]
+        self._embedding = f"{self._prefix}{naming.embedding}.weight"
+        heads = [name for name in naming.heads if f"{name}.weight" in checkpoint.names]
+        self._head = heads[0] if heads else None if spec.tied_head else naming.heads[-1]
+
+        (inventory := Inventory(spec, naming, self._prefix)).walk()
+        if self._head:
+            inventory.table(self._head, spec.vocab_size)
+        for name, shape in inventory.shapes.items():
+            checkpoint.check(name, shape)
+        if extra := [name for name in checkpoint.names - inventory.shapes.keys() if not re.search(naming.spare, name)]:
+            raise StartupError(
+                f"the checkpoint holds {min(extra)}, which config.json has no place for; is it this model's?"
+            )
+        self.tensors = len(inventory.shapes)
+
+    def load(
+        self, kernels: Kernels, shared: SharedMemory, dtype: str, with_head: bool, on_tensor: Callable[[], object]
+    ) -> LoadedWeights:
+        reader = _Reader(self._config, self._prefix, self._checkpoint, kernels, shared, self._dtype(dtype), on_tensor)
+        weights = reader.walk()
+        # Some checkpoints store a tied head as well. As in transformers, one that differs is used.
+        head = self._head
+        if head and reader.digest(f"{head}.weight") == reader.digests[self._embedding]:
+            del reader.digests[f"{head}.weight"]
+            head = None
+        # The head comes last, so that workers with and without it place the rest alike in shared memory.
+        if with_head:
+            vocab_size = self._config.spec.vocab_size
+            weights = replace(weights, head=reader.table(head, vocab_size) if head else weights.embedding)
+        return LoadedWeights(weights, reader.dtype, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values())))
+
+    def _dtype(self, wanted: str) -> torch.dtype:
+        if wanted != "auto":
+            return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[wanted]
+        candidates = (self._checkpoint.dtype(self._embedding), self._config.original.dtype, torch.float16)
+        return next(dtype for dtype in candidates if dtype in _SIXTEEN_BITS)
+
+
+class _Reader(Inventory):
+    """Each tensor is hashed just before it is packed, by whichever worker gets there first, so the disk is read once."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        prefix: str,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        shared: SharedMemory,
+        dtype: torch.dtype,
+        on_tensor: Callable[[], object],
+    ) -> None:
+        super().__init__(config.spec, config.naming, prefix)
+        self.dtype = dtype
+        self.digests: dict[str, bytes] = {}
+        self._checkpoint = checkpoint
+        self._kernels = kernels
+        self._shared = shared
+        self._on_tensor = on_tensor
+
+    def digest(self, name: str) -> bytes:
+        if name not in self.digests:
+            self.digests[name] = self._shared.digest(functools.partial(self._checkpoint.digest, name))
+            self._on_tensor()
+        return self.digests[name]
+
+    def _vector(self, parts: Shapes) -> Tensor:
+        for name in parts:
+            self.digest(name)
+        return torch.cat([self._checkpoint.read(name).float() for name in parts])
+
+    def _matrix(self, parts: Shapes, transposed: bool) -> Matrix:
+        def load() -> Tensor:
+            tensors = [tensor.T if transposed else tensor for tensor in map(self._checkpoint.read, parts)]
+            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+        for name in parts:
+            self.digest(name)
+        outputs, inputs = zip(*(shape[::-1] if transposed else shape for shape in parts.values()), strict=True)
+        return self._kernels.matrix(sum(outputs), inputs[0], self.dtype, load)

@@ -1,0 +1,105 @@
+"""What is asked of a model hub, which is a small stand-in on loopback."""
+
+import hashlib
+import http.server
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.models.families import folder_of
+from tests.models.test_loading import edit_config
+from tests.system.processes import BATON, Process
+
+COMMIT = "c" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Has one repository, which is gated and whose only branch is v2."""
+
+    def do_GET(self):
+        folder, path = self.server.folder, self.path.partition("?")[0]
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        revision, name = re.search(r"(?:/(?:revision|resolve|tree)/(\w+)/?(.*))?$", path).groups()
+        if revision not in ("v2", COMMIT):
+            self.answer(404, b"", "RevisionNotFound")
+        elif "/tree/" in path:
+            listed = [
+                {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
+                for n, c in files.items()
+            ]
+            self.answer(200, json.dumps(listed).encode())
+        elif path.startswith("/api/"):
+            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self.answer(200, json.dumps(info).encode())
+        elif self.headers["authorization"] != "Bearer accepted":
+            self.answer(403, b"", "GatedRepo")
+        elif name in files:
+            self.server.fetched.add(name)
+            self.answer(200, files[name])
+        else:
+            self.answer(404, b"", "EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, content, error=None):
+        self.send_response(status)
+        headers = {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT}
+        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.fetched = Path(shutil.copytree(folder_of("Gemma 3 multimodal"), tmp_path / "hub")), set()
+        server.environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_TOKEN": "accepted",
+            "NO_PROXY": "127.0.0.1",
+        }
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_files_needed_are_fetched_and_then_serve_offline(hub):
+    needed, index_file = {file.name for file in hub.folder.iterdir()}, hub.folder / "model.safetensors.index.json"
+    index = json.loads(index_file.read_text())
+    index["weight_map"]["vision_tower.more.weight"] = "eyes.safetensors"
+    index_file.write_text(json.dumps(index))
+    for name in ("eyes.safetensors", "consolidated.safetensors", "pytorch_model.bin", "modeling.py"):
+        (hub.folder / name).write_text("unneeded")
+    for more in ({}, {"HF_HUB_OFFLINE": "1"}):
+        with Process("serve", "org/model", "--revision=v2", env=hub.environment | more) as server:
+            assert server.client().generate([5], max_tokens=1).usage.completion_tokens == 1
+        assert hub.fetched == (set() if more else needed)
+        hub.fetched.clear()
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "message"),
+    [
+        (["--revision=v3"], {}, "no such revision"),
+        (["--hf-token=other"], {}, "is gated: accept its terms"),
+        ([], {"model_type": "mamba"}, "Baton serves llama"),
+        ([], {"text_config": {"intermediate_size": 2**30}}, "the weights need"),
+    ],
+)
+def test_a_refusal_comes_before_any_weights_are_fetched(hub, flags, config, message):
+    edit_config(hub.folder, **config)
+    line = [BATON, "serve", "org/model", "--port=0", "--grpc-port=0", "--revision=v2", *flags]
+    result = subprocess.run(line, capture_output=True, text=True, env=hub.environment)
+    assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)
