@@ -5,7 +5,6 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import grpc
@@ -66,7 +65,6 @@ class DecodeService:
         self._request_ids = itertools.count()
         self._routers: set[_Router] = set()
         self._jobs: dict[int, _Job] = {}  # by request id
-        self._compiler = ThreadPoolExecutor(1, "baton-grammars")
         self._fetcher = Fetcher()
         self._hand_offs: dict[int, asyncio.Task[float]] = {}
         add_DecodeServiceServicer_to_server(self, server)
@@ -133,10 +131,10 @@ class DecodeService:
             self._loaded.engine.add(request)
 
     async def _add_constrained(self, job: _Job, grammar: str) -> None:
-        request, loop = job.request, asyncio.get_running_loop()
+        request = job.request
         generated = request.tokens[len(request.tokens) - request.generated :]
         try:
-            matcher = await loop.run_in_executor(self._compiler, self._loaded.grammars.start, grammar, generated)
+            matcher = await asyncio.wrap_future(self._loaded.grammars.start(grammar, generated))
         except RequestError as error:
             self._fail(job, error)
         else:

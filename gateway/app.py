@@ -19,7 +19,7 @@ from baton.gateway.exchange import ROUTES, Exchange
 from baton.gateway.tokens import DetokenizeBody, TokenizeBody
 from baton.gateway.transport import EventStream, LaterJson, error_response, json_response, read_body
 from baton.rpc.api import Api
-from baton.v1 import inference_pb2 as pb
+from baton.rpc.aside import aside
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -77,15 +77,19 @@ def _add_tokenizer(app: FastAPI, api: Api) -> None:
             response, info = await api.tokenize(wanted), await api.model_info()
         except RequestError as error:
             raise error.about(param_for(error.field)) from error
-        spellings = list(response.token_strs) if wanted.return_token_strs else None
-        counts = {"count": len(response.token_ids), "max_model_len": info.max_model_len}
-        return json_response(counts | {"tokens": list(response.token_ids), "token_strs": spellings})
+
+        def describe() -> Response:
+            spellings = list(response.token_strs) if wanted.return_token_strs else None
+            counts = {"count": len(response.token_ids), "max_model_len": info.max_model_len}
+            return json_response(counts | {"tokens": list(response.token_ids), "token_strs": spellings})
+
+        return await aside(response.ByteSize(), describe)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await read_body(request, functools.partial(parse_body, DetokenizeBody))
+        wanted = await read_body(request, lambda data: parse_body(DetokenizeBody, data).to_request())
         try:
-            response = await api.detokenize(pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
+            response = await api.detokenize(wanted)
         except RequestError as error:
             raise error.about(param_for(error.field)) from error
         return json_response({"prompt": response.text})

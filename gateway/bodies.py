@@ -50,9 +50,9 @@ def json_text(value: Json | str | None) -> str:
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, and null means unset."""
+    """Unknown fields are ignored, and null means unset. As in vLLM, 4.0 and "4" are read as 4."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     # Options that would change the answer and that Baton lacks, each with the values that ask for nothing.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
@@ -70,7 +70,7 @@ class Body(BaseModel):
 
 
 class JsonSchema(Body):
-    schema_: Json = Field(default={"type": "object"}, alias="schema")
+    schema_: Json = Field(alias="schema")
 
 
 class ResponseFormat(Body):
@@ -86,7 +86,12 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    unsupported: ClassVar = {"structural_tag": (), "whitespace_pattern": ()}
+    unsupported: ClassVar = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
 
     json_: TextOrObject[Json] | None = Field(default=None, alias="json")
     json_object: bool = False

@@ -2,7 +2,6 @@
 
 import codecs
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Discriminator, Tag
@@ -59,6 +58,17 @@ class _Offsets:
         self._characters = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
+    def of_prompt(self, echo: pb.Echo) -> list[int]:
+        """Tokens that the tokenizer added, such as BOS or a space before the text, take up none of it."""
+        text, at, offsets = echo.text.encode(), 0, []
+        for entry in echo.logprobs:
+            forms = (entry.chosen.token, entry.chosen.token.removeprefix(b" "))
+            token = next((form for form in forms if text.startswith(form, at)), b"")
+            offsets.append(self.of(token))
+            at += len(token)
+        self._characters = len(echo.text)
+        return offsets
+
     def of(self, token: bytes) -> int:
         offset = self._characters
         self._characters += len(self._decoder.decode(token))
@@ -76,15 +86,16 @@ class CompletionReply(ChoicesReply):
     def _content(self, choice: pb.Choice, streamed: bool, first: bool) -> Json:
         prompt = choice.index // self._body.n
         echo = self._prompts[prompt] if first and self._body.echo else None
-        entries = [*echo.logprobs, *choice.logprobs] if echo else choice.logprobs
         return {
             "text": echo.text + choice.text if echo else choice.text,
-            "logprobs": None if self._body.logprobs is None else self._logprobs(entries, self._offsets[choice.index]),
+            "logprobs": None if self._body.logprobs is None else self._logprobs(choice, echo),
             **(self._about_prompt(prompt) if first else {}),
         }
 
-    def _logprobs(self, entries: Sequence[pb.TokenLogprobs], offsets: _Offsets) -> Json:
-        as_ids, count = self._body.return_tokens_as_token_ids, self._body.logprobs
+    def _logprobs(self, choice: pb.Choice, echo: pb.Echo | None) -> Json:
+        as_ids, count, counter = self._body.return_tokens_as_token_ids, self._body.logprobs, self._offsets[choice.index]
+        entries = [*echo.logprobs, *choice.logprobs] if echo else choice.logprobs
+        offsets = counter.of_prompt(echo) if echo else []
         return {
             "tokens": [spell(entry.chosen, as_ids) for entry in entries],
             "token_logprobs": [entry.chosen.logprob if entry.chosen.HasField("logprob") else None for entry in entries],
@@ -94,5 +105,5 @@ class CompletionReply(ChoicesReply):
                 else None
                 for entry in entries
             ],
-            "text_offset": [offsets.of(entry.chosen.token) for entry in entries],
+            "text_offset": offsets + [counter.of(entry.chosen.token) for entry in choice.logprobs],
         }

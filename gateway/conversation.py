@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from baton.core.errors import invalid
 from baton.gateway.bodies import Body, Items, Json, TextOrList, TextOrObject, if_set, json_text
@@ -15,6 +15,11 @@ _TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "requ
 class Part(Body):
     type: str
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_plain_text(cls, data: Any) -> Any:
+        return {"type": "text", "text": data} if isinstance(data, str) else data
 
     @field_validator("type")
     @classmethod

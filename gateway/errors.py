@@ -1,5 +1,6 @@
 """Failures in OpenAI's form."""
 
+import itertools
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -8,6 +9,9 @@ from pydantic_core import from_json
 from baton.core.errors import Code, RequestError, invalid
 
 Model = TypeVar("Model", bound=BaseModel)
+
+# Each costs microseconds to validate, so a body with a million of them is refused before that begins.
+MAX_CONTAINERS = 50_000
 
 # OpenAI's SDK retries 408, 409, 429 and 5xx, so those are only for what a retry can mend.
 _STATUSES = {
@@ -42,6 +46,7 @@ def parse_json(text: bytes | str) -> Any:
 def parse_body(model: type[Model], data: Any) -> Model:
     if not isinstance(data, dict):
         raise RequestError(Code.INVALID_ARGUMENT, "The body must be a JSON object")
+    _check_containers(data)
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -52,3 +57,14 @@ def parse_body(model: type[Model], data: Any) -> Model:
             raise invalid(path, "is missing") from error
         cause = "it is of the wrong type" if fault["type"] == "union_tag_invalid" else fault["msg"]
         raise invalid(path, f"is not valid: {cause.removeprefix('Value error, ')}") from error
+
+
+def _check_containers(data: dict[str, Any]) -> None:
+    count, due = 0, [(field, value) for field, value in data.items() if isinstance(value, dict | list)]
+    while due:
+        field, node = due.pop()
+        children = node.values() if isinstance(node, dict) else node
+        inner = list(itertools.islice((c for c in children if isinstance(c, dict | list)), MAX_CONTAINERS + 1))
+        if (count := count + len(inner)) > MAX_CONTAINERS:
+            raise invalid(field[:40], f"takes the body past its limit of {MAX_CONTAINERS} objects and lists")
+        due += [(field, child) for child in inner]

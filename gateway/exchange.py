@@ -1,6 +1,7 @@
 """One generation request, from its JSON to its answer's. Knows no HTTP, so that `baton batch` can use it too."""
 
-import asyncio
+import functools
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
@@ -14,15 +15,14 @@ from baton.gateway.replies import Reply
 from baton.gateway.response_events import ResponsesReply
 from baton.gateway.responses import ResponsesBody
 from baton.rpc.api import Api
+from baton.rpc.aside import aside
+from baton.v1 import inference_pb2 as pb
 
 ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
     "/v1/chat/completions": (ChatBody, ChatReply),
     "/v1/completions": (CompletionBody, CompletionReply),
     "/v1/responses": (ResponsesBody, ResponsesReply),
 }
-
-# Past this size a message is translated on a thread, which lets the streams run between its slices of the GIL.
-INLINE_BYTES = 64 << 10
 
 
 class Exchange:
@@ -31,13 +31,13 @@ class Exchange:
         self.body = parse_body(model, data)
         self._request = self.body.to_request()
         self._reply = reply(self.body)
+        self._echo_bytes: Counter[int] = Counter()  # by prompt
+        self._begun: set[int] = set()
 
     async def whole(self, api: Api) -> Json:
         with self._in_our_names():
             response = await api.generate(self._request)
-        if response.ByteSize() < INLINE_BYTES:
-            return self._reply.whole(response)
-        return await asyncio.to_thread(self._reply.whole, response)
+        return await aside(self._size(response), lambda: self._reply.whole(response))
 
     async def events(self, api: Api) -> AsyncGenerator[bytes, None]:
         """Raises a failure that comes before the first event. A later one is an event itself."""
@@ -47,12 +47,20 @@ class Exchange:
                 async with aclosing(api.generate_stream(self._request)) as pieces:
                     async for piece in pieces:
                         begun = True
-                        yield self._reply.events(piece)
+                        yield await aside(self._size(piece), functools.partial(self._reply.events, piece))
         except RequestError as error:
             if not begun:
                 raise
             failure = error
         yield self._reply.last_events(failure)
+
+    def _size(self, response: pb.GenerateResponse) -> int:
+        """Roughly. A prompt that is echoed is written out with the first piece of each of its choices."""
+        for echo in response.prompts:
+            self._echo_bytes[echo.index] += echo.ByteSize()
+        fresh = {choice.index for choice in response.choices} - self._begun if self._echo_bytes else ()
+        self._begun.update(fresh)
+        return response.ByteSize() + sum(self._echo_bytes[index // (self._request.n or 1)] for index in fresh)
 
     @contextmanager
     def _in_our_names(self) -> Iterator[None]:

@@ -49,7 +49,7 @@ class ResponsesReply:
     def _write(self, name: str, fields: Json) -> bytes:
         event = {"type": f"response.{name}", "sequence_number": self._sent, **fields}
         self._sent += 1
-        return b"event: response.%b\ndata: %b\n\n" % (name.encode(), to_json(event))
+        return b"event: response.%b\ndata: %b\n\n" % (name.encode(), to_json(event, inf_nan_mode="null"))
 
     def _events(self, piece: pb.GenerateResponse) -> Iterator[Event]:
         if not self._response:
@@ -143,13 +143,14 @@ class ResponsesReply:
 
     def _begin(self, piece: pb.GenerateResponse) -> Json:
         body, choice, wanted = self._body, self._body.tool_choice, self._body.text.format
-        repeated = {"instructions", "max_output_tokens", "metadata", "temperature", "tools", "top_p", "truncation"}
+        repeated = {"instructions", "max_output_tokens", "metadata", "temperature", "tools", "top_p"}
         return body.model_dump(include=repeated) | {
             "id": f"resp_{piece.request_id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": piece.model,
             "status": "in_progress",
+            "truncation": "disabled",
             "error": None,
             "incomplete_details": None,
             "output": [],

@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
 
+from baton.core.errors import invalid
 from baton.gateway.bodies import (
     Body,
     Count,
     GenerationBody,
     Items,
     Json,
-    JsonSchema,
     TextOrList,
     TextOrObject,
     json_text,
@@ -60,9 +60,10 @@ class FlatTool(Function, FunctionOnly):
     pass
 
 
-class Format(JsonSchema):
+class Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "output"
+    schema_: Json | None = Field(default=None, alias="schema")
 
 
 class Text(Body):
@@ -89,7 +90,6 @@ class ResponsesBody(GenerationBody, TemplateBody):
     max_output_tokens: Count | None = None
     include: Items[str] = []
     top_logprobs: Count = 0
-    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Json = Field({}, description="Returned as it came.")
 
     def to_request(self) -> pb.GenerateRequest:
@@ -98,8 +98,6 @@ class ResponsesBody(GenerationBody, TemplateBody):
         request.stopping.MergeFrom(pb.Stopping(max_tokens=self.max_output_tokens))
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             request.output.logprobs = self.top_logprobs
-        if self.truncation == "auto" and self.truncate_prompt_tokens is None:
-            request.truncate_prompt_tokens = -1
         return request
 
     def param_for(self, field: str) -> str:
@@ -110,6 +108,8 @@ class ResponsesBody(GenerationBody, TemplateBody):
 
     def _format(self) -> dict[str, pb.Constraint | None]:
         wanted = self.text.format
+        if wanted.type == "json_schema" and wanted.schema_ is None:
+            raise invalid("text.format.schema", "is missing")
         constraints = {
             "json_object": pb.Constraint(json_object=True),
             "json_schema": pb.Constraint(json_schema=json_text(wanted.schema_)),
@@ -127,6 +127,8 @@ class ResponsesBody(GenerationBody, TemplateBody):
 
         for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             match item:
+                case MessageItem(role="assistant") if messages and messages[-1].tool_calls:
+                    messages[-1].content += text_of(item.content)  # or the calls would be parted from their results
                 case MessageItem(role="assistant"):
                     assistant_turn(fresh=True).content = text_of(item.content)
                 case MessageItem():

@@ -28,3 +28,6 @@ class TokenizeBody(Conversation):
 class DetokenizeBody(Body):
     model: str = ""
     tokens: Items[Count]
+
+    def to_request(self) -> pb.DetokenizeRequest:
+        return pb.DetokenizeRequest(model=self.model, token_ids=self.tokens)

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from baton.core.errors import RequestError
 from baton.gateway.bodies import Json
 from baton.gateway.errors import error_body, parse_json, status_of
-from baton.gateway.exchange import INLINE_BYTES
+from baton.rpc.aside import aside
 
 T = TypeVar("T")
 
@@ -33,11 +33,11 @@ async def read_body(request: Request, translate: Callable[[Any], T]) -> T:
     def read() -> T:
         return translate(parse_json(bytes(body).removeprefix(codecs.BOM_UTF8)))
 
-    return read() if len(body) < INLINE_BYTES else await asyncio.to_thread(read)
+    return await aside(len(body), read)
 
 
 def json_response(content: Json, status: int = 200) -> Response:
-    return Response(to_json(content), status, media_type="application/json")
+    return Response(to_json(content, inf_nan_mode="null"), status, media_type="application/json")
 
 
 def error_response(error: RequestError, status: int | None = None) -> Response:

@@ -12,7 +12,7 @@ import jinja2
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from baton.core.errors import StartupError, check_size, first_line, invalid
+from baton.core.errors import RequestError, StartupError, check_size, first_line, invalid
 from baton.router import limits
 from baton.router.config import RouterConfig
 from baton.router.dialects import detect_dialect, dialect_for
@@ -69,7 +69,7 @@ class ChatTemplate:
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("chat.continue_final_message", "cannot be set together with add_generation_prompt")
         tools, variables = read_tools(chat), self._read_variables(chat.template_kwargs)
-        messages = [self._message(f"chat.messages[{index}]", message) for index, message in enumerate(chat.messages)]
+        messages = list(map(self._message, chat.messages))
         opens_turn = chat.add_generation_prompt or not (
             chat.HasField("add_generation_prompt") or chat.continue_final_message
         )
@@ -103,20 +103,15 @@ class ChatTemplate:
             raise invalid("chat.template_kwargs", f"cannot set {min(reserved)}")
         return {**self._variables, **given}
 
-    def _message(self, field: str, message: pb.ChatMessage) -> Message:
+    def _message(self, message: pb.ChatMessage) -> Message:
         """Templates test for keys, so one without a value is left out."""
         calls = [
             {
                 "id": self._id_for(call.id),
                 "type": "function",
-                "function": {
-                    "name": call.name,
-                    "arguments": limits.read_json_object(
-                        f"{field}.tool_calls[{index}].arguments", call.arguments.strip() or "{}"
-                    ),
-                },
+                "function": {"name": call.name, "arguments": _decoded(call.arguments)},
             }
-            for index, call in enumerate(message.tool_calls)
+            for call in message.tool_calls
         ]
         optional = {
             "name": message.name,
@@ -160,6 +155,14 @@ class ChatTemplate:
         if chat.continue_final_message and (begun := chat.messages[-1].content):
             return Thinking.OPEN if begun.rfind(THINK) > begun.rfind(END_THINK) else Thinking.OFF
         return Thinking.OPEN if prompt.rstrip().endswith(THINK) else Thinking.POSSIBLE
+
+
+def _decoded(arguments: str) -> dict[str, Any] | str:
+    """A model's own call may be cut short or malformed, and its client must be able to tell it so."""
+    try:
+        return limits.read_json_object("arguments", arguments.strip() or "{}")
+    except RequestError:
+        return arguments
 
 
 def _read_template(given: str) -> str:

@@ -13,8 +13,6 @@ Reader = Generator[None, None, T]
 Emit = Callable[[str], object]
 
 SPACE = " \t\r\n"
-# All that JSON may hold outside its strings.
-_JSON_CHARACTERS = frozenset('{}[],:"+-.0123456789eEtruefalsn' + SPACE)
 
 
 def possible_start(text: str, markers: Sequence[str]) -> int:
@@ -105,13 +103,13 @@ class Cursor:
         return "".join(pieces) if (yield from self.until(markers, pieces.append)) else None
 
     def json_text(self, emit: Emit) -> Reader[None]:
-        """Pass on one JSON value as it is written. It ends early at a character that JSON cannot hold there."""
+        """Pass on one JSON value as it is written. If it is malformed, it ends at the next tag."""
         depth, quoted, escaped = 0, False, False
         while (yield from self.peek()):
             for at, character in enumerate(self._text):
                 if quoted:
                     quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-                elif character not in _JSON_CHARACTERS or (not depth and character in ",}]"):
+                elif character == "<" or (not depth and character in ",}]"):
                     emit(self.take(at))
                     return
                 else:

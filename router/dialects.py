@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -44,8 +44,11 @@ class Dialect:
         return ("" if self.bare else self.openers[0]) + self.begin + self.separator.join(written) + self.end
 
 
-def _read_json_call(cursor: Cursor, calls: Calls, names: Container[str] | None = None) -> Reader[bool]:
-    """{"name": ..., "arguments": {...}}, with its keys in any order. False if that is not what comes."""
+def _read_json_call(cursor: Cursor, calls: Calls, bare: bool = False) -> Reader[bool]:
+    """{"name": ..., "arguments": {...}}. False if that is not what comes.
+
+    A `bare` call has no marker, so only an offered tool's name, ahead of the arguments, tells it from other JSON.
+    """
     named, has_arguments, early = False, False, list[str]()
     if not (yield from cursor.accept("{")):
         return False
@@ -53,18 +56,19 @@ def _read_json_call(cursor: Cursor, calls: Calls, names: Container[str] | None =
         yield from cursor.skip(SPACE + ",")
         if (yield from cursor.peek()) != '"':
             break
-        key = yield from cursor.json_value()
+        key = yield from (_accept_string(cursor, ("name", "type")) if bare and not named else cursor.json_value())
+        if not named and key not in ("name", "type", "id", "arguments", "parameters"):
+            return False
         yield from cursor.skip(SPACE + ":")
         if key in ("arguments", "parameters") and not has_arguments:
             has_arguments = True
             yield from _read_arguments(cursor, calls.arguments if named else early.append)
             continue
-        if not named and key not in ("name", "type", "id"):
+        expected = calls.tools.offered if key == "name" else ("function",)
+        value = yield from (_accept_string(cursor, expected) if bare and not named else cursor.json_value())
+        if not named and (bare or key == "name") and not (isinstance(value, str) and TOOL_NAME.fullmatch(value)):
             return False
-        value = yield from cursor.json_value()
         if key == "name" and not named:
-            if not (isinstance(value, str) and TOOL_NAME.fullmatch(value) and (names is None or value in names)):
-                return False
             named = True
             calls.begin(value)
             calls.arguments("".join(early))
@@ -72,6 +76,13 @@ def _read_json_call(cursor: Cursor, calls: Calls, names: Container[str] | None =
         calls.arguments("{}")
     yield from cursor.accept("}")
     return named
+
+
+def _accept_string(cursor: Cursor, options: Iterable[str]) -> Reader[Any]:
+    for option in options:
+        if (yield from cursor.accept(f'"{option}"')):
+            return option
+    return None
 
 
 def _read_arguments(cursor: Cursor, emit: Callable[[str], object]) -> Reader[None]:
@@ -90,8 +101,11 @@ def _read_tagged(cursor: Cursor, calls: Calls) -> Reader[None]:
     read = _read_json_call if (yield from cursor.peek()) == "{" else _read_function
     if not (yield from read(cursor, calls)):
         return
-    if tagged:
-        yield from cursor.text_until("</tool_call>", "<tool_call>")
+    cursor.mark()
+    if tagged and (yield from cursor.text_until("</tool_call>", "<tool_call>")) is None and not cursor.at_cut:
+        cursor.rewind()  # the tag was never closed, so this is text
+        return
+    cursor.unmark()
     yield from cursor.skip()
     yield from cursor.accept("</tool_call>")
 
@@ -100,9 +114,10 @@ def _read_function(cursor: Cursor, calls: Calls) -> Reader[bool]:
     """<function=NAME> <parameter=KEY> VALUE </parameter> ... </function>"""
     if not (yield from cursor.accept("<function=")):
         return False
-    if not TOOL_NAME.fullmatch(name := (yield from cursor.text_until(">")) or ""):
+    if not TOOL_NAME.fullmatch(name := (yield from cursor.text_until(">", " ", "\n")) or ""):
         return False
-    cursor.take(1)
+    if not (yield from cursor.accept(">")):
+        return False
     calls.begin(name)
     calls.arguments("{")
     tool, comma = calls.tools.offered.get(name), ""
@@ -169,10 +184,9 @@ def _dump(value: Any) -> str:
 
 
 def _read_llama(cursor: Cursor, calls: Calls) -> Reader[None]:
-    """Without a marker, only a tool's name tells a call from any other JSON."""
     yield from cursor.accept("<|python_tag|>")
     yield from cursor.skip()
-    while (yield from _read_json_call(cursor, calls, calls.tools.offered)) and calls.wants_more:
+    while (yield from _read_json_call(cursor, calls, bare=True)) and calls.wants_more:
         yield from cursor.skip(SPACE + ";,")
         cursor.mark()
 

@@ -15,7 +15,8 @@ from baton.router.tools import Tool, Toolset
 from baton.v1 import inference_pb2 as pb
 
 # Between JSON's tokens: a space, or a new line with its indentation. Left free, a small model may never stop.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_JSON_OPTIONS: dict[str, object] = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -53,12 +54,27 @@ def _read_constraint(constraint: pb.Constraint) -> dict[str, Any] | None:
     return None
 
 
-def _json(schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {"json_schema": {**schema, "x-guidance": _JSON_OPTIONS}}
+def _json(schema: Mapping[str, Any], lenient: bool = False) -> dict[str, Any]:
+    """If `lenient`, keywords that cannot be enforced are passed over rather than refused."""
+    options = _JSON_OPTIONS | {"lenient": lenient, "coerce_one_of": lenient}
+    return {"json_schema": {**_without_unknown_formats(schema), "x-guidance": options}}
+
+
+def _without_unknown_formats(node: Any) -> Any:
+    """JSON Schema takes them as remarks, and pydantic writes some, such as "path"."""
+    if isinstance(node, list):
+        return list(map(_without_unknown_formats, node))
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: value if key in ("const", "enum") else _without_unknown_formats(value)
+        for key, value in node.items()
+        if not (key == "format" and isinstance(value, str) and value not in _FORMATS)
+    }
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _text_without(markers: Sequence[str]) -> str:
@@ -68,7 +84,11 @@ def _text_without(markers: Sequence[str]) -> str:
 def _arguments(tool: Tool) -> dict[str, Any]:
     """A function takes the arguments that it lists, and no others unless it says so."""
     schema = tool.parameters or {"properties": {}}
-    closed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    listed, required = schema.get("properties"), schema.get("required")
+    complete = isinstance(listed, dict) and all(
+        str(key) in listed for key in (required if isinstance(required, list) else ())
+    )
+    closed = complete and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
     return {"type": "object", **({"additionalProperties": False} if closed else {}), **schema}
 
 
@@ -97,12 +117,11 @@ class _Writer:
 
     def _answer_with(self, tools: Toolset, content: dict[str, Any] | None) -> str:
         dialect = self._syntax.dialect
-        options = [
-            self._spell(dialect.head.replace("NAME", name))
-            + f" {self._refer(_json(_arguments(tool) if tools.required or tool.strict else {'type': 'object'}))} "
-            + self._spell(dialect.tail)
-            for name, tool in tools.callable.items()
-        ]
+        options = []
+        for name, tool in tools.callable.items():
+            schema = _arguments(tool) if tools.required or tool.strict else {"type": "object"}
+            arguments = self._refer(_json(schema, lenient=not tool.strict))
+            options.append(f"{self._spell(dialect.head.replace('NAME', name))} {arguments} {self._spell(dialect.tail)}")
         self._rules.append(f"call: {' | '.join(options)}")
         more = f"({self._spell(dialect.separator)} call)*" if tools.parallel else ""
         begin = f'" "? {self._spell(dialect.begin)}' if dialect.begin else ""

@@ -1,32 +1,21 @@
 """The public API, implemented over a fleet."""
 
-import asyncio
 import importlib.metadata
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import TypeVar
-
-from google.protobuf.message import Message
 
 from baton.core.errors import Code, RequestError
 from baton.router.fleet import Fleet
 from baton.router.generation import Generation
 from baton.router.model_text import ModelText
 from baton.router.validation import validate
+from baton.rpc.aside import aside
 from baton.rpc.pieces import Whole
 from baton.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-# Reading a request of under this many bytes costs less than handing it to a thread.
-_INLINE_BYTES = 1000
-# Larger ones than this take turns on one thread, so they bound the tokenizer's memory and hold up only each other.
-_HUGE_BYTES = 256 << 10
 
 
 class Router:
@@ -36,12 +25,11 @@ class Router:
         self.fleet = Fleet(decode, prefill, text.config.split, text.vocabulary_digest)
         self.text = text
         self._version = importlib.metadata.version("baton-llm")
-        self._huge_lane = ThreadPoolExecutor(1, "baton-huge-prompts")
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         self._check_model(request.model)
         identity = self.fleet.identity()
-        valid = await self._aside(request, lambda: validate(request, self.text, identity))
+        valid = await aside(request.ByteSize(), lambda: validate(request, self.text, identity))
         request_id = uuid.uuid4().hex
         head = pb.GenerateResponse(request_id=request_id, model=self.text.names[0], seed=valid.start.sampling.seed)
         async with aclosing(Generation(valid, self.fleet, self.text.vocabulary).stream()) as responses:
@@ -61,7 +49,7 @@ class Router:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self._check_model(request.model)
-        return await self._aside(request, lambda: self.text.prompts.tokenize(request))
+        return await aside(request.ByteSize(), lambda: self.text.prompts.tokenize(request))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._check_model(request.model)
@@ -71,7 +59,7 @@ class Router:
             identity.check_ids("token_ids", request.token_ids)
             return pb.DetokenizeResponse(text=self.text.prompts.decode(request.token_ids))
 
-        return await self._aside(request, decode)
+        return await aside(request.ByteSize(), decode)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
         identity, (prefill_workers, decode_workers) = self.fleet.identity(), self.fleet.connected()
@@ -86,12 +74,6 @@ class Router:
             aliases=self.text.names[1:],
             version=self._version,
         )
-
-    async def _aside(self, request: Message, work: Callable[[], T]) -> T:
-        """Do work that grows with a request's size, without pausing the streams."""
-        if (size := request.ByteSize()) < _INLINE_BYTES:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._huge_lane if size > _HUGE_BYTES else None, work)
 
     def _check_model(self, name: str) -> None:
         if name and name not in self.text.names:

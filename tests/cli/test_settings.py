@@ -40,6 +40,7 @@ def test_one_file_serves_every_command(config):
     assert warnings == ["--swap-space has no effect here"]
     assert read("router", BATON_CONFIG=str(config))[0].decode == ["a:1", "b:2"]
     assert read(f"gateway --config {config}")[0].port == 8000
+    assert read(f"chat --config {config}")[1] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -55,6 +56,24 @@ def test_flags_beat_variables_which_beat_the_file(config):
     settings, _ = read(f"serve flag --config {config} --served-model-name own", **variables)
     assert (settings.model, settings.max_model_len, settings.enable_prefix_caching) == ("flag", 100, True)
     assert settings.served_model_name == ["own"]
+
+
+def test_json_settings_are_merged_across_sources(config):
+    settings, _ = read(f"serve --config {config} --override-generation-config.top_k 3 --hf-overrides.a.b 1")
+    assert (settings.override_generation_config, settings.hf_overrides) == (
+        {"temperature": 0.5, "top_k": 3},
+        {"a": {"b": 1}},
+    )
+
+
+def test_a_batch_takes_its_model_or_router_from_the_strongest_source(config):
+    assert read("batch -i a -o b --model m", BATON_ROUTER="r:1")[0].model == "m"
+    settings, warnings = read(f"batch -i a -o b --config {config} --router r:1 --threads 2")
+    assert settings.model is None and "--threads has no effect without --model" in warnings
+
+
+def test_a_mistyped_variable_gets_a_warning():
+    assert "did you mean BATON_MAX_MODEL_LEN" in read("serve m", BATON_MAX_MODEL_LENGTH="5")[1][0]
 
 
 def test_the_variables_that_kubernetes_sets_for_a_service_are_passed_over():
@@ -99,6 +118,9 @@ def test_vllm_lines_start_unchanged(line, expected, warnings):
         ("serve m --max-model-length 5", {}, "no flag --max-model-length; did you mean --max-model-len"),
         ("serve m --port", {}, "--port: expected one argument"),
         ("serve m", {"BATON_PORT": "http"}, "BATON_PORT: argument --port: 'http' is not a whole number"),
+        ("serve m --api-key none", {}, "--api-key affects"),
+        ("serve m --no-host", {}, "no flag --no-host"),
+        ("batch -i a -o b --model m --router r:1", {}, "not both"),
         ("serve m n", {}, "'n' is neither a flag nor"),
         ("serve", {}, "give a model"),
         ("router m", {}, "--decode is needed"),

@@ -104,6 +104,8 @@ def test_hand_offs_hold_at_most_half_the_pool():
     worker = Worker(blocks=20)
     serve(worker, *(Request(i, prompt(65, i), 1, source=SOURCE) for i in range(4)))
     assert sorted(worker.hand_offs) == [0, 1]
+    serve(worker, Request(4, prompt(17, 4), 1, source=SOURCE), Request(5, prompt(3, 5), 1))
+    assert sorted(worker.hand_offs) == [0, 1] and worker.tokens[5]
 
 
 def test_a_lower_priority_number_is_admitted_first_and_preempted_last():

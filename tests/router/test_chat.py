@@ -59,6 +59,12 @@ def test_any_other_template_gets_tools_as_plain_turns():
     assert messages[2]["content"] == "<tool_response>\nnoon\n</tool_response>\n<tool_response>\none\n</tool_response>"
 
 
+def test_a_call_that_was_cut_can_come_back_in_the_history():
+    cut = {"role": "assistant", "tool_calls": [{"name": "now", "arguments": '{"z'}]}
+    seen = json.loads(render(f"{{# [TOOL_CALLS] #}}{DUMP}", messages=[USER, cut]).text)
+    assert seen["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"z'
+
+
 def test_tool_choice_none_leaves_the_tools_out():
     assert render(DUMP, tools=[{"name": "now"}], tool_choice=pb.TOOL_CHOICE_NONE).text == render(DUMP).text
 

@@ -36,7 +36,7 @@ def walks(constraint, syntax, markers="spelled out", count=12):
     grammar = write_grammar(pb.Constraint(**constraint), syntax, vocabulary.added)
     urges = [tokenizer.encode(text, add_special_tokens=False) for text in (*MARKERS, *'"]}{ \n', "</s>")]
     for _ in range(count):
-        matcher, tokens, urge = grammars.start(grammar, ()), [], []
+        matcher, tokens, urge = grammars.start(grammar, ()).result(), [], []
         while EOS not in tokens[-1:]:
             allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")).tolist()
             urge = urge or list(rng.choice(urges))
@@ -54,7 +54,7 @@ def test_a_schema_with_references_and_its_white_space_bounded():
     for text in walks({"json_schema": json.dumps(schema)}, None, count=40):
         jsonschema.validate(json.loads(text), schema)
     tokenizer, vocabulary, grammars = language("spelled out")
-    matcher = grammars.start(write_grammar(pb.Constraint(json_object=True), None, vocabulary.added), ())
+    matcher = grammars.start(write_grammar(pb.Constraint(json_object=True), None, vocabulary.added), ()).result()
     with pytest.raises(Exception, match="grammar cannot be enforced"):
         for token in tokenizer.encode("{" + "\n " * 40, add_special_tokens=False):
             matcher.advance(token)
@@ -65,7 +65,7 @@ def test_a_schema_with_references_and_its_white_space_bounded():
     [
         ({"regex": r"[a-c]{2}/\d\n?"}, r"[a-c]{2}/\d\n?"),
         ({"regex": ""}, ""),
-        ({"choice": {"values": ['a"b', "é🙂\\", "", "a"]}}, r'a"b|é🙂\\||a'),
+        ({"choice": {"values": ['a"b', "é🙂\\", "", "a\x7f"]}}, r'a"b|é🙂\\||a\x7f'),
         ({"grammar": 'root ::= "x" [0-9]+ ("," root)?'}, r"x\d+(,x\d+)*"),
         ({"grammar": 'start: "(" start ")" | /[xy]/'}, r"\(*[xy]\)*"),
     ],

@@ -47,6 +47,7 @@ NO_CALLS = [
     ("hermes", "  Write <tool_call> and then <tool_call>{1}</tool_call> <tool_ \n"),
     ("llama3_json", '{"name": "Ada", "age": 36}'),
     ("llama3_json", ' {"answer": 4}'),
+    ("llama3_json", '{"type": "object", "parameters": {}, "name": "now"}'),
     ("mistral", "[TOOL_CALLS] is a marker. [TOOL"),
 ]
 
@@ -72,6 +73,19 @@ def test_wherever_a_call_is_cut_no_markup_leaks(dialect, text, content, calls):
         assert content.startswith(choice.text.rstrip()), text[:end]
         for call, complete in zip(choice.tool_calls, whole.tool_calls, strict=False):
             assert call.name == complete.name and complete.arguments.startswith(call.arguments), text[:end]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [("llama3_json", '{"name": "Ada Lov'), ("llama3_json", '{"type": "obj'), ("qwen3_coder", "Use <function=f and")],
+)
+def test_text_that_can_no_longer_be_a_call_survives_a_cut(dialect, text):
+    assert parse(syntax_for(dialect), text, cut=True).text == text
+
+
+def test_malformed_arguments_and_text_after_an_unclosed_tag_are_passed_on():
+    choice = parse(syntax_for("hermes"), """<tool_call>{"name": "now", "arguments": {'a': True}} Done.""")
+    assert (choice.tool_calls[0].arguments, choice.text) == ("{'a': True}", " Done.")
 
 
 def test_a_marker_within_an_argument_is_part_of_it():

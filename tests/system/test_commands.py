@@ -15,7 +15,7 @@ def baton(*arguments, **options):
 
 def test_a_chat_remembers_its_turns_until_cleared(real_server):
     chat = ("chat", "--router", real_server.address, "--temperature=0", "--max-tokens=12")
-    said = "My name is Zelda.\nWhat is my name?\n/clear\n\nWhat is my name?\n/quit\nUnheard\n"
+    said = "My name is Zelda.\n/claer\nWhat is my name?\n/clear\n\nWhat is my name?\n/quit\nUnheard\n"
     _, remembered, forgotten = baton(*chat, input=said, check=True).stdout.splitlines()
     assert "Zelda" in remembered and "Zelda" not in forgotten
     assert baton(*chat, "-q", "What is my name?", check=True).stdout == forgotten + "\n"
@@ -86,6 +86,9 @@ def test_an_interrupted_batch_resumes(batch, tmp_path, how):
     lines, output = [request_line(number, max_tokens=100) for number in range(60)], tmp_path / "out.jsonl"
     with subprocess.Popen([BATON, *batch(lines), "--concurrency=1"], stderr=subprocess.DEVNULL) as process:
         wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") > 1, "two results")
+        process.send_signal(signal.SIGSTOP)
+        assert "another batch is writing" in baton(*batch(lines)).stderr
+        process.send_signal(signal.SIGCONT)
         process.send_signal(how)
     before = results_in(output)
     assert process.returncode != 0 and len(before) < 60
@@ -103,6 +106,13 @@ def test_a_batch_overwrites_nothing_that_is_not_its_own(batch, tmp_path):
         arguments = batch([request_line(0, seed=9)], output)
         before, result = (tmp_path / output).read_bytes(), baton(*arguments)
         assert result.returncode == 1 and message in result.stderr and (tmp_path / output).read_bytes() == before
+
+
+def test_a_batch_is_not_resumed_with_another_model(batch, tiny_model):
+    baton(*batch([request_line(0)]), check=True)
+    assert (
+        f"holds answers from {tiny_model}, not other" in baton(*batch([request_line(0)])[:-2], "--model=other").stderr
+    )
 
 
 def test_a_port_that_is_no_routers_is_one_line(batch, tiny_server):

@@ -42,10 +42,13 @@ def test_no_process_is_left_behind(tiny_model, how, ready):
             assert status == 0
 
 
-def test_a_dead_worker_takes_the_server_down_with_one_line(tiny_model):
+def test_the_server_outlives_its_prefill_worker_but_ends_with_its_decode_worker(tiny_model):
     with Process("serve", tiny_model) as server:
         server.logged("curl http")
         workers = server.children()
+        workers[1].kill()
+        server.logged("the prefill worker .* serving goes on")
+        assert server.client().generate([5] * 100, max_tokens=1).routes[0].computed_tokens == 100
         workers[0].kill()
         assert server.popen.wait(30) == 1 and gone(workers)
         assert server.log.endswith(f"worker (pid {workers[0].pid}) was killed by SIGKILL\n")
@@ -76,4 +79,5 @@ def test_too_little_memory(tiny_model):
 
 
 def test_a_bad_flag(tiny_model):
+    assert "--host is empty" in refusal(tiny_model, "--host=")
     assert "--max-num-seqs: '0' is not a whole number from 1" in refusal(tiny_model, "--max-num-seqs=0")

@@ -173,3 +173,20 @@ def test_streams_go_on_while_a_huge_prompt_is_tokenized(tiny_server):
             return answered
 
     assert asyncio.run(race()) > 10
+
+
+def test_schemas_as_libraries_write_them_can_be_forced_unless_strict(tiny):
+    properties = {
+        "tags": {"type": "array", "uniqueItems": True, "maxItems": 0},
+        "file": {"type": "string", "format": "path", "maxLength": 3},
+        "size": {"oneOf": [{"enum": [1, 2]}, {"type": "integer", "minimum": 2, "maximum": 3}]},
+    }
+    tool = {"type": "function", "name": "f", "parameters": {"properties": properties, "required": [*properties]}}
+    (call,) = tiny.generate([{"role": "user"}], tools=[tool], required_tool="f").choices[0].tool_calls
+    assert json.loads(call.arguments).keys() == properties.keys()
+    assert json.loads(tiny.generate("a", json_schema=properties["file"] | {"minLength": 3}).choices[0].text)
+
+
+def test_a_grammar_whose_masks_would_stall_the_other_streams_is_stopped(tiny):
+    with pytest.raises(RequestError, match=r"constraint\.grammar cannot be enforced"):
+        tiny.generate("a", grammar="start: s\ns: s s | /./", min_tokens=1000)

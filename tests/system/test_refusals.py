@@ -25,6 +25,9 @@ def nested(depth):
     return functools.reduce(lambda inner, _: {"items": inner}, range(depth), {})
 
 
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"items": {"$ref": f"#/$defs/{(i + 1) % 9000}"}} for i in range(9000)}}
+UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+
 # (route, fields, the field named, part of the message)
 BAD = [
     (COMPLETIONS, {"top_k": 0.01}, "top_k", "integer"),
@@ -86,10 +89,11 @@ BAD = [
     ),
     (
         CHAT,
-        {"messages": [{"role": "assistant", "tool_calls": [tool(arguments="{")]}]},
-        "messages[0].tool_calls[0].arguments",
-        "not valid JSON",
+        {"response_format": {"type": "json_schema", "json_schema": {}}},
+        "response_format.json_schema.schema",
+        "missing",
     ),
+    (CHAT, {"tools": [tool(parameters=UNIQUE, strict=True)]}, "tools", "uniqueItems"),
     (CHAT, {"tools": [tool(), tool()]}, "tools[1]", "name of its own"),
     (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "custom tools are not supported"),
     (CHAT, {"tools": [tool()], "tool_choice": tool("g")}, "tool_choice", "not among"),
@@ -105,6 +109,15 @@ BAD = [
     ("/tokenize", {}, "prompt", "or messages"),
     ("/detokenize", {"tokens": [421]}, "tokens", "ids end at 420"),
     # Limits
+    (COMPLETIONS, {"guided_json": CHAIN}, "guided_json", "run too deep"),
+    (
+        COMPLETIONS,
+        {"guided_grammar": "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(20_000))},
+        "guided_grammar",
+        "deep",
+    ),
+    (COMPLETIONS, {"guided_regex": "a?" * 100_000}, "guided_regex", "cannot be enforced"),
+    (CHAT, {"messages": [USER] * 100_000}, "messages", "limit of 50000 objects"),
     (COMPLETIONS, {"n": 129}, "n", "from 1 to 128"),
     (COMPLETIONS, {"logprobs": 21}, "logprobs", "from 0 to 20"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),

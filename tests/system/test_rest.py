@@ -1,4 +1,5 @@
 import importlib.metadata
+import itertools
 import random
 
 import jsonschema
@@ -75,6 +76,19 @@ def test_other_spellings_of_a_chat_give_the_same_answer(tiny_rest, tiny_model):
         tools=None,
         tool_choice=None,
     ) == answer(plain)
+
+
+def test_values_are_read_as_loosely_as_vllm_reads_them(tiny_rest):
+    plain = {"messages": HELLO, "seed": 1, "max_tokens": 4, "temperature": 0.5, "logprobs": True}
+    loose = {"messages": [{"role": "user", "content": [HELLO[0]["content"]]}], "max_tokens": 4.0, "temperature": "0.5"}
+    assert tiny_rest.whole(CHAT, plain | loose | {"logprobs": 1})["choices"] == tiny_rest.whole(CHAT, plain)["choices"]
+
+
+def test_offsets_pass_over_tokens_that_the_text_lacks(tiny_rest):
+    body = {"prompt": "the work", "echo": True, "logprobs": 0, "max_tokens": 2, "guided_regex": "[a-z]{40}"}
+    (choice,) = tiny_rest.whole(COMPLETIONS, body)["choices"]
+    offsets, tokens = choice["logprobs"]["text_offset"], choice["logprobs"]["tokens"]
+    assert [choice["text"][start:end] for start, end in itertools.pairwise([*offsets, None])] == ["", *tokens[1:]]
 
 
 def test_vllms_own_fields(tiny_rest, tiny):

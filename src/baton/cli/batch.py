@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from tqdm import tqdm
 
@@ -23,7 +22,7 @@ class Batch:
     """Reads its files at once, so that a wrong name is refused before a model is loaded."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        requests, self._output = Path(args.input_file).expanduser(), Path(args.output_file).expanduser()
+        requests, self._output = args.input_file, args.output_file
         self._lines = read_lines(requests)
         if self._output.exists() and self._output.samefile(requests):
             raise StartupError("--output-file is the input file")
@@ -35,6 +34,12 @@ class Batch:
     @property
     def complete(self) -> bool:
         return len(self._results.records) == len(self._lines)
+
+    def check_model(self, name: str) -> None:
+        if others := self._results.earlier_models - {name}:
+            raise StartupError(
+                f"{self._output} holds answers from {min(others)}, not {name}; choose another --output-file"
+            )
 
     async def run(self, api: Api) -> None:
         due = iter([line for line in self._lines if line.id not in self._results.records])

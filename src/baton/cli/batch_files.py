@@ -1,5 +1,6 @@
 """OpenAI's batch files: the requests, and the results that a rerun picks up."""
 
+import fcntl
 import hashlib
 import io
 import json
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic_core import to_json
 
@@ -38,7 +39,12 @@ def read_lines(file: Path) -> list[Line]:
     first_seen: dict[str, int] = {}
     # Files that were joined together have a byte order mark in the middle.
     numbered = [(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(text, 1)]
-    return [_read_line(number, line, first_seen) for number, line in numbered if line]
+    lines = [_read_line(number, line, first_seen) for number, line in numbered if line]
+    if lines and not any(line.custom_id for line in lines):
+        raise StartupError(
+            f"{file} has no line that is a request; it must hold one JSON object on each, with a custom_id"
+        )
+    return lines
 
 
 def _read_line(number: int, text: str, first_seen: dict[str, int]) -> Line:
@@ -46,7 +52,7 @@ def _read_line(number: int, text: str, first_seen: dict[str, int]) -> Line:
     try:
         request = parse_json(text.encode(errors="surrogateescape"))
         if not isinstance(request, dict) or not isinstance(request.get("custom_id"), str):
-            raise invalid("custom_id", "is missing: each line is an object with custom_id, url and body")
+            raise invalid("custom_id", "must be a string: each line is an object with custom_id, url and body")
         custom_id, url, body = request["custom_id"], request.get("url"), request.get("body")
         if first_seen.setdefault(custom_id, number) != number:
             raise invalid("custom_id", f"is already used on line {first_seen[custom_id]}")
@@ -56,7 +62,7 @@ def _read_line(number: int, text: str, first_seen: dict[str, int]) -> Line:
             raise invalid("url", f"must be one of {', '.join(ROUTES)}")
     except RequestError as error:
         return Line(number, f"{_ID_PREFIX}line_{number}", custom_id, fault=error)
-    digest = hashlib.sha256(json.dumps([custom_id, url, body]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([custom_id, url, body], sort_keys=True).encode()).hexdigest()
     return Line(number, _ID_PREFIX + digest[:32], custom_id, url, body)
 
 
@@ -69,27 +75,33 @@ class Results:
         with _explaining(file):
             if file.exists() and not file.is_file():
                 raise StartupError(f"{file} is not a regular file, so a batch could not be resumed from it")
-            self.records = dict(self._earlier_answers()) if file.exists() else {}
+            self._open = _locked(file)
+            self.earlier_models: set[str] = set()
+            self.records = dict(self._earlier_answers())
         self.rewrite()
 
     def add(self, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
         record = to_json({"id": line.id, "custom_id": line.custom_id, "response": response, "error": error})
         self.records[line.id] = record
-        with _explaining(self._file), self._file.open("ab") as file:
-            file.write(record + b"\n")
+        with _explaining(self._file):
+            self._open.write(record + b"\n")
+            self._open.flush()
 
     def rewrite(self) -> None:
         """In the requests' order. The file is whole at every moment."""
         with _explaining(self._file):
             target = self._file.resolve()
             draft = target.with_name(f".{target.name}.{os.getpid()}")
-            with draft.open("wb") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                file.writelines(self.records[id] + b"\n" for id in self._order if id in self.records)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
+            try:
+                opened = _locked(draft)
+                draft.chmod(target.stat().st_mode)
+                opened.writelines(self.records[id] + b"\n" for id in self._order if id in self.records)
+                opened.flush()
+                os.fsync(opened.fileno())
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+        self._open = opened
 
     def _earlier_answers(self) -> Iterator[tuple[str, bytes]]:
         content, wanted = self._file.read_bytes(), set(self._order)
@@ -98,6 +110,7 @@ class Results:
             try:
                 record = json.loads(row)
                 identity, failed = record["id"], record["error"]
+                self.earlier_models.update([] if failed else [record["response"]["body"]["model"]])
             except (ValueError, KeyError, TypeError, RecursionError):
                 opening = f'{{"id":"{_ID_PREFIX}'
                 if not row or (number == len(rows) and opening.startswith(row[: len(opening)])):
@@ -108,6 +121,15 @@ class Results:
                     problem = f"line {number} of {self._file} is not a result of these requests"
                     raise StartupError(f"{problem}; choose another --output-file, or remove that line or the file")
                 yield identity, row.encode()
+
+
+def _locked(file: Path) -> BinaryIO:
+    opened = file.open("ab")
+    try:
+        fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise StartupError(f"another batch is writing to {file}") from error
+    return opened
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import io
 import re
 import sys
 import time
 
-from baton.client import Client, Code, Options, RequestError, Whole
-from baton.core.errors import StartupError
+from baton.cli.settings import explaining_router
+from baton.client import Client, Options, RequestError, Whole
 from baton.v1 import inference_pb2 as pb
 
 _HELP = "/clear forgets the conversation, /system TEXT sets its system prompt, /quit leaves. Ctrl-C stops an answer."
@@ -17,32 +18,29 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def chat(args: argparse.Namespace) -> int:
     with Client(args.router) as client:
-        try:
-            model = client.model_info().model
-        except RequestError as error:
-            raise unreachable(args.router, error) from error
+        with explaining_router(args.router):
+            info = client.model_info()
         options = Options(temperature=args.temperature, max_tokens=args.max_tokens, seed=args.seed)
-        conversation = _Conversation(client, args.system_prompt or "", options)
+        conversation = _Conversation(client, args.system_prompt or "", options, info.max_model_len)
         if args.quick is not None:
             conversation.say(args.quick)
             return 0
-        return _converse(conversation, model)
-
-
-def unreachable(address: str, error: RequestError) -> StartupError:
-    cause = error.message if error.reason else "nothing there speaks Baton's gRPC API"
-    return StartupError(f"cannot use {address}: {cause}; start `baton serve`, or give its gRPC address as --router")
+        return _converse(conversation, info.model)
 
 
 def _converse(conversation: "_Conversation", model: str) -> int:
     status, interactive = 0, sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives input() history and editing)
+            import readline  # gives input() history and editing
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # several lines pasted are one message
         _note(f"{model}\n{_HELP}")
     while True:
         try:
-            line = _as_text(input("> " if interactive else "")).strip()
+            line = input("> " if interactive else "").strip()
             match line.partition(" "):
                 case ("/quit" | "/exit", _, _):
                     return status
@@ -50,7 +48,7 @@ def _converse(conversation: "_Conversation", model: str) -> int:
                     conversation.turns.clear()
                 case ("/system", _, text):
                     conversation.system_prompt = text
-                case ("/help", _, _):
+                case (word, "", _) if re.fullmatch(r"/[a-z?]+", word):  # /help, or a slip
                     _note(_HELP)
                 case _ if line:
                     conversation.say(line)
@@ -66,32 +64,27 @@ def _converse(conversation: "_Conversation", model: str) -> int:
 
 
 class _Conversation:
-    def __init__(self, client: Client, system_prompt: str, options: Options) -> None:
+    def __init__(self, client: Client, system_prompt: str, options: Options, context: int) -> None:
         self.system_prompt = system_prompt
         self.turns: list[pb.ChatMessage] = []  # the user's and the assistant's, in pairs
         self._client = client
         self._options = options
+        self._longest_prompt = context - (options["max_tokens"] or min(1024, context // 4))
 
     def say(self, text: str) -> None:
-        """Forgets the oldest turns if they no longer fit."""
-        question = pb.ChatMessage(role="user", content=_as_text(text))
-        for forgotten in range(0, len(self.turns) + 1, 2):
-            try:
-                answer = self._ask([*self.turns[forgotten:], question])
-            except RequestError as error:
-                too_long = error.code is Code.INVALID_ARGUMENT and error.reason == "CONTEXT_LENGTH_EXCEEDED"
-                if too_long and forgotten < len(self.turns):
-                    continue
-                raise
-            if forgotten:
-                _note(f"The first {forgotten} messages no longer fit the context, and are forgotten.")
-            self.turns = [*self.turns[forgotten:], question, pb.ChatMessage(role="assistant", content=answer)]
-            return
-
-    def _ask(self, turns: list[pb.ChatMessage]) -> str:
+        """Forgets the oldest turns if they leave too little room for an answer."""
         system = [pb.ChatMessage(role="system", content=_as_text(self.system_prompt))] if self.system_prompt else []
+        turns = [*self.turns, pb.ChatMessage(role="user", content=_as_text(text))]
+        while len(turns) > 1 and len(self._client.tokenize(system + turns)) > self._longest_prompt:
+            del turns[:2]
+        answer = self._ask(system + turns)
+        if forgotten := len(self.turns) + 1 - len(turns):
+            _note(f"The first {forgotten} messages no longer fit the context, and are forgotten.")
+        self.turns = [*turns, pb.ChatMessage(role="assistant", content=answer)]
+
+    def _ask(self, messages: list[pb.ChatMessage]) -> str:
         whole, began, reasoning = Whole(), time.monotonic(), False
-        with contextlib.closing(self._client.stream([*system, *turns], **self._options)) as pieces:
+        with contextlib.closing(self._client.stream(messages, **self._options)) as pieces:
             for piece in pieces:
                 whole.add(piece)
                 for choice in piece.choices:

@@ -40,7 +40,7 @@ class Command:
 
 class _Merge(argparse.Action):
     def __call__(self, _parser: Any, namespace: argparse.Namespace, value: Any, _option: Any = None) -> None:
-        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | value)
+        setattr(namespace, self.dest, values.merged(getattr(namespace, self.dest, {}), value))
 
 
 def _number(name: str, summary: str, default: int | None, least: int, most: int) -> Flag:
@@ -59,7 +59,7 @@ def _workers(role: str, summary: str) -> Flag:
     return Flag(role, summary, [], type=values.addresses, action="extend", metavar="HOST:PORT,...")
 
 
-def _router(default: str | None, summary: str = "the router's gRPC address") -> Flag:
+def _router(default: str, summary: str = "the router's gRPC address") -> Flag:
     return Flag("router", summary, default, type=values.address, metavar="HOST:PORT")
 
 
@@ -184,9 +184,11 @@ COMMANDS = {
         "Answer a file of requests in OpenAI's batch format. Run it again to resume.",
         {
             "": [
-                Flag("input-file", "JSON lines", also="-i --input", metavar="FILE"),
-                Flag("output-file", "JSON lines, in the same order", also="-o --output", metavar="FILE"),
-                _router(None, f"a running server (default: {LOCAL_ROUTER}, unless --model is given)"),
+                Flag("input-file", "JSON lines", type=values.path, also="-i --input", metavar="FILE"),
+                Flag(
+                    "output-file", "JSON lines, in the same order", type=values.path, also="-o --output", metavar="FILE"
+                ),
+                _router(LOCAL_ROUTER, "a running server"),
                 Flag("model", "run this model for the batch, in place of a running server"),
                 _number("concurrency", "most requests at once", 64, 1, 4096),
             ],

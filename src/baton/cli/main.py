@@ -57,7 +57,7 @@ def _run(args: argparse.Namespace) -> int:
     for flag, variable in (("hf_token", "HF_TOKEN"), ("download_dir", "HF_HUB_CACHE")):
         if value := getattr(args, flag, None):
             os.environ[variable] = value  # before the hub's library reads it, here and in the workers
-    extra = _NEEDS.get(args.command) or ("all" if args.model and not args.router else "gateway")
+    extra = _NEEDS.get(args.command) or ("all" if args.model else "gateway")
     if missing := [module for module in _EXTRAS[extra] if not importlib.util.find_spec(module)]:
         raise StartupError(f"{missing[0]} is not installed; add Baton's [{extra}] extra: pip install '.[{extra}]'")
     from baton.cli import services

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from baton.cli.flags import LOCAL_ROUTER
-from baton.cli.settings import config_from
-from baton.cli.supervision import running_workers
-from baton.core.errors import RequestError
+from baton.cli.settings import config_from, explaining_router
+from baton.cli.supervision import Child, running_workers
+from baton.core.errors import StartupError
 from baton.core.placement import Split
 from baton.engine.config import EngineConfig
 from baton.router.config import RouterConfig
@@ -55,23 +55,20 @@ async def _serve(args: argparse.Namespace) -> None:
 
 async def _batch(args: argparse.Namespace) -> int:
     from baton.cli.batch import Batch
-    from baton.cli.chat import unreachable
 
     batch = Batch(args)
     logging.getLogger("baton.router").setLevel(logging.WARNING)
     async with contextlib.AsyncExitStack() as stack:
         api: Api
-        if batch.complete:
-            return batch.close()
-        if args.model and not args.router:
+        if args.model:
+            batch.check_model([*args.served_model_name, args.model][0])
+            if batch.complete:
+                return batch.close()
             api, vital = await stack.enter_async_context(_local_fleet(args, None))
         else:
-            address, vital = args.router or LOCAL_ROUTER, []
-            api = RemoteApi(await stack.enter_async_context(open_channel(address)))
-            try:
-                await api.model_info()
-            except RequestError as error:
-                raise unreachable(address, error) from error
+            api, vital = RemoteApi(await stack.enter_async_context(open_channel(args.router))), []
+            with explaining_router(args.router):
+                batch.check_model((await api.model_info()).model)
         running = asyncio.create_task(batch.run(api))
         try:
             await _until_stopped(running, *vital)
@@ -138,7 +135,7 @@ def _load_text(args: argparse.Namespace) -> "ModelText":
 async def _local_fleet(
     args: argparse.Namespace, server: Server | None
 ) -> AsyncIterator[tuple["Router", list[asyncio.Task[Any]]]]:
-    """A router whose workers are our children, and the tasks that fail if any of them does."""
+    """A router whose workers are our children, and the tasks that fail if it cannot go on."""
     roles = ["decode"] * args.decode_workers + ["prefill"] * (args.prefill_workers if args.split != Split.NEVER else 0)
     with running_workers(roles, config_from(EngineConfig, args)) as children:
         text = _load_text(args)
@@ -146,11 +143,21 @@ async def _local_fleet(
         addresses = await asyncio.gather(*(child.report() for child in children))
         decode, prefill = addresses[: args.decode_workers], addresses[args.decode_workers :]
         async with _routing(text, server, decode, prefill) as (router, following):
-            vital = [following, *(asyncio.create_task(child.report()) for child in children)]
+            vital = [following, *(asyncio.create_task(_outlive(child, router.fleet.complete)) for child in children)]
             await _first_of(router.fleet.complete.wait(), *vital)
             yield router, vital
             for task in vital:
                 task.cancel()
+
+
+async def _outlive(child: Child, serving: asyncio.Event) -> None:
+    try:
+        await child.report()
+    except StartupError as death:
+        if child.role == "decode" or not serving.is_set():
+            raise
+        log.warning("%s; serving goes on without it", death)
+        await asyncio.Future()
 
 
 @contextlib.asynccontextmanager

@@ -7,12 +7,12 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from baton.cli import values, vllm_flags
 from baton.cli.flags import COMMANDS, Command, Flag
 from baton.cli.vllm_flags import Verdict
+from baton.core.errors import RequestError, StartupError
 
 T = TypeVar("T")
 
@@ -53,13 +53,18 @@ def read_settings(
         except UsageError as error:
             raise UsageError(f"{source}{error}") from error
 
-    settings: dict[str, Any] = {}
-    for variable, each in _from_environment(command, environment):
-        settings |= parse(f"{variable}: ", iter([each]))
-    settings |= parse("", _from_arguments(command, argv[1:]))
-    if file := settings.pop("config", None):
-        settings = parse(f"{file}: ", _from_file(command, Path(file))) | settings
-    settings = {flag.name.replace("-", "_"): flag.default for flag in command.flags.values()} | settings
+    variables: dict[str, Any] = {}
+    for variable, each in _from_environment(command, environment, warn):
+        variables |= parse(f"{variable}: ", iter([each]))
+    flags = parse("", _from_arguments(command, argv[1:]))
+    file = flags.get("config") or variables.get("config")
+    sources = [parse(f"{file}: ", _from_file(command, file)) if file else {}, variables, flags]
+    settings = {flag.name.replace("-", "_"): flag.default for flag in command.flags.values()}
+    for source in sources:
+        settings = values.merged(settings, source)
+    settings.pop("config", None)
+    if name == "batch":
+        settings["model"] = _batch_model(command, sources, warn)
     if missing := [flag for flag in command.required if not settings[flag.replace("-", "_")]]:
         raise UsageError(
             "give a model's Hugging Face id or folder" if missing[0] == "model" else f"--{missing[0]} is needed"
@@ -67,9 +72,33 @@ def read_settings(
     return argparse.Namespace(command=name, **settings)
 
 
+def _batch_model(command: Command, sources: list[dict[str, Any]], warn: Callable[[str], None]) -> str | None:
+    """A batch runs its own model or uses a router, whichever the strongest source names. A file may name both."""
+    flags = sources[-1]
+    if "model" in flags and "router" in flags:
+        raise UsageError("give --model or --router, not both")
+    chosen: dict[str, Any] = next((source for source in reversed(sources) if source.keys() & {"model", "router"}), {})
+    if "model" in chosen and "router" not in chosen:
+        return str(chosen["model"])
+    for flag in command.groups["with --model"]:
+        if flag.name.replace("-", "_") in flags:
+            warn(f"--{flag.name} has no effect without --model")
+    return None
+
+
 def config_from(kind: type[T], settings: argparse.Namespace) -> T:
     """Fill a dataclass whose fields are named for flags."""
     return kind(**{field.name: getattr(settings, field.name) for field in fields(kind)})  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def explaining_router(address: str) -> Iterator[None]:
+    """For a command's first call to its --router."""
+    try:
+        yield
+    except RequestError as error:
+        way_out = "start `baton serve`, or give its gRPC address as --router"
+        raise StartupError(f"cannot use {address}: {error.message}; {way_out}") from error
 
 
 def _choose_command(first: Sequence[str]) -> str:
@@ -102,6 +131,10 @@ def _is_flag(word: str) -> bool:
     return bool(re.match(r"--?[A-Za-z][\w.+-]*(=|$)", word))
 
 
+def _is_switch(command: Command, name: str) -> bool:
+    return command.flags[name].is_switch if name in command.flags else vllm_flags.is_switch(name)
+
+
 def _from_arguments(command: Command, arguments: Sequence[str]) -> Iterator[_Given]:
     names = {spelling.lstrip("-"): flag.name for flag in command.flags.values() for spelling in flag.spellings}
     words, has_model = list(arguments), "model" not in command.flags
@@ -116,9 +149,9 @@ def _from_arguments(command: Command, arguments: Sequence[str]) -> Iterator[_Giv
         stem, dot, key = spelled.partition(".")
         name = names.get(stem := stem.replace("_", "-"), stem)
         flag, given = command.flags.get(name), [value] if equals else []
-        if name.startswith("no-") and not given:
+        if name.startswith("no-") and not given and _is_switch(command, name.removeprefix("no-")):
             name, given = name.removeprefix("no-"), ["false"]
-        elif not given and (flag.is_switch if flag else vllm_flags.is_switch(name)):
+        elif not given and _is_switch(command, name):
             given = ["true"]
         elif not given:
             many = "nargs" in flag.options if flag else has_model and name != "config"
@@ -130,28 +163,35 @@ def _from_arguments(command: Command, arguments: Sequence[str]) -> Iterator[_Giv
 
 def _one_key(key: str, text: str = "true") -> str:
     """vLLM's --flag.key value."""
-    value = text
+    value: Any = text
     with contextlib.suppress(ValueError):
         value = json.loads(text)
-    return json.dumps({key: value})
+    for step in reversed(key.split(".")):
+        value = {step: value}
+    return json.dumps(value)
 
 
-def _from_environment(command: Command, environment: Mapping[str, str]) -> Iterator[tuple[str, _Given]]:
+def _from_environment(
+    command: Command, environment: Mapping[str, str], warn: Callable[[str], None]
+) -> Iterator[tuple[str, _Given]]:
     for variable, text in environment.items():
         name, text = variable.removeprefix(PREFIX).lower().replace("_", "-"), text.strip()
-        # For a Service named "baton", Kubernetes sets BATON_PORT=tcp://10.0.0.1:8000.
+        # For a Service named "baton", Kubernetes sets BATON_PORT=tcp://10.0.0.1:8000, and more of the kind.
         if not variable.startswith(PREFIX) or not text or text.startswith("tcp://"):
             continue
         flag = command.flags.get(name)
         if flag or name == "config" or (command.runs_a_service and vllm_flags.judge(name, text) is Verdict.REFUSED):
             yield variable, _Given(name, re.split(r"[,\s]+", text) if flag and "nargs" in flag.options else [text])
+        elif name not in _ANY_FLAG and (close := difflib.get_close_matches(name, command.flags, 1, 0.8)):
+            warn(f"{variable} has no effect; did you mean {PREFIX}{close[0].upper().replace('-', '_')}?")
 
 
-def _from_file(command: Command, file: Path) -> Iterator[_Given]:
+def _from_file(command: Command, given: str) -> Iterator[_Given]:
     import yaml
 
+    file = values.path(given)
     try:
-        content = file.expanduser().read_bytes()
+        content = file.read_bytes()
         # Scalars are taken as they were written, or a model named 1.10 would become 1.1.
         typed, written = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
     except OSError as error:
@@ -164,7 +204,9 @@ def _from_file(command: Command, file: Path) -> Iterator[_Given]:
         name, text = str(key).lstrip("-").replace("_", "-"), written.get(key, str(value))
         if name.startswith("no-") and isinstance(value, bool):
             name, text = name.removeprefix("no-"), str(not value)
-        if value is None or (name in _ANY_FLAG and name not in command.flags):
+        known_to_vllm = vllm_flags.judge(name, str(text)) is not Verdict.UNKNOWN
+        is_anothers = name not in command.flags and (not command.runs_a_service if known_to_vllm else name in _ANY_FLAG)
+        if value is None or is_anothers:
             continue  # one file can serve every service
         if isinstance(value, dict):
             yield _Given(name, [json.dumps(value, default=str)])

@@ -64,7 +64,7 @@ class Child:
                     name: value for name, value in os.environ.items() if not name.startswith(PREFIX)
                 },  # BATON_HOST too
                 pass_fds=(theirs.fileno(), shared_memory),
-                process_group=0,  # out of Ctrl-C's reach, so that things stop in our order
+                start_new_session=True,  # out of Ctrl-C's reach, so that things stop in our order
             )
 
     async def report(self) -> str:

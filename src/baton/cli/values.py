@@ -4,6 +4,7 @@ import json
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -64,3 +65,18 @@ def json_object(text: str) -> dict[str, Any]:
 
 def spelled(**other_names: str) -> Callable[[str], str]:
     return lambda text: other_names.get(text, text)
+
+
+def path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # there is no such user
+        return Path(text)
+
+
+def merged(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    """JSON objects are merged key by key."""
+    both = {
+        key for key in weaker.keys() & stronger if isinstance(weaker[key], dict) and isinstance(stronger[key], dict)
+    }
+    return weaker | stronger | {key: merged(weaker[key], stronger[key]) for key in both}

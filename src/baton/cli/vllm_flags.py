@@ -68,12 +68,12 @@ _IGNORED_SWITCHES = """
     cohere-is-* cudagraph-metrics dcp-q-replicate enforce-eager exclude-tools-* fail-on-* fully-sharded-loras grpc
     interleave-mm-strings jit-monitor-verbose kv-cache-metrics kv-sharing-* language-model-only log-error-stack
     long-prefill-*-adaptive mm-device-do-normalize numa-bind ray-workers-* return-sampling-mask scheduler-reserve-*
-    skip-mm-profiling sleep-mode-* specialize-active-lora swa-* ep O[0-3]
+    skip-mm-profiling sleep-mode-* specialize-active-lora swa-* ep dp[ehm] O[0-3] headless mm-encoder-only
 """
 
 # What to do instead, where there is something.
 ADVICE = {
-    "api-key": "Baton has no authentication, so put a proxy that has in front of it",
+    "api-key": "Baton has no authentication, so let a proxy in front of it check keys",
     "rope-scaling": """use --hf-overrides '{"rope_scaling": ...}'""",
     "gpu-memory-utilization": "on a CPU, --kv-cache-memory-bytes sizes the cache",
     "seed": "each request has a seed of its own",
@@ -86,7 +86,8 @@ def judge(name: str, value: str) -> Verdict:
     """`name` has no dashes in front."""
     for pattern, neutral in _REFUSED.items():
         if fnmatchcase(name, pattern):
-            return Verdict.IGNORED if value.lower() in ("", "none", *neutral.split()) else Verdict.REFUSED
+            unset = ("",) if name == "api-key" else ("", "none")
+            return Verdict.IGNORED if value.lower() in (*unset, *neutral.split()) else Verdict.REFUSED
     known = is_switch(name) or _matches(name, _IGNORED_VALUES)
     return Verdict.IGNORED if known else Verdict.UNKNOWN
 

@@ -109,16 +109,22 @@ def _convert(name: str, value: Any) -> Any:
     match name:
         case "json_schema" | "template_kwargs":
             return _json_text(value)
-        case "stop" if isinstance(value, str):
-            return [value]
-        case "choice":
-            return {"values": value}
+        case "stop" | "choice":
+            texts = [value] if isinstance(value, str) else value
+            return texts if name == "stop" else {"values": texts}
         case "tool_choice":
+            if value not in ("auto", "none", "required"):
+                raise ValueError(f"tool_choice is auto, none or required, not {value!r}; required_tool names a tool")
             return f"TOOL_CHOICE_{value.upper()}"
-        case "tools":  # also in OpenAI's form
-            functions = (tool.get("function", tool) for tool in value)
-            return [{**function, "parameters": _json_text(function.get("parameters", ""))} for function in functions]
+        case "tools":  # also in OpenAI's forms
+            return [_tool(tool.get("function", tool)) for tool in value]
     return value
+
+
+def _tool(function: Json) -> pb.Tool:
+    fields = {name: value for name, value in function.items() if name != "type"}
+    fields["parameters"] = _json_text(fields.get("parameters") or "")
+    return pb.Tool(**fields)
 
 
 def _json_text(value: Any) -> str:

@@ -49,6 +49,7 @@ class Scheduler:
         self._hand_offs: dict[int, tuple[Sequence, int]] = {}  # request id to its sequence and the blocks on their way
         self._filling: dict[bytes, Sequence] = {}  # who will publish the block with this hash
         self._in_flight: deque[tuple[Step, list[_Chunk]]] = deque()
+        self._share_is_full = False  # a hand-off waits for its share; later ones must not pass it, but the rest may
         self._steps_planned = 0
         self._arrivals = itertools.count()
         self._events: list[Event] = []
@@ -96,6 +97,7 @@ class Scheduler:
         """Hand out blocks, to running sequences first. Called between plans, it starts hand-offs mid-step."""
         if not self._grow_all() or not all(sequence.ended for sequence in self._leaving):
             return  # a preemption is under way, and the blocks that it frees are spoken for
+        self._share_is_full = False
         for sequence in list(self._waiting[: self._config.max_sequences]):
             if len(self._admitted) == self._config.max_sequences:
                 break
@@ -176,7 +178,7 @@ class Scheduler:
         self._evict(max(self._admitted, key=lambda s: (s.request.id in self._hand_offs, s.rank)))
 
     def _try_admit(self, sequence: Sequence) -> bool:
-        """Reserve all of a sequence's blocks, or have it wait for another's. False if it must wait for room."""
+        """Reserve all of a sequence's blocks, or have it wait and let others pass. False if it must wait for room."""
         reusable = sequence.hashes[: sequence.reusable_blocks]
         cached = self._pool.match(reusable)
         lacking = reusable[len(cached) :]
@@ -186,8 +188,10 @@ class Scheduler:
 
         source = sequence.source if sequence.source and len(lacking) >= max(1, sequence.source.min_blocks) else None
         on_their_way = sum(count for _, count in self._hand_offs.values())
-        if source and on_their_way and on_their_way + len(lacking) > self._config.hand_off_share * self._pool.size:
-            return False
+        over_share = on_their_way and on_their_way + len(lacking) > self._config.hand_off_share * self._pool.size
+        if source and (over_share or self._share_is_full):
+            self._share_is_full = True
+            return True
         blocks = self._pool.acquire(cached, blocks_for(len(sequence.tokens)) - len(cached))
         if blocks is None:
             return False

@@ -75,7 +75,7 @@ class WeightFiles:
 
 
 class _Reader(Inventory):
-    """Each tensor is hashed just before it is packed, by whichever worker gets there first, so the disk is read once."""
+    """Each tensor is hashed just before it is packed, by the first worker to get there, so the disk is read once."""
 
     def __init__(
         self,

@@ -25,6 +25,8 @@ def join_address(host: str, port: int) -> str:
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
     """Open a listening socket, or explain why not."""
+    if not host:
+        raise StartupError("--host is empty; give 0.0.0.0 to listen on every address")
     try:
         return socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048

@@ -42,4 +42,6 @@ def to_request_error(error: Any) -> RequestError:
             for detail in status_pb2.Status.FromString(value).details:
                 detail.Unpack(bad_request if detail.Is(bad_request.DESCRIPTOR) else info)
     field = next((violation.field for violation in bad_request.field_violations), "")
+    if name == "UNAVAILABLE" and _DETAILS_KEY not in dict(tuple(error.trailing_metadata() or ())):
+        return RequestError(Code.UNAVAILABLE, "the router cannot be reached", reason="UNREACHABLE")
     return RequestError(Code.__members__.get(name, Code.INTERNAL), error.details() or name, field, info.reason)
