@@ -68,7 +68,7 @@ VARIANTS = {
         },
         "renormalising",
     ),
-    "Gemma": ("gemma", {"num_key_value_heads": 1}, "embedding_scale norm_offset gelu"),
+    "Gemma": ("gemma", {"num_key_value_heads": 1, "hidden_act": "gelu"}, "embedding_scale norm_offset gelu"),
     "Gemma 2": (
         "gemma2",
         GEMMA2 | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0},
@@ -76,11 +76,15 @@ VARIANTS = {
     ),
     "Gemma 3": ("gemma3_text", GEMMA3, "head_norms output_norms window windows_by_layer second_theta attention_scale"),
     "Gemma 3 multimodal": ("gemma3", GEMMA3 | {"shard_size": "100KB"}, "second_theta"),
-    "Phi-3": ("phi3", PHI | {"sliding_window": 37}, "window"),
+    "Phi-3": (
+        "phi3",
+        PHI | {"sliding_window": 37, "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+        "window partial_rotary",
+    ),
     "Phi-4 mini": (
         "phi3",
         PHI | ORIGINAL | {"tie_word_embeddings": True, "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5}},
-        "rope_scaling rope_sharpness partial_rotary",
+        "rope_scaling rope_sharpness",
     ),
     "GPT-2": (
         "gpt2",

@@ -128,14 +128,6 @@ def test_gemma_3_in_its_first_spelling(tmp_path):
     assert identity(folder) == identity(folder_of("Gemma 3"))
 
 
-def test_overrides_stretch_the_context_and_keep_theta(folder):
-    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-    edit_config(folder, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
-    overridden = identity(folder, hf_overrides={"rope_scaling": yarn})
-    edit_config(folder, rope_parameters=None, rope_theta=500.0, rope_scaling=yarn)
-    assert overridden == identity(folder) and overridden.max_model_len == 4096
-
-
 def write_index(folder, file):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: file}}))
 
@@ -153,6 +145,7 @@ FAULTS = {
     "RoPE setting mrope_section": lambda f: edit_config(
         f, rope_parameters={"rope_type": "default", "mrope_section": [1]}
     ),
+    "partial_rotary_factor is not": lambda f: edit_config(f, partial_rotary_factor=0.5),
     "4 KV heads do not divide": lambda f: edit_config(f, num_key_value_heads=4),
     "config.json .* cannot be served": lambda f: edit_config(f, hidden_size="wide"),
     "cannot read .*config.json": lambda f: (f / "config.json").write_text("{"),

@@ -53,7 +53,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
+        cut_short = self.server.breaks and self.path.endswith(".safetensors")
+        self.wfile.write(content if self.command == "GET" and not cut_short else b"")
 
     def log_message(self, *_):
         pass
@@ -63,6 +64,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.fetched = Path(shutil.copytree(folder_of("Gemma 3 multimodal"), tmp_path / "hub")), set()
+        server.breaks = False
         server.environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -86,6 +88,16 @@ def test_only_the_files_needed_are_fetched_and_then_serve_offline(hub):
             assert server.client().generate([5], max_tokens=1).usage.completion_tokens == 1
         assert hub.fetched == (set() if more else needed)
         hub.fetched.clear()
+        # A cache that another program filled lacks files that it had no use for.
+        for file in Path(hub.environment["HF_HOME"]).rglob("generation_config.json"):
+            file.unlink()
+
+
+def test_a_download_that_keeps_breaking_ends_in_a_line_that_names_the_file(hub):
+    hub.breaks = True
+    with Process("decode", "org/model", "--revision=v2", env=hub.environment) as worker:
+        assert worker.popen.wait() == 1
+        assert ".safetensors of org/model cannot be fetched" in worker.log.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,8 @@ def _fit(config: EngineConfig, model: ModelConfig, shared: SharedMemory, copies:
         log.warning(
             "the context is cut from %d to %d tokens, to fit the KV cache", spec.max_positions, sizes.max_model_len
         )
+    if (rope := spec.layers[0].rope) and 0 < rope.short_context < sizes.max_model_len:
+        log.info("LongRoPE uses its long factors; --max-model-len %d selects the short ones", rope.short_context)
     return kv_shape, sizes
 
 

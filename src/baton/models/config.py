@@ -1,5 +1,6 @@
 """Reads config.json with transformers, which knows its older spellings and defaults. Needs no torch."""
 
+import copy
 import importlib.metadata
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import AutoConfig
 from baton.core.errors import StartupError, first_line
 from baton.models.families import FAMILIES
 from baton.models.folder import ModelFolder
+from baton.models.overrides import overridden
 from baton.models.spec import Family, ModelSpec, Naming
 
 ENTRY_POINTS = "baton.families"
@@ -33,15 +35,19 @@ class ModelConfig:
 
 def read_config(folder: ModelFolder) -> ModelConfig:
     """Refuses by name whatever the decoder would get wrong."""
-    settings = folder.settings()
-    family = _find_family(folder, settings.get("model_type"))
+    settings = folder.read_json("config.json")
+    family = _find_family(folder, folder.overrides.get("model_type", settings.get("model_type")))
+
+    def parse(given: dict[str, Any]) -> Any:
+        return AutoConfig.for_model(**copy.deepcopy(given) | {"model_type": family.config_as or given["model_type"]})
+
     try:
-        _check_settings(settings)
-        original = AutoConfig.for_model(**settings | {"model_type": family.config_as or settings["model_type"]})
-        spec = family.read(original)
+        _check_settings(settings := overridden(settings, folder.overrides, parse))
+        spec = family.read(original := parse(settings))
         _check_sizes(spec)
     except Exception as error:  # transformers' validators raise types of their own
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error.__cause__ or error)
+        is_bare_key = isinstance(error, KeyError) and " " not in str(error)
+        cause = f"it lacks {error}" if is_bare_key else first_line(error.__cause__ or error).strip('"')
         raise StartupError(f"the config.json of {folder.name} cannot be served: {cause}") from error
     return ModelConfig(spec, family.naming, original)
 

@@ -15,7 +15,7 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
 }
 
 
-def read_decoder(config: Any, windowed: bool = True, **differences: Any) -> ModelSpec:
+def read_decoder(config: Any, windowed: bool = True, partial_rotary: bool = False, **differences: Any) -> ModelSpec:
     """Read the keys that most families share with Llama. `differences` are fields of ModelSpec."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     window = (getattr(config, "sliding_window", None) or 0) if windowed else 0
@@ -24,6 +24,8 @@ def read_decoder(config: Any, windowed: bool = True, **differences: Any) -> Mode
         raise ValueError(f"layers of the type {min(unknown)!r} are not supported")
     scale = getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5
     ropes = {kind: config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds}
+    if not partial_rotary and any(rope.get("partial_rotary_factor") not in (None, 1) for rope in ropes.values()):
+        raise ValueError("partial_rotary_factor is not supported in this family")
     layers = {
         kind: LayerSpec(
             attention_scale=scale,
@@ -82,6 +84,12 @@ def _gemma(config: Any, **differences: Any) -> ModelSpec:
     return read_decoder(config, embedding_scale=math.sqrt(config.hidden_size), norm_offset=1, **differences)
 
 
+def _gemma1(config: Any) -> ModelSpec:
+    """Its first checkpoints say "gelu", and were trained with the tanh form."""
+    activation = "gelu" if config.hidden_act == "gelu" else _activation(config.hidden_act)
+    return _gemma(config, windowed=False, activation=activation)
+
+
 def _gemma2(config: Any) -> ModelSpec:
     caps = {"attention_cap": config.attn_logit_softcapping or 0, "logit_cap": config.final_logit_softcapping or 0}
     return _gemma(config, activation=_activation(config.hidden_activation), output_norms=True, **caps)
@@ -89,8 +97,11 @@ def _gemma2(config: Any) -> ModelSpec:
 
 def _gemma3(config: Any) -> ModelSpec:
     spec = _gemma2(config.get_text_config())
-    if spec.attention_cap:  # transformers passes over it, so there is nothing to check it against
+    # transformers passes over these, so there is nothing to check them against.
+    if spec.attention_cap:
         raise ValueError("attn_logit_softcapping is not supported in Gemma 3")
+    if spec.logit_cap and config.get_text_config() is not config:
+        raise ValueError("final_logit_softcapping is not supported in multimodal Gemma 3")
     return replace(spec, head_norms=True, tied_head=config.tie_word_embeddings)
 
 
@@ -128,6 +139,7 @@ _GEMMA3_NAMES = replace(
 _MIXTRAL_NAMES = Naming(
     router="block_sparse_moe.gate", expert="block_sparse_moe.experts.{}", up=("w1", "w3"), down="w2"
 )
+_PHI_NAMES = Naming(qkv=("self_attn.qkv_proj",), up=("gate_up_proj",))
 _GPT2_NAMES = Naming(
     prefixes=("transformer.", ""),
     embedding="wte",
@@ -151,10 +163,10 @@ FAMILIES = {
     "qwen2": Family(lambda config: read_decoder(config, qkv_bias=True, attention_out_bias=False)),
     "qwen3": Family(lambda config: read_decoder(config, head_norms=True)),
     "qwen3_moe": Family(_qwen3_moe),
-    "gemma": Family(lambda config: _gemma(config, windowed=False)),
+    "gemma": Family(_gemma1),
     "gemma2": Family(_gemma2, _GEMMA2_NAMES),
     "gemma3_text": Family(_gemma3, _GEMMA3_NAMES),
     "gemma3": Family(_gemma3, _GEMMA3_NAMES),
-    "phi3": Family(read_decoder, Naming(qkv=("self_attn.qkv_proj",), up=("gate_up_proj",))),
+    "phi3": Family(lambda config: read_decoder(config, partial_rotary=True), _PHI_NAMES),
     "gpt2": Family(_gpt2, _GPT2_NAMES),
 }

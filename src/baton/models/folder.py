@@ -52,16 +52,6 @@ class ModelFolder:
             raise StartupError(f"{self.path / file} does not hold a JSON object")
         return content
 
-    def settings(self) -> dict[str, Any]:
-        settings = self.read_json("config.json")
-        for key, value in self.overrides.items():
-            # RoPE's settings are changed rather than replaced, in either spelling, so that rope_theta survives.
-            key = "rope_parameters" if key == "rope_scaling" and settings.get("rope_parameters") else key
-            if key in ("rope_parameters", "text_config") and isinstance(value, dict):
-                value = (settings.get(key) or {}) | value | ({"rope_type": value["type"]} if "type" in value else {})
-            settings[key] = value
-        return settings
-
     def weight_files(self, spare: str) -> tuple[list[Path], dict[str, str]]:
         """The checkpoint's files, and its index if it has one. Files that hold only `spare` tensors are not fetched."""
         index = self.read_json(_INDEX).get("weight_map", {})
@@ -76,7 +66,7 @@ class ModelFolder:
 
     def _loose_shards(self) -> list[str]:
         if self.on_hub:
-            with _explaining_hub_errors(self.name):
+            with _explaining_hub_errors(self.name, "the weights"):
                 unwanted = ["*/*", *(f"{start}*" for start in _NOT_THE_MODEL)]
                 huggingface_hub.snapshot_download(
                     self.name, revision=self.path.name, allow_patterns="*.safetensors", ignore_patterns=unwanted
@@ -92,7 +82,7 @@ class ModelFolder:
 
     def _fetch(self, name: str) -> bool:
         if self.on_hub and not (self.path / name).exists():
-            with _explaining_hub_errors(self.name), suppress(hub_errors.RemoteEntryNotFoundError):
+            with _explaining_hub_errors(self.name, name), suppress(hub_errors.RemoteEntryNotFoundError):
                 huggingface_hub.hf_hub_download(self.name, name, revision=self.path.name)  # a snapshot's commit
         return (self.path / name).exists()
 
@@ -117,7 +107,12 @@ def _open(name: str, revision: str | None, files: list[str]) -> ModelFolder:
     if path.exists() or name.startswith(("/", ".", "~")):
         raise StartupError(f"{name} is not a folder; give a model's folder or its Hugging Face id")
     with _explaining_hub_errors(name), disable_progress_bars():
-        snapshot = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        try:
+            snapshot = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        except hub_errors.LocalEntryNotFoundError as error:
+            # Offline, a cache that another program filled may lack optional files. Needed ones are named later.
+            if not (snapshot := getattr(error, "snapshot_path", "")):
+                raise
     return ModelFolder(name, Path(snapshot), on_hub=True)
 
 
@@ -126,7 +121,7 @@ def _is_safetensors_name(file: object) -> bool:
 
 
 @contextmanager
-def _explaining_hub_errors(name: str) -> Iterator[None]:
+def _explaining_hub_errors(name: str, file: str = "") -> Iterator[None]:
     try:
         yield
     except hub_errors.GatedRepoError as error:
@@ -137,6 +132,9 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
         raise StartupError(
             f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
         ) from error
-    except OSError as error:
-        cause = first_line(error.__cause__ or error)
-        raise StartupError(f"{name} is not a folder, and cannot be fetched from Hugging Face: {cause}") from error
+    except Exception as error:  # the hub's HTTP client raises types of its own
+        what = f"{file} of {name}" if file else f"{name} is not a folder, and"
+        raise StartupError(
+            f"{what} cannot be fetched from Hugging Face: {first_line(error.__cause__ or error).rstrip('.')}; "
+            "run again once it can be reached"
+        ) from error

@@ -67,6 +67,7 @@ def _yarn(frequencies: Floats, parameters: Parameters, factor: float) -> Rope:
     slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
     above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
     scale = sharpness(above) / sharpness(below) if above and below else sharpness(1)
+    scale *= parameters.get("attn_factor") or 1
     return Rope(_rounded(frequencies * (1 - slowed + slowed / factor)), parameters.get("attention_factor") or scale)
 
 
@@ -83,7 +84,7 @@ _SCALINGS: dict[str, tuple[Callable[[Floats, Parameters, float], Rope], str]] = 
     "default": (lambda frequencies, _parameters, _factor: Rope(_rounded(frequencies)), ""),
     "linear": (lambda frequencies, _parameters, factor: Rope(_rounded(frequencies / factor)), ""),
     "llama3": (_llama3, "low_freq_factor high_freq_factor"),
-    "yarn": (_yarn, "attention_factor beta_fast beta_slow mscale mscale_all_dim truncate"),
+    "yarn": (_yarn, "attention_factor attn_factor beta_fast beta_slow mscale mscale_all_dim truncate"),
     "longrope": (_longrope, "attention_factor long_factor short_factor"),
 }
 

@@ -49,7 +49,7 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
 
 def read_eos_tokens(folder: ModelFolder, tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
     """A model's files often disagree on its end-of-sequence tokens; any of them stops it."""
-    config = folder.settings()
+    config = folder.read_json("config.json") | dict(folder.overrides)
     parts = (config, config.get("text_config") or {}, folder.read_json("generation_config.json"))
     settings = [part.get("eos_token_id") for part in parts]
     listed = [ids if isinstance(ids, list) else [ids] for ids in (*settings, tokenizer.eos_token_id)]
