@@ -1,4 +1,11 @@
+import os
+
 import pytest
+import torch
+
+os.environ["BATON_DEVICE"] = "cpu"  # for the servers of tests that do not ask for another
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from tests.checkpoints import save_tiny_model
 

@@ -22,6 +22,7 @@ from baton.kernels.protocol import (
     Routes,
     Rows,
     SamplingRows,
+    cache_for_float32,
 )
 from baton.kernels.shared_memory import SharedMemory
 
@@ -36,6 +37,9 @@ class CpuKernels:
 
     numerics = "cpu-1"  # raise it with any change to a result's bits
     exact = True
+    pads = False
+    device = torch.device("cpu")
+    cache_dtype = staticmethod(cache_for_float32)
 
     def __init__(self, build: str, threads: int, shared: SharedMemory) -> None:
         self._build = build
@@ -44,7 +48,9 @@ class CpuKernels:
         self._recording: Program | None = None
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def matrix(self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor]) -> Matrix:
+    def matrix(
+        self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
+    ) -> Matrix:
         panels = -(-columns // _LANES)
 
         def pack(region: memoryview) -> None:
@@ -52,12 +58,15 @@ class CpuKernels:
             self._call("pack", weight, _STORAGE[dtype], depth, columns, packed)
 
         region = self._shared.place(panels * _LANES * depth * dtype.itemsize, pack)
-        return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth)
+        return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth, bias)
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         assert shape.block_tokens == _LANES and shape.dtype != torch.bfloat16
         size = (shape.layers, shape.heads, blocks, 2, -(-shape.head_dim // _LANES), _LANES, _LANES)
-        memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        try:
+            memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        except OSError as error:  # under a ulimit, or with overcommitting turned off
+            raise MemoryError from error
         return KvCache(torch.frombuffer(memory, dtype=shape.dtype).view(size), shape)
 
     def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:

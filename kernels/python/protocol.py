@@ -6,6 +6,7 @@ back end can record the calls once and replay them for steps of any size.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol, TypeVar
 
 import torch
@@ -22,7 +23,7 @@ class Matrix:
     data: Tensor
     columns: int
     depth: int
-    bias: Tensor | None = None  # [columns] float32
+    bias: Tensor | None = None  # [columns]
 
 
 @dataclass(frozen=True)
@@ -114,25 +115,36 @@ class LogitEdits:
     masks: Tensor  # [rows, vocab / 8 rounded up] uint8: a bit for each token that is allowed, lowest first
 
     @classmethod
-    def allocate(cls, rows: int, most_edits: int, vocab: int) -> "LogitEdits":
-        counts, masked = (torch.zeros(rows, dtype=torch.int32) for _ in range(2))
-        tokens, penalties, offsets = (
-            torch.empty(rows, most_edits, dtype=dtype) for dtype in (torch.int32, torch.float32, torch.float32)
-        )
-        return cls(counts, tokens, penalties, offsets, masked, torch.empty(rows, -(-vocab // 8), dtype=torch.uint8))
+    def allocate(cls, rows: int, most_edits: int, vocab: int, device: torch.device) -> "LogitEdits":
+        """On the host. Steps use so little of them that a GPU reads them there, over the bus."""
+        new = partial(torch.empty, dtype=torch.int32, pin_memory=device.type == "cuda")
+        penalties, offsets = (new(rows, most_edits, dtype=torch.float32) for _ in range(2))
+        masks = new(rows, -(-vocab // 8), dtype=torch.uint8)
+        return cls(new(rows).zero_(), new(rows, most_edits), penalties, offsets, new(rows).zero_(), masks)
+
+
+def cache_for_float32(weights: torch.dtype) -> torch.dtype:
+    """Under float32 activations, float16 serves the cache better than bfloat16: its rounding is 8 times finer."""
+    return torch.float32 if weights == torch.float32 else torch.float16
 
 
 class Kernels(Protocol):
-    """Activations are float32 [rows, width]."""
+    """Activations are [rows, width]: float32 on the CPU back ends, and of the weights' type on the GPU's."""
 
+    device: torch.device  # of every tensor but weights that are being taken in, blocks in transit, and LogitEdits
     numerics: str  # back ends that agree on this give the same bits, if they are exact
     exact: bool  # whether a row's result is independent of the rest of its step
+    pads: bool  # whether rows that are not live cost time
 
-    def matrix(self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor]) -> Matrix:
+    def matrix(
+        self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
+    ) -> Matrix:
         """Take in a weight. `load` is not called if another worker on this host has already done so."""
 
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype: ...
+
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
-        """Reserve a pool, whose pages cost nothing until they are written."""
+        """Reserve a pool. On the host, its pages cost nothing until they are written."""
 
     def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
         """Copy blocks out in canonical order: [block, layer, key or value, head, token, dim]."""
@@ -148,7 +160,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Here and below, a residual is added to the result."""
 
-    def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        """It may overwrite the residual."""
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor: ...
 

@@ -21,6 +21,7 @@ from baton.kernels.protocol import (
     Routes,
     Rows,
     SamplingRows,
+    cache_for_float32,
 )
 
 T = TypeVar("T")
@@ -31,9 +32,14 @@ class ReferenceKernels:
 
     numerics = "reference"
     exact = False
+    pads = False
+    device = torch.device("cpu")
+    cache_dtype = staticmethod(cache_for_float32)
 
-    def matrix(self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor]) -> Matrix:
-        return Matrix(load().to(dtype), columns, depth)
+    def matrix(
+        self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
+    ) -> Matrix:
+        return Matrix(load().to(dtype), columns, depth, bias)
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         size = (blocks, shape.layers, 2, shape.heads, shape.block_tokens, shape.head_dim)

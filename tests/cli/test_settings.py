@@ -83,9 +83,13 @@ def test_the_variables_that_kubernetes_sets_for_a_service_are_passed_over():
 @pytest.mark.parametrize(
     ("line", "expected", "warnings"),
     [
-        ("m --host 0.0.0.0 --port 80 --max-model-len 8192 --gpu-memory-utilization 0.90", {"max_model_len": 8192}, 1),
-        ("--model m --gpu_memory_utilization=0.9 --no-enable-prefix-caching", {"enable_prefix_caching": False}, 1),
-        ("--trust-remote-code m --swap-space 16 -tp 2 --enforce-eager -O3 --dtype half", {"dtype": "float16"}, 5),
+        ("m --host 0.0.0.0 --port 80 --max-model-len 8192 --gpu-memory-utilization 0.90", {"max_model_len": 8192}, 0),
+        (
+            "--model m --gpu_memory_utilization=0.9 --no-enable-prefix-caching",
+            {"gpu_memory_utilization": 0.9, "enable_prefix_caching": False},
+            0,
+        ),
+        ("--trust-remote-code m --swap-space 16 -tp 2 --enforce-eager -O3 --dtype half", {"dtype": "float16"}, 4),
         (
             "m --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3",
             {"reasoning_parser": "think"},

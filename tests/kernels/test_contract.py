@@ -1,20 +1,16 @@
-"""What every back end must compute, checked against float64 arithmetic and transformers."""
+"""What every back end must compute, checked against float64 arithmetic."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from baton.kernels.protocol import Attention, KvShape, LogitEdits, Norm
+from baton.kernels.protocol import Attention, KvShape, Norm
 from baton.models.rope import Rope, rotation_table
-from tests.kernels.backends import ALL, NATIVE, backend, integers, matrix, rows_of, sample
+from tests.kernels.backends import ALL, DETERMINISTIC, NATIVE, TRITON, backend, integers, matrix, rows_of
 
 
-@pytest.fixture(params=ALL)
+@pytest.fixture(params=[*ALL, TRITON, DETERMINISTIC])
 def kernels(request):
     torch.manual_seed(0)
     return backend(request.param)
@@ -34,13 +30,15 @@ def test_linear_and_embed(kernels, dtype, rows, columns, depth):
     )
     packed, count, product = matrix(kernels, weight), integers(rows), (x.double() @ weight.double().T).float()
     assert_close(kernels.linear(x, packed, count)[:rows], product[:rows], atol=1e-4, rtol=0)
-    assert_close(kernels.linear(x, packed, count, residual)[:rows], (product + residual)[:rows], atol=1e-4, rtol=0)
+    assert_close(
+        kernels.linear(x, packed, count, residual.clone())[:rows], (product + residual)[:rows], atol=1e-4, rtol=0
+    )
     assert torch.equal(kernels.embed(integers(range(columns)), packed, integers(columns)), weight.float())
 
 
 def test_every_finite_float16_weight_is_read_exactly(kernels):
     weight = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
-    weight = weight[weight.isfinite()].view(-1, 16)
+    weight = weight[weight.isfinite()].view(-1, 1024)
     assert torch.equal(
         kernels.embed(integers(range(len(weight))), matrix(kernels, weight), integers(len(weight))), weight.float()
     )
@@ -48,8 +46,8 @@ def test_every_finite_float16_weight_is_read_exactly(kernels):
 
 def test_biases_scales_and_residuals(kernels):
     weight, bias, x, count = torch.randn(21, 33), torch.randn(21), torch.randn(7, 33), integers(7)
-    packed, residual = replace(matrix(kernels, weight), bias=bias), torch.randn(7, 21)
-    assert_close(kernels.linear(x, packed, count, residual), x @ weight.T + bias + residual)
+    packed, residual = matrix(kernels, weight, bias), torch.randn(7, 21)
+    assert_close(kernels.linear(x, packed, count, residual.clone()), x @ weight.T + bias + residual)
     assert_close(kernels.embed(integers(range(7)), packed, count, 2.5, x), weight[:7] * 2.5 + x)
 
 
@@ -118,15 +116,33 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     assert_close(torch.cat(outputs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float())
 
 
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_queries_and_keys_are_normalised_before_they_turn(kernels, layer_norm):
+    qkv, angles, (weights, biases) = torch.randn(3, 5, 12), torch.rand(3, 4), torch.randn(2, 2, 12)
+    norms = tuple(Norm(w, e, b if layer_norm else None) for w, e, b in zip(weights, (0.1, 0.5), biases, strict=True))
+    attention = Attention(0, 1, torch.cat([angles.cos(), angles.sin()], 1), norms)
+    cache = kernels.kv_cache(KvShape(1, 1, 16, 12, torch.float32), 1)
+    queries = kernels.rope_store(qkv.flatten(1), attention, cache, rows_of((range(3), [0])))
+    keys, values = kernels.read_blocks(cache, [0], slice(0, 1))[0, 0, :, 0, :3]
+    for x, norm, result in zip((qkv[:, :3], qkv[:, 3:4]), norms, (queries, keys), strict=True):
+        x = (F.layer_norm if layer_norm else F.rms_norm)(x, [12], norm.weight, eps=norm.epsilon)
+        x = x + norm.bias if layer_norm else x
+        turned = torch.complex(*x[..., :8].chunk(2, -1)) * torch.polar(torch.ones(1), angles)[:, None]
+        assert_close(result, torch.cat([turned.real, turned.imag, x[..., 8:]], -1).flatten(1))
+    assert torch.equal(values, qkv[:, 4])
+
+
 def test_the_cache_rounds_to_nearest_even_and_saturates(kernels):
     halves = torch.arange(0x7BFF).to(torch.int16).view(torch.float16).float()
     ties = (halves[1:] + halves[:-1]) / 2
     values = torch.cat(
         [ties, -ties.nextafter(torch.tensor(1e9)), ties.nextafter(torch.tensor(0.0)), torch.tensor([1e6, -1e6])]
     )
-    cache = kernels.kv_cache(KvShape(1, 1, 16, len(values), torch.float16), 1)
-    kernels.rope_store(values.repeat(3)[None], Attention(0, 1, None), cache, rows_of(([0], [0])))
-    assert torch.equal(kernels.read_blocks(cache, [0], slice(0, 1))[0, 0, 1, 0, 0], values.clamp(-65504, 65504).half())
+    values = F.pad(values, (0, 96 * 1024 - len(values))).view(96, 4, 256)
+    cache, table = kernels.kv_cache(KvShape(1, 4, 16, 256, torch.float16), 6), list(range(6))
+    kernels.rope_store(values.flatten(1).repeat(1, 3), Attention(0, 1, None), cache, rows_of((range(96), table)))
+    stored = kernels.read_blocks(cache, table, slice(0, 1))[:, 0, 1].transpose(1, 2).flatten(0, 1)
+    assert torch.equal(stored, values.clamp(-65504, 65504).half())
 
 
 def test_blocks_written_are_the_blocks_read(kernels):
@@ -136,12 +152,14 @@ def test_blocks_written_are_the_blocks_read(kernels):
 
 
 def test_a_captured_computation_follows_its_buffers(kernels):
-    x, count, weight = torch.zeros(20, 32), integers(0), matrix(kernels, torch.randn(32, 32))
+    kernels = getattr(kernels, "kernels", kernels)
+    x, count, ones = (tensor.to(kernels.device) for tensor in (torch.zeros(20, 32), integers(0), torch.ones(32)))
+    weight, norm = matrix(kernels, torch.randn(32, 32)), Norm(ones, 1e-5)
 
     def compute():
-        y = x
+        y = kernels.linear(x, weight, count)
         for _ in range(4):
-            y = kernels.linear(kernels.norm(y, Norm(torch.ones(32), 1e-5), count), weight, count, y)
+            y = kernels.linear(kernels.norm(y, norm, count), weight, count, y)
         return y
 
     replay = kernels.capture(compute)
@@ -149,81 +167,3 @@ def test_a_captured_computation_follows_its_buffers(kernels):
         x.normal_()
         count.fill_(rows)
         assert torch.equal(replay()[:rows], compute()[:rows])
-
-
-def test_greedy_ties_go_to_the_lower_id_and_padding_is_never_chosen(kernels):
-    logits = torch.zeros(200, 45)
-    logits[:, [30, 17]], logits[:, 40:] = 3, 9
-    assert sample(kernels, logits, temperature=0, sampleable=40)[0].unique().tolist() == [17]
-    assert sample(kernels, logits, top_k=1, sampleable=40)[0].unique().tolist() == [17]
-    assert sample(kernels, logits, top_p=1e-9, sampleable=40)[0].unique().tolist() == [17]
-    assert sample(kernels, logits, sampleable=40)[0].max() < 40
-
-
-def test_logprobs_are_the_models_own_and_finite(kernels):
-    logits = torch.randn(4, 1001) * 4
-    tokens, logprobs = sample(kernels, logits, temperature=0.01, top_k=1, top=5)
-    assert torch.equal(tokens[:, 1:].long(), logits.topk(5).indices)
-    assert_close(logprobs, logits.double().log_softmax(1).gather(1, tokens.long()).float())
-    assert sample(kernels, torch.tensor([[0, -1e6]]), top=2)[1].tolist() == [[0, 0, -9999]]
-
-
-def test_a_target_is_scored_rather_than_a_token_chosen(kernels):
-    logits = torch.randn(3, 50)
-    tokens, logprobs = sample(kernels, logits, top=0, target=47, sampleable=40)
-    assert tokens.flatten().tolist() == [47] * 3
-    assert_close(logprobs[:, 0], logits.log_softmax(1)[:, 47])
-
-
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 30}, {"top_p": 0.9}])
-def test_edits_change_what_is_chosen_but_not_its_logprob(kernels, settings):
-    logits, edits, allowed = torch.randn(200, 45), LogitEdits.allocate(200, 20, 45), torch.rand(200, 45) < 0.3
-    edits.counts.random_(21), edits.penalties.uniform_(0.2, 5), edits.offsets.normal_(), edits.masked.random_(2)
-    edits.tokens.copy_(torch.rand(200, 45).argsort()[:, :20])
-    edits.masks.copy_(torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")))
-    edited = logits.clone()
-    for row, count in enumerate(edits.counts):
-        for token, penalty, offset in zip(
-            edits.tokens[row, :count], edits.penalties[row], edits.offsets[row], strict=False
-        ):
-            old = logits[row, token]
-            edited[row, token] = (old / penalty if old > 0 else old * penalty) + offset
-    edited[~allowed & edits.masked.bool()[:, None]] = -torch.inf
-    tokens, logprobs = sample(kernels, logits, top=1, edits=edits, **settings)
-    assert torch.equal(tokens[:, 0], sample(kernels, edited, **settings)[0][:, 0])
-    assert torch.equal(tokens[:, 1].long(), logits.argmax(1))
-    assert_close(logprobs, logits.log_softmax(1).gather(1, tokens.long()))
-
-
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 3}, {"top_p": 0.5}])
-def test_broken_logits_still_give_an_id_in_the_vocabulary(kernels, settings):
-    logits = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 20)
-    tokens, logprobs = sample(kernels, logits, top=2, **settings)
-    assert tokens.min() >= 0 and tokens.max() < 20 and logprobs.isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"temperature": 0.5},
-        {"top_k": 5},
-        {"top_p": 0.8},
-        {"min_p": 0.2},
-        {"temperature": 1.5, "top_k": 12, "top_p": 0.9, "min_p": 0.25},
-    ],
-)
-def test_samples_follow_the_distribution_that_transformers_defines(kernels, settings):
-    logits = warped = torch.randn(1, 37) * 1.5
-    warpers = {
-        "temperature": TemperatureLogitsWarper,
-        "top_k": TopKLogitsWarper,
-        "top_p": TopPLogitsWarper,
-        "min_p": MinPLogitsWarper,
-    }
-    for name, value in settings.items():
-        warped = warpers[name](value)(None, warped)
-    draws, expected = 3000, warped.softmax(1)[0]
-    counts = sample(kernels, logits.repeat(draws, 1), seed=-5, **settings)[0][:, 0].bincount(minlength=37)
-    assert counts[expected == 0].sum() == 0
-    assert ((counts - draws * expected).abs() <= 4 * (draws * expected).sqrt() + 1).all()

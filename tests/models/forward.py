@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from baton.core.request import Request
 from baton.core.step import DRAW, Step
 from baton.engine.batch import Batch
+from baton.engine.blueprint import kv_shape
 from baton.engine.store import PoolStore
-from baton.kernels.protocol import KvShape
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
 from baton.models.decoder import Decoder
@@ -33,13 +33,11 @@ class Model:
 
     def __init__(self, name, kernels, dtype="float32", with_head=True, max_model_len=1024, tamper=lambda *both: both):
         config = read_config(folder := open_model(ModelSource(str(name))))
-        loaded = WeightFiles(folder, config).load(kernels, SharedMemory(create_file()), dtype, with_head, lambda: None)
+        dtype = (files := WeightFiles(folder, config)).dtype(dtype)
+        loaded = files.load(kernels, SharedMemory(create_file()), dtype, with_head, lambda: None)
         spec, weights = tamper(config.spec.within(max_model_len), loaded.weights)
         self._decoder = Decoder(spec, weights, kernels, max_model_len)
-        kv_dtype = torch.float32 if dtype == "float32" else torch.float16
-        self._cache = kernels.kv_cache(
-            KvShape(len(spec.layers), spec.kv_heads, 16, spec.head_dim, kv_dtype), 2 * BLOCKS_EACH
-        )
+        self._cache = kernels.kv_cache(kv_shape(spec, kernels.cache_dtype(dtype)), 2 * BLOCKS_EACH)
         self.store = PoolStore(kernels, self._cache)
 
     def step(self, *chunks):
@@ -50,9 +48,11 @@ class Model:
         rows = len(step.token_ids)
         for row in range(rows):
             step.add_sample(row, Request(0, [0], 1), DRAW)
-        batch = Batch(rows, rows, len(step.block_tables))
-        batch.load(step, ())
-        return self._decoder.forward(batch.inputs, self._cache)
+        batch = Batch(rows, rows, len(step.block_tables), self._decoder.kernels.device)
+        batch.load(step)
+        inputs, _ = batch.views(rows, rows)
+        hidden = self._decoder.forward(inputs, self._cache)
+        return self._decoder.logits(hidden, inputs.outputs.count).cpu() if self._decoder.has_head else None
 
     def logits(self, tokens):
         return self.step((0, tokens, 0))

@@ -29,7 +29,9 @@ def folder(tiny_model, tmp_path):
 
 
 def identity(folder, **settings):
-    return load_engine(EngineConfig(str(folder), **settings), SharedMemory(create_file()), samples=True).identity
+    return load_engine(
+        EngineConfig(str(folder), device="cpu", **settings), SharedMemory(create_file()), samples=True
+    ).identity
 
 
 def edit_config(folder, **changes):

@@ -55,4 +55,4 @@ def test_a_vllm_line_with_a_sentence_piece_tokenizer(tiny_model):
             *["the the"] * 2,
         ]
         assert client.generate(chat, choice=[" the 你"]).choices[0].text == " the 你"
-        assert "--gpu-memory-utilization has no effect here" in server.log
+        assert "--gpu-memory-utilization has no effect on a CPU" in server.log

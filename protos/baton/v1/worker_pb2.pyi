@@ -26,16 +26,18 @@ class WorkerInfo(_message.Message):
     def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocabulary_digest: _Optional[str] = ..., numerics: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("running", "waiting", "held_blocks", "preemptions")
+    __slots__ = ("running", "waiting", "held_blocks", "preemptions", "memory_retries")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     HELD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_RETRIES_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     held_blocks: int
     preemptions: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., held_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    memory_retries: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., held_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory_retries: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("starts", "cancels")

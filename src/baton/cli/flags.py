@@ -119,6 +119,7 @@ _ROUTING = [
     _json("override-generation-config", "sampling defaults, and max_new_tokens as a limit on every answer"),
 ]
 _ENGINE = [
+    Flag("device", "auto is an NVIDIA GPU if there is one", "auto", choices=["auto", "cpu", "cuda"]),
     Flag(
         "max-model-len",
         "most tokens in a prompt and its answer (default: the model's, or what fits)",
@@ -128,14 +129,13 @@ _ENGINE = [
     _number("max-num-seqs", "most sequences at once", EngineConfig.max_num_seqs, 1, 65536),
     Flag(
         "max-num-batched-tokens",
-        "most tokens in a step",
-        EngineConfig.max_num_batched_tokens,
+        "most tokens in a step (default: 256 on a CPU; on a GPU 2048, or 8192 for a prefill worker)",
         type=values.token_count,
         metavar="N",
     ),
     Flag(
         "kv-cache-memory-bytes",
-        "such as 4G (default: half the free memory, shared among the workers)",
+        "such as 4G (default: on a CPU, half the free memory, shared among the workers)",
         type=values.size,
         metavar="SIZE",
     ),
@@ -146,8 +146,22 @@ _ENGINE = [
         type=values.spelled(half="float16", float="float32"),
         choices=["auto", "bfloat16", "float16", "float32"],
     ),
-    Flag("kernels", "auto is the fastest that runs here", "auto", choices=["auto", "avx2", "portable", "reference"]),
-    _number("threads", "(default: the usable cores)", None, 1, 1024),
+    Flag(
+        "kernels",
+        "auto is the fastest that runs here",
+        "auto",
+        choices=["auto", "avx2", "portable", "reference", "triton"],
+    ),
+    _number("threads", "on a CPU (default: the usable cores)", None, 1, 1024),
+    Flag(
+        "gpu-memory-utilization",
+        "the share of a GPU's memory to take (default: 0.9)",
+        type=values.share,
+        metavar="SHARE",
+    ),
+    Flag("deterministic", "the same tokens whatever the batch or cache, on a GPU too", False),
+    Flag("enforce-eager", "do without CUDA graphs", False),
+    Flag("torch-compile", "on a GPU, compile the dense products with their biases and residuals", False),
 ]
 
 

@@ -22,8 +22,8 @@ from baton.cli.flags import LOCAL_ROUTER
 from baton.cli.settings import config_from, explaining_router
 from baton.cli.supervision import Child, running_workers
 from baton.core.errors import StartupError
-from baton.core.placement import Split
 from baton.engine.config import EngineConfig
+from baton.engine.gpus import seat_workers, usable_gpus
 from baton.router.config import RouterConfig
 from baton.rpc.api import Api, RemoteApi
 from baton.rpc.channels import open_channel
@@ -136,8 +136,9 @@ async def _local_fleet(
     args: argparse.Namespace, server: Server | None
 ) -> AsyncIterator[tuple["Router", list[asyncio.Task[Any]]]]:
     """A router whose workers are our children, and the tasks that fail if it cannot go on."""
-    roles = ["decode"] * args.decode_workers + ["prefill"] * (args.prefill_workers if args.split != Split.NEVER else 0)
-    with running_workers(roles, config_from(EngineConfig, args)) as children:
+    config = config_from(EngineConfig, args)
+    seats = seat_workers(config, args.decode_workers, args.prefill_workers, args.split, usable_gpus(config))
+    with running_workers(seats) as children:
         text = _load_text(args)
         importlib.import_module("baton.gateway.server")  # while the workers are still loading
         addresses = await asyncio.gather(*(child.report() for child in children))

@@ -18,7 +18,7 @@ from dataclasses import astuple, dataclass
 
 from baton.cli.settings import PREFIX
 from baton.core.errors import StartupError
-from baton.engine.config import EngineConfig
+from baton.engine.gpus import VISIBLE, Seat
 from baton.kernels.shared_memory import create_file
 
 
@@ -49,8 +49,11 @@ class Parent:
 class Child:
     """`baton serve`'s view of a worker."""
 
-    def __init__(self, role: str, arguments: Sequence[str], shared_memory: int, workers: int, index: int) -> None:
-        self.role = role
+    def __init__(self, seat: Seat, shared_memory: int, workers: int, index: int) -> None:
+        self.role = role = seat.role
+        settings = vars(seat.config) | {"hf_overrides": json.dumps(seat.config.hf_overrides)}
+        arguments = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}  # BATON_HOST too
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
         with theirs:
@@ -60,9 +63,7 @@ class Child:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                env={
-                    name: value for name, value in os.environ.items() if not name.startswith(PREFIX)
-                },  # BATON_HOST too
+                env=variables | ({VISIBLE: seat.gpu} if seat.gpu else {}),
                 pass_fds=(theirs.fileno(), shared_memory),
                 start_new_session=True,  # out of Ctrl-C's reach, so that things stop in our order
             )
@@ -89,13 +90,11 @@ class Child:
 
 
 @contextlib.contextmanager
-def running_workers(roles: Sequence[str], config: EngineConfig) -> Iterator[list[Child]]:
-    settings = vars(config) | {"hf_overrides": json.dumps(config.hf_overrides)}
-    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
+def running_workers(seats: Sequence[Seat]) -> Iterator[list[Child]]:
     shared_memory, children = create_file(), []
     try:
-        for index, role in enumerate(roles):
-            children.append(Child(role, arguments, shared_memory, len(roles), index))
+        for index, seat in enumerate(seats):
+            children.append(Child(seat, shared_memory, len(seats), index))
         yield children
     finally:
         for child in children:

@@ -1,5 +1,6 @@
 """The kinds of value that flags take."""
 
+import contextlib
 import json
 import re
 from argparse import ArgumentTypeError
@@ -23,6 +24,13 @@ def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a share above 0 and at most 1, such as 0.9")
 
 
 def size(text: str) -> int:

@@ -49,9 +49,9 @@ _REFUSED = {
 _IGNORED_VALUES = """
     *-backend *-config *-threshold *-timeout *-timeout-seconds *-parallel-* *mm-* allowed-* anthropic-* api-server-count
     block-size chat-template-content-format code-revision cohere-format collect-detailed-traces config-format
-    *cp-kv-cache-* cpu-offload-* cudagraph-capture-sizes custom-histogram-buckets device device-ids
+    *cp-kv-cache-* cpu-offload-* cudagraph-capture-sizes custom-histogram-buckets device-ids
     device-memory-utilization disable-access-log-for-endpoints  dp-* elastic-ep-* expert-placement-strategy
-    fingerprint-* gpu-memory-utilization h11-* ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype*
+    fingerprint-* h11-* ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype*
     kv-cache-metrics-sample kv-offloading-* log-config-file log-level lora-* mamba-* master-* max-*lora*
     max-cudagraph-capture-size max-log-len max-logprobs max-long-partial-prefills max-num-active-seqs
     max-num-partial-prefills max-num-queued-* max-num-scheduled-tokens max-seq-len-to-capture media-io-kwargs model-impl
@@ -65,7 +65,7 @@ _IGNORED_VALUES = """
 """
 _IGNORED_SWITCHES = """
     enable-* disable-* trust-* use-* allow-* *-lb aggregate-engine-logging async-scheduling calculate-kv-scales
-    cohere-is-* cudagraph-metrics dcp-q-replicate enforce-eager exclude-tools-* fail-on-* fully-sharded-loras grpc
+    cohere-is-* cudagraph-metrics dcp-q-replicate exclude-tools-* fail-on-* fully-sharded-loras grpc
     interleave-mm-strings jit-monitor-verbose kv-cache-metrics kv-sharing-* language-model-only log-error-stack
     long-prefill-*-adaptive mm-device-do-normalize numa-bind ray-workers-* return-sampling-mask scheduler-reserve-*
     skip-mm-profiling sleep-mode-* specialize-active-lora swa-* ep dp[ehm] O[0-3] headless mm-encoder-only
@@ -75,7 +75,7 @@ _IGNORED_SWITCHES = """
 ADVICE = {
     "api-key": "Baton has no authentication, so let a proxy in front of it check keys",
     "rope-scaling": """use --hf-overrides '{"rope_scaling": ...}'""",
-    "gpu-memory-utilization": "on a CPU, --kv-cache-memory-bytes sizes the cache",
+    "device-ids": "set CUDA_VISIBLE_DEVICES",
     "seed": "each request has a seed of its own",
     "return-tokens-as-token-ids": "set return_tokens_as_token_ids in the request",
     "enable-force-include-usage": "set stream_options.include_usage in the request",

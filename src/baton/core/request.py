@@ -164,3 +164,4 @@ class Load:
     waiting: int = 0
     held_blocks: int = 0
     preemptions: int = 0
+    memory_retries: int = 0

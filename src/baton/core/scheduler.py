@@ -54,9 +54,11 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._events: list[Event] = []
         self._preemptions = 0
+        self._memory_retries = 0
 
     def load(self) -> Load:
-        return Load(len(self._admitted), len(self._waiting), self._pool.size - self._pool.free, self._preemptions)
+        held = self._pool.size - self._pool.free
+        return Load(len(self._admitted), len(self._waiting), held, self._preemptions, self._memory_retries)
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -126,6 +128,7 @@ class Scheduler:
     def commit(self, step: Step, result: StepResult) -> None:
         oldest, chunks = self._in_flight.popleft()
         assert step is oldest
+        self._memory_retries += result.memory_retries
         for sequence, end, samples in chunks:
             if not sequence.ended:
                 self._advance(sequence, end)

@@ -1,5 +1,6 @@
 """One pass through the model, as flat arrays, and its result."""
 
+import bisect
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,9 +40,35 @@ class Step:
         self.sample_requests.append(request)
         self.sample_targets.append(target)
 
+    def halves(self, previous_tokens: Sequence[int]) -> tuple["Step", "Step"]:
+        """Two steps that do the same, one after the other."""
+        token_ids = array("i", [token if token >= 0 else previous_tokens[~token] for token in self.token_ids])
+
+        def part(start: int, end: int) -> Step:
+            rows, samples = slice(start, end), slice(*(bisect.bisect_left(self.sample_rows, at) for at in (start, end)))
+            return Step(
+                *(token_ids[rows], self.positions[rows], self.table_starts[rows], self.block_tables),
+                array("i", [row - start for row in self.sample_rows[samples]]),
+                *(self.sample_requests[samples], self.sample_targets[samples]),
+            )
+
+        middle = len(token_ids) // 2
+        return part(0, middle), part(middle, len(token_ids))
+
 
 @dataclass(frozen=True)
 class StepResult:
     tokens: Sequence[int]  # one for each sample
     logprobs: Mapping[int, Logprobs] = field(default_factory=dict)  # by sample, for those that asked
     errors: Mapping[int, RequestError] = field(default_factory=dict)  # by sample, for those whose token is void
+    memory_retries: int = 0  # how often the step, or a part of it, was halved for want of memory
+
+    @classmethod
+    def of_halves(cls, first: "StepResult", second: "StepResult") -> "StepResult":
+        offset = len(first.tokens)
+        return cls(
+            [*first.tokens, *second.tokens],
+            {**first.logprobs, **{offset + sample: value for sample, value in second.logprobs.items()}},
+            {**first.errors, **{offset + sample: error for sample, error in second.errors.items()}},
+            1 + first.memory_retries + second.memory_retries,
+        )

@@ -1,77 +1,102 @@
-"""The fixed buffers that a captured forward pass reads, and how a step is written into them."""
+"""The fixed buffers that a captured pass reads, and how a step is written into them."""
 
-from collections.abc import Sequence
+from dataclasses import fields
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from baton.core.request import Request
 from baton.core.step import DRAW, Step
+from baton.engine.devices import Fence
 from baton.kernels.protocol import Rows, SamplingRows
 from baton.models.decoder import Inputs
 
 # A smaller temperature is greedy in effect, and dividing by it could overflow.
 _MIN_TEMPERATURE = 1e-6
-
-
-def _integers(*size: int) -> torch.Tensor:
-    return torch.zeros(size, dtype=torch.int32)
+_ALIGNMENT = 64
+_SETTINGS = [field.name for field in fields(SamplingRows)]
+_DTYPES = dict.fromkeys(("temperatures", "top_ps", "min_ps"), torch.float32) | {"seeds": torch.int64}  # else int32
 
 
 class Batch:
-    def __init__(self, max_rows: int, max_samples: int, max_table_entries: int) -> None:
-        tables = _integers(max_table_entries)
-        rows, outputs = (Rows(_integers(), _integers(n), _integers(n), tables) for n in (max_rows, max_samples))
-        self.inputs = Inputs(_integers(max_rows), rows, _integers(max_samples), outputs)
-        self.sampling = SamplingRows(
-            temperatures=torch.zeros(max_samples),
-            top_ps=torch.zeros(max_samples),
-            min_ps=torch.zeros(max_samples),
-            top_ks=_integers(max_samples),
-            seeds=torch.zeros(max_samples, dtype=torch.int64),
-            choices=_integers(max_samples),
-            logprob_counts=_integers(max_samples),
-            targets=_integers(max_samples),
-        )
-        # numpy views of the same memory, which are several times quicker to write than tensors
-        self._token_ids, self._tables = self.inputs.token_ids.numpy(), tables.numpy()
-        self._output_indices = self.inputs.output_indices.numpy()
-        self._rows, self._outputs = (
-            [t.numpy() for t in (r.count, r.positions, r.table_starts)] for r in (rows, outputs)
-        )
-        self._settings = [tensor.numpy() for tensor in vars(self.sampling).values()]
+    """A step is written on the host, and reaches the device in one copy, behind the steps that are still running."""
+
+    def __init__(self, max_rows: int, max_samples: int, max_table_entries: int, device: torch.device) -> None:
+        self.max_rows, self.max_samples = max_rows, max_samples
+        lengths = {
+            **dict.fromkeys(("row_count", "sample_count"), 1),
+            **dict.fromkeys(("token_ids", "positions", "table_starts"), max_rows),
+            **dict.fromkeys(("sample_rows", "sample_positions", "sample_table_starts", *_SETTINGS), max_samples),
+            "block_tables": max_table_entries,  # last, so that only the part in use need be copied
+        }
+        self._places: dict[str, slice] = {}
+        end = 0
+        for name, length in lengths.items():
+            start = -(-end // _ALIGNMENT) * _ALIGNMENT
+            self._places[name] = slice(start, end := start + length * _DTYPES.get(name, torch.int32).itemsize)
+        self._staging = torch.zeros(end, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._memory = torch.zeros(end, dtype=torch.uint8, device=device)
+        # numpy views are several times quicker to write than tensors
+        self._host = {name: tensor.numpy() for name, tensor in self._carve(self._staging).items()}
+        self._buffers = self._carve(self._memory)
+        self._previous_tokens = torch.zeros(max_samples, dtype=torch.int32, device=device)
+        self._uploaded = Fence(device)
         self._sampled_for: object = None
 
-    def load(self, step: Step, previous_tokens: Sequence[int]) -> None:
-        token_ids = [token if token >= 0 else previous_tokens[~token] for token in step.token_ids]
-        self._token_ids[: len(token_ids)] = token_ids
-        self._tables[: len(step.block_tables)] = step.block_tables
-        self._output_indices[: len(step.sample_rows)] = step.sample_rows
-        for (count, positions, table_starts), picked in ((self._rows, slice(None)), (self._outputs, step.sample_rows)):
-            chosen = np.asarray(step.positions)[picked]
-            count[...] = len(chosen)
-            positions[: len(chosen)] = chosen
-            table_starts[: len(chosen)] = np.asarray(step.table_starts)[picked]
+    def views(self, rows: int, samples: int) -> tuple[Inputs, SamplingRows]:
+        """The buffers, for steps of up to this size."""
+        own, tables = self._buffers, self._buffers["block_tables"]
+        inputs = Inputs(
+            own["token_ids"][:rows],
+            Rows(own["row_count"][0], own["positions"][:rows], own["table_starts"][:rows], tables),
+            own["sample_rows"][:samples],
+            Rows(
+                own["sample_count"][0], own["sample_positions"][:samples], own["sample_table_starts"][:samples], tables
+            ),
+        )
+        return inputs, SamplingRows(*(own[name][:samples] for name in _SETTINGS))
+
+    def load(self, step: Step) -> None:
+        self._uploaded.wait()
+        host, rows, samples = self._host, len(step.token_ids), len(step.sample_rows)
+        host["row_count"][0], host["sample_count"][0] = rows, samples
+        for name in ("token_ids", "positions", "table_starts", "block_tables", "sample_rows"):
+            values = getattr(step, name)
+            host[name][: len(values)] = values
+        for name in ("positions", "table_starts"):
+            host[f"sample_{name}"][:samples] = host[name][np.asarray(step.sample_rows)]
         if (sampled_for := (step.sample_requests, step.sample_targets)) != self._sampled_for:
-            self._load_settings(step)
+            settings = map(_settings, step.sample_requests, step.sample_targets)
+            for name, column in zip(_SETTINGS, zip(*settings, strict=True), strict=False):
+                host[name][:samples] = column
             self._sampled_for = sampled_for
 
-    def _load_settings(self, step: Step) -> None:
-        settings = [
-            (
-                request.sampling.temperature if request.sampling.temperature >= _MIN_TEMPERATURE else 0,
-                request.sampling.top_p,
-                request.sampling.min_p,
-                request.sampling.top_k,
-                request.sampling.seed,
-                request.choice,
-                request.score_logprobs
-                if target != DRAW
-                else -1
-                if request.top_logprobs is None
-                else request.top_logprobs,
-                target,
-            )
-            for request, target in zip(step.sample_requests, step.sample_targets, strict=True)
-        ]
-        for buffer, column in zip(self._settings, zip(*settings, strict=True), strict=False):
-            buffer[: len(column)] = column
+        used = self._places["block_tables"].start + 4 * len(step.block_tables)
+        self._memory[:used].copy_(self._staging[:used], non_blocking=True)
+        self._uploaded.set()
+        if min(step.token_ids, default=0) < 0:  # those tokens never visit the host on their way from step to step
+            ids = self._buffers["token_ids"][:rows]
+            ids.copy_(torch.where(ids < 0, self._previous_tokens.index_select(0, (~ids).clamp(min=0)), ids))
+
+    def remember(self, tokens: Tensor) -> None:
+        """Keep a step's tokens for the next."""
+        self._previous_tokens[: len(tokens)] = tokens
+
+    def _carve(self, memory: Tensor) -> dict[str, Tensor]:
+        return {name: memory[place].view(_DTYPES.get(name, torch.int32)) for name, place in self._places.items()}
+
+
+def logprob_count(request: Request, target: int) -> int:
+    """See `SamplingRows`."""
+    if target != DRAW:
+        return request.score_logprobs
+    return -1 if request.top_logprobs is None else request.top_logprobs
+
+
+def _settings(request: Request, target: int) -> tuple[float, ...]:
+    """In the order of `SamplingRows`."""
+    sampling = request.sampling
+    temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
+    filters = (sampling.top_p, sampling.min_p, sampling.top_k)
+    return (temperature, *filters, sampling.seed, request.choice, logprob_count(request, target), target)

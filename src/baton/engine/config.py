@@ -9,10 +9,19 @@ from baton.models.source import ModelSource
 class EngineConfig(ModelSource):
     """Fields are named for their flags. None means: choose to suit the model and the machine."""
 
+    device: str = "auto"
     dtype: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float | None = None
+    enforce_eager: bool = False
+    deterministic: bool = False
+    torch_compile: bool = False
+
+    @property
+    def gpu_share(self) -> float:
+        return self.gpu_memory_utilization or 0.9

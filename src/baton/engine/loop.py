@@ -46,6 +46,7 @@ class Engine:
             except Exception as error:
                 ended.set_exception(error)
             else:
+                self._runner.close()
                 ended.set_result(None)
 
         threading.Thread(target=run, name="baton-engine", daemon=True).start()

@@ -1,17 +1,20 @@
 """Computes steps, in the order of their submission."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
-from torch import Tensor
+import torch
 
-from baton.core.request import MAX_TOP_LOGPROBS
+from baton.core.errors import StartupError
 from baton.core.step import Step, StepResult
-from baton.engine.batch import Batch
+from baton.engine.batch import logprob_count
+from baton.engine.devices import Fence
+from baton.engine.passes import SAMPLE_WIDTH, Passes
 from baton.engine.steering import Steering
-from baton.kernels.protocol import KvCache
-from baton.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
 
 
 class Runner(Protocol):
@@ -19,41 +22,87 @@ class Runner(Protocol):
 
     def submit(self, step: Step) -> Future[StepResult]: ...
 
+    def close(self) -> None:
+        """Wait for the steps in flight."""
+
 
 class LocalRunner:
-    """Runs a model in this process."""
+    """Runs a model in this process.
 
-    depth = 1
+    One thread launches steps, and at a depth of 2 another collects their results. A step's forward pass is queued
+    while the step before still runs. Only its sampler waits for that step's result, and the device is busy meanwhile.
+    """
 
-    def __init__(self, decoder: Decoder, cache: KvCache, batch: Batch, steering: Steering, sampleable: int) -> None:
-        def compute() -> tuple[Tensor, Tensor] | None:
-            logits = decoder.forward(batch.inputs, cache)
-            if logits is None:
-                return None
-            return decoder.kernels.sample(
-                logits, sampleable, batch.sampling, steering.edits, batch.inputs.outputs, 1 + MAX_TOP_LOGPROBS
-            )
-
-        self._compute = decoder.kernels.capture(compute)
-        self._batch = batch
+    def __init__(self, passes: Passes, steering: Steering, depth: int) -> None:
+        self.depth = depth
+        self._passes = passes
+        self._batch = passes.batch
         self._steering = steering
-        self._previous_tokens: Sequence[int] = ()
-        self._thread = ThreadPoolExecutor(1, "baton-runner")
+        device, size = passes.decoder.kernels.device, (passes.batch.max_samples, SAMPLE_WIDTH)
+        self._tokens, self._logprobs = (
+            torch.zeros(size, dtype=dtype, pin_memory=device.type == "cuda") for dtype in (torch.int32, torch.float32)
+        )
+        self._done = Fence(device)
+        self._latest: Future[StepResult] = Future()
+        self._latest.set_result(StepResult(()))
+        self._launcher = ThreadPoolExecutor(1, "baton-launcher")
+        self._collector = ThreadPoolExecutor(1, "baton-collector")
+        self._launcher.submit(passes.warm_up).result()  # cuBLAS sets itself up for each thread
 
     def submit(self, step: Step) -> Future[StepResult]:
-        return self._thread.submit(self._run, step)
+        before = self._latest
+        if self.depth == 1:
+            self._latest = self._launcher.submit(lambda: self._launch(step, before)())
+        else:
+            launched = self._launcher.submit(self._launch, step, before)
+            self._latest = self._collector.submit(lambda: launched.result()())
+        return self._latest
 
-    def _run(self, step: Step) -> StepResult:
-        self._batch.load(step, self._previous_tokens)
+    def close(self) -> None:
+        self._launcher.shutdown()
+        self._collector.shutdown()
+
+    def _launch(self, step: Step, before: Future[StepResult]) -> Callable[[], StepResult]:
+        """Returns what waits for the result."""
+        try:
+            return self._launch_whole(step, before)
+        except torch.OutOfMemoryError as error:
+            if len(step.token_ids) == 1:
+                raise StartupError(
+                    "the GPU has no memory left for one token; lower --gpu-memory-utilization"
+                ) from error
+        # Not in the handler, whose traceback holds the failed attempt's tensors. Storing a row's KV twice is harmless.
+        log.warning(
+            "a step of %d tokens ran out of GPU memory, and is computed in halves; if this recurs, lower "
+            "--gpu-memory-utilization",
+            len(step.token_ids),
+        )
+        result = StepResult.of_halves(*(self._launch(half, before)() for half in step.halves(before.result().tokens)))
+        self._batch.remember(torch.tensor(result.tokens, dtype=torch.int32))
+        return lambda: result
+
+    def _launch_whole(self, step: Step, before: Future[StepResult]) -> Callable[[], StepResult]:
+        self._batch.load(step)
+        samples = len(step.sample_rows)
+        (own := self._passes.sized(len(step.token_ids), samples)).forward()
+        before.result()  # from here on, nothing else uses the steering, its edits, the fence or the results' buffers
         errors = self._steering.load(step)
-        sampled = self._compute()
-        if sampled is None:
-            return StepResult(())
-        tokens, logprobs = (tensor.numpy() for tensor in sampled)
-        self._previous_tokens = tokens[: len(step.sample_rows), 0].tolist()
-        reported = {
-            row: list(zip(tokens[row, : 1 + count].tolist(), logprobs[row, : 1 + count].tolist(), strict=True))
-            for row, count in enumerate(self._batch.sampling.logprob_counts[: len(step.sample_rows)].tolist())
-            if count >= 0
-        }
-        return StepResult(self._previous_tokens, reported, self._steering.advance(self._previous_tokens) | errors)
+        if samples:
+            sampled = own.sample()
+            self._batch.remember(sampled[0][:samples, 0])
+            for target, source in zip((self._tokens, self._logprobs), sampled, strict=True):
+                target[:samples].copy_(source[:samples], non_blocking=True)
+        self._done.set()
+
+        def collect() -> StepResult:
+            self._done.wait()
+            tokens, logprobs = self._tokens.numpy(), self._logprobs.numpy()
+            chosen = tokens[:samples, 0].tolist()
+            reported = {
+                row: list(zip(tokens[row, : 1 + count].tolist(), logprobs[row, : 1 + count].tolist(), strict=True))
+                for row, count in enumerate(map(logprob_count, step.sample_requests, step.sample_targets))
+                if count >= 0
+            }
+            return StepResult(chosen, reported, self._steering.advance(chosen) | errors)
+
+        return collect

@@ -8,12 +8,22 @@ from baton.engine.config import EngineConfig
 
 # Of the memory left beside the weights. The rest is for activations, the other services and the system.
 _POOL_SHARE = 0.5
+_GPU_HEADROOM = 512 << 20  # left free, for what the driver allocates later
 
 
 @dataclass(frozen=True)
 class Sizes:
     blocks: int
     max_model_len: int
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """In bytes."""
+
+    total: int
+    within_reach: int  # free, or this worker's already
+    peak: int  # the most that this worker has held
 
 
 def readable(size: float) -> str:
@@ -24,33 +34,54 @@ def readable(size: float) -> str:
 def fit(
     config: EngineConfig, max_positions: int, block_bytes: int, weight_bytes: int, free_bytes: int, workers: int
 ) -> Sizes:
-    """`free_bytes` must hold the weights once, and a pool for each of `workers`."""
-    if config.max_model_len and config.max_model_len > max_positions:
-        raise StartupError(
-            f"--max-model-len is {config.max_model_len}, but this model has only {max_positions} positions"
-        )
+    """`free_bytes` of the host must hold the weights once, and a pool for each of `workers`."""
     spare = (free_bytes - weight_bytes) // workers
     if spare * _POOL_SHARE < block_bytes:
         raise StartupError(
             f"the weights need {readable(weight_bytes)} and only {readable(free_bytes)} of memory is free; "
             "free some, or serve a smaller model"
         )
-    wanted_len = config.max_model_len or max_positions
-    if config.kv_cache_memory_bytes is None:
-        room = max(spare * _POOL_SHARE, min(spare, blocks_for(config.max_model_len or 0) * block_bytes))
-        blocks = int(room // block_bytes)
-    elif config.kv_cache_memory_bytes > spare:
-        raise StartupError(
-            f"--kv-cache-memory-bytes is {readable(config.kv_cache_memory_bytes)}, but beside the weights only "
-            f"{readable(spare)} is free for each worker; lower it"
-        )
-    elif not (blocks := config.kv_cache_memory_bytes // block_bytes):
-        raise StartupError(f"--kv-cache-memory-bytes holds no block; raise it to at least {block_bytes}")
+    room = max(int(spare * _POOL_SHARE), min(spare, blocks_for(config.max_model_len or 0) * block_bytes))
+    return _fill(config, max_positions, block_bytes, room, spare, "give the cache more memory")
 
-    capacity = blocks * BLOCK_TOKENS
-    if config.max_model_len and config.max_model_len > capacity:
+
+def fit_gpu(
+    config: EngineConfig, max_positions: int, block_bytes: int, needs: str, needed_bytes: int, memory: GpuMemory
+) -> Sizes:
+    """The pool gets what `needs` leave of the worker's share, or of the free memory if that is less."""
+    reach, share = max(0, memory.within_reach - _GPU_HEADROOM), int(config.gpu_share * memory.total)
+    by_share = share < reach and config.kv_cache_memory_bytes is None
+    allowed = share if by_share else reach
+    way_out = "raise --gpu-memory-utilization" if by_share else "free the GPU of other programs"
+    if needed_bytes + block_bytes > allowed:
+        way_out = "serve a smaller model" if needed_bytes > memory.total else f"{way_out}, or serve a smaller model"
         raise StartupError(
-            f"--max-model-len {wanted_len} needs {readable(blocks_for(wanted_len) * block_bytes)} of KV cache and "
-            f"there is {readable(blocks * block_bytes)}; lower it to {capacity}, or give the cache more memory"
+            f"{needs} need {readable(needed_bytes)}, and this worker can have {readable(allowed)} of its GPU's "
+            f"{readable(memory.total)}; {way_out}"
         )
-    return Sizes(blocks, min(wanted_len, capacity))
+    return _fill(config, max_positions, block_bytes, allowed - needed_bytes, allowed - needed_bytes, way_out)
+
+
+def _fill(config: EngineConfig, max_positions: int, block_bytes: int, room: int, spare: int, way_out: str) -> Sizes:
+    """The pool takes `room`, or what the flags say, up to `spare`."""
+    length = config.max_model_len
+    if length and length > max_positions:
+        raise StartupError(f"--max-model-len is {length}, but this model has only {max_positions} positions")
+    if config.kv_cache_memory_bytes is not None:
+        room, way_out = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
+        if room > spare:
+            raise StartupError(
+                f"--kv-cache-memory-bytes is {readable(room)}, but beside the weights only {readable(spare)} is free "
+                "for each worker; lower it"
+            )
+        if room < block_bytes:
+            raise StartupError(f"--kv-cache-memory-bytes holds no block; raise it to at least {block_bytes}")
+
+    blocks = room // block_bytes
+    capacity = blocks * BLOCK_TOKENS
+    if length and length > capacity:
+        raise StartupError(
+            f"--max-model-len {length} needs {readable(blocks_for(length) * block_bytes)} of KV cache and there is "
+            f"{readable(blocks * block_bytes)}; lower it to {capacity}, or {way_out}"
+        )
+    return Sizes(blocks, min(length or max_positions, capacity))

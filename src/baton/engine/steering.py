@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 from baton.core.errors import RequestError
 from baton.core.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Request
@@ -45,9 +46,9 @@ class _Tally:
 class Steering:
     """A runner calls `load` before each step and `advance` after it. Both return errors by sample."""
 
-    def __init__(self, max_samples: int, max_model_len: int, vocab_size: int) -> None:
+    def __init__(self, max_samples: int, max_model_len: int, vocab_size: int, device: torch.device) -> None:
         most_edits = min(vocab_size, max_model_len + 1 + MAX_LOGIT_BIASES + MAX_STOP_TOKENS)
-        self.edits = LogitEdits.allocate(max_samples, most_edits, vocab_size)
+        self.edits = LogitEdits.allocate(max_samples, most_edits, vocab_size, device)
         self._counts, self._tokens, self._penalties, self._offsets, self._masked, self._masks = (
             tensor.numpy() for tensor in vars(self.edits).values()
         )

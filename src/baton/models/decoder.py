@@ -27,10 +27,13 @@ class Inputs:
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, max_model_len: int) -> None:
         self.kernels = kernels
+        self.has_head = weights.head is not None
         self._spec = spec
         self._weights = weights
-        ropes = {layer.rope for layer in spec.layers}
-        tables = {rope: torch.from_numpy(rotation_table(rope, max_model_len)) if rope else None for rope in ropes}
+        tables = {
+            rope: torch.from_numpy(rotation_table(rope, max_model_len)).to(kernels.device) if rope else None
+            for rope in {layer.rope for layer in spec.layers}
+        }
         self._attention = [
             Attention(
                 index, layer.attention_scale, tables[layer.rope], own.head_norms, layer.window, spec.attention_cap
@@ -38,8 +41,8 @@ class Decoder:
             for index, (layer, own) in enumerate(zip(spec.layers, weights.layers, strict=True))
         ]
 
-    def forward(self, inputs: Inputs, cache: KvCache) -> Tensor | None:
-        """Store every row's KV, and return the output rows' logits if this worker has a head."""
+    def forward(self, inputs: Inputs, cache: KvCache) -> Tensor:
+        """Store every row's KV, and return the output rows' hidden states."""
         k, spec, weights, rows = self.kernels, self._spec, self._weights, inputs.rows
         x = k.embed(inputs.token_ids, weights.embedding, rows.count, spec.embedding_scale)
         if weights.positions:
@@ -54,10 +57,13 @@ class Decoder:
             x = self._add(x, partial(k.linear, attended, layer.attention_out), layer.attention_out_norm, rows.count)
             mlp = self._mlp(k.norm(x, layer.mlp_norm, rows.count), layer, rows.count)
             x = self._add(x, mlp, layer.mlp_out_norm, rows.count)
-        if weights.head is None:
-            return None
-        logits = k.linear(k.norm(x, weights.final_norm, rows.count), weights.head, rows.count)
-        return k.soft_cap(logits, spec.logit_cap, rows.count) if spec.logit_cap else logits
+        return x
+
+    def logits(self, hidden: Tensor, count: Tensor) -> Tensor:
+        k, weights, cap = self.kernels, self._weights, self._spec.logit_cap
+        assert weights.head
+        logits = k.linear(k.norm(hidden, weights.final_norm, count), weights.head, count)
+        return k.soft_cap(logits, cap, count) if cap else logits
 
     def _mlp(self, x: Tensor, layer: Layer, count: Tensor) -> _LastStep:
         k, spec = self.kernels, self._spec

@@ -92,7 +92,9 @@ def _gemma1(config: Any) -> ModelSpec:
 
 def _gemma2(config: Any) -> ModelSpec:
     caps = {"attention_cap": config.attn_logit_softcapping or 0, "logit_cap": config.final_logit_softcapping or 0}
-    return _gemma(config, activation=_activation(config.hidden_activation), output_norms=True, **caps)
+    return _gemma(
+        config, activation=_activation(config.hidden_activation), output_norms=True, fits_float16=False, **caps
+    )
 
 
 def _gemma3(config: Any) -> ModelSpec:

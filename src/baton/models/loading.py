@@ -23,7 +23,6 @@ _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 @dataclass(frozen=True)
 class LoadedWeights:
     weights: Weights
-    dtype: torch.dtype
     digest: str  # of their content, however it is named or sharded
 
 
@@ -52,9 +51,14 @@ class WeightFiles:
         self.tensors = len(inventory.shapes)
 
     def load(
-        self, kernels: Kernels, shared: SharedMemory, dtype: str, with_head: bool, on_tensor: Callable[[], object]
+        self,
+        kernels: Kernels,
+        shared: SharedMemory,
+        dtype: torch.dtype,
+        with_head: bool,
+        on_tensor: Callable[[], object],
     ) -> LoadedWeights:
-        reader = _Reader(self._config, self._prefix, self._checkpoint, kernels, shared, self._dtype(dtype), on_tensor)
+        reader = _Reader(self._config, self._prefix, self._checkpoint, kernels, shared, dtype, on_tensor)
         weights = reader.walk()
         # Some checkpoints store a tied head as well. As in transformers, one that differs is used.
         head = self._head
@@ -65,12 +69,13 @@ class WeightFiles:
         if with_head:
             vocab_size = self._config.spec.vocab_size
             weights = replace(weights, head=reader.table(head, vocab_size) if head else weights.embedding)
-        return LoadedWeights(weights, reader.dtype, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values())))
+        return LoadedWeights(weights, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values())))
 
-    def _dtype(self, wanted: str) -> torch.dtype:
+    def dtype(self, wanted: str, narrow_to: torch.dtype = torch.float16) -> torch.dtype:
+        """What --dtype means for this checkpoint."""
         if wanted != "auto":
             return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[wanted]
-        candidates = (self._checkpoint.dtype(self._embedding), self._config.original.dtype, torch.float16)
+        candidates = (self._checkpoint.dtype(self._embedding), self._config.original.dtype, narrow_to)
         return next(dtype for dtype in candidates if dtype in _SIXTEEN_BITS)
 
 
@@ -88,7 +93,7 @@ class _Reader(Inventory):
         on_tensor: Callable[[], object],
     ) -> None:
         super().__init__(config.spec, config.naming, prefix)
-        self.dtype = dtype
+        self._dtype = dtype
         self.digests: dict[str, bytes] = {}
         self._checkpoint = checkpoint
         self._kernels = kernels
@@ -104,9 +109,9 @@ class _Reader(Inventory):
     def _vector(self, parts: Shapes) -> Tensor:
         for name in parts:
             self.digest(name)
-        return torch.cat([self._checkpoint.read(name).float() for name in parts])
+        return torch.cat([self._checkpoint.read(name).float() for name in parts]).to(self._kernels.device)
 
-    def _matrix(self, parts: Shapes, transposed: bool) -> Matrix:
+    def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
         def load() -> Tensor:
             tensors = [tensor.T if transposed else tensor for tensor in map(self._checkpoint.read, parts)]
             return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
@@ -114,4 +119,4 @@ class _Reader(Inventory):
         for name in parts:
             self.digest(name)
         outputs, inputs = zip(*(shape[::-1] if transposed else shape for shape in parts.values()), strict=True)
-        return self._kernels.matrix(sum(outputs), inputs[0], self.dtype, load)
+        return self._kernels.matrix(sum(outputs), inputs[0], self._dtype, load, bias)

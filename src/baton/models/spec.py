@@ -42,6 +42,7 @@ class ModelSpec:
     gated: bool = True
     attention_cap: float = 0  # x becomes cap * tanh(x / cap); 0 for none
     logit_cap: float = 0
+    fits_float16: bool = True  # whether its activations do
     active_experts: int = 0
     renormalise_experts: bool = True  # the active experts' shares add up to 1
 

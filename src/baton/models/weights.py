@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -64,7 +64,7 @@ class Inventory:
         self.shapes |= parts
         return torch.empty(0)
 
-    def _matrix(self, parts: Shapes, transposed: bool) -> Matrix:
+    def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
         """The parts' outputs, end to end."""
         self.shapes |= parts
         return Matrix(torch.empty(0), 0, 0)
@@ -104,7 +104,7 @@ class Inventory:
             f"{at}{name}.weight": (inputs, n) if transposed else (n, inputs) for name, n in outputs.items()
         }
         biases = self._vector({f"{at}{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
-        return replace(self._matrix(parts, transposed), bias=biases)
+        return self._matrix(parts, transposed, biases)
 
 
 def parameter_count(spec: ModelSpec, naming: Naming) -> int:

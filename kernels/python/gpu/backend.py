@@ -1,0 +1,148 @@
+"""The `Kernels` protocol on Triton and cuBLAS."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from baton.kernels.gpu import cache as paging
+from baton.kernels.gpu import interpreter, matmul, routing, rowwise, sampling
+from baton.kernels.gpu.attention import PagedAttention
+from baton.kernels.gpu.chip import Chip
+from baton.kernels.protocol import Activation, KvCache, KvShape, Matrix, Norm, Routes
+
+T = TypeVar("T")
+
+
+class GpuKernels:
+    """See `Kernels`. Activations have the weights' type. On the CPU it needs Triton's interpreter."""
+
+    pads = True
+
+    def __init__(
+        self,
+        device: torch.device,
+        chip: Chip,
+        *,
+        most_sequences: int = 256,
+        deterministic: bool = False,
+        graphs: bool = True,
+        compiled: bool = False,
+    ) -> None:
+        if triton.knobs.runtime.interpret:
+            interpreter.adapt()
+        self.device = device
+        self.exact = deterministic
+        # Raise the number with any change to a result's bits.
+        self.numerics = f"gpu-1-sm{chip.capability}-triton{triton.__version__}{'-deterministic' * deterministic}"
+        self.attend = PagedAttention(chip, deterministic, most_sequences)
+        self._chip = chip
+        self._dense = torch.compile(_dense, dynamic=True, mode="max-autotune-no-cudagraphs") if compiled else _dense
+        self._expert_offsets: dict[tuple[int, ...], Tensor] = {}
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        on_gpu = device.type == "cuda"
+        self._capture_stream = torch.cuda.Stream() if on_gpu and graphs else None
+        self._copy_stream = torch.cuda.Stream(priority=-1) if on_gpu else None
+
+    def matrix(
+        self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
+    ) -> Matrix:
+        data = load().to(self.device).to(dtype).contiguous()
+        return Matrix(data, columns, depth, None if bias is None else bias.to(dtype))
+
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
+        size = (shape.layers, blocks, 2, shape.heads, shape.block_tokens, shape.head_dim)
+        return KvCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
+
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
+        first, end, _ = layers.indices(cache.shape.layers)
+        with self._copying():
+            kv = cache.data.new_empty(len(blocks), end - first, *cache.data.shape[2:])
+            paging.move_blocks(cache, self._upload(torch.tensor(blocks)), first, kv, inward=False)
+            return kv.to("cpu", non_blocking=True)  # into pinned memory
+
+    def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
+        first, _, _ = layers.indices(cache.shape.layers)
+        with self._copying():
+            paging.move_blocks(cache, self._upload(torch.tensor(blocks)), first, self._upload(kv), inward=True)
+
+    def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
+        """Graphs share their memory, so a replay may overwrite the result of any graph that was captured after it."""
+        if (stream := self._capture_stream) is None:
+            return compute
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            compute()  # what happens only once, such as compiling and cuBLAS's set-up, cannot be captured
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        with torch.cuda.graph(graph, pool=pool, stream=stream):  # which first waits for the whole device
+            result = compute()
+        self._graphs.add(graph)
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+    def embed(
+        self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
+    ) -> Tensor:
+        return rowwise.gather(table.data, ids, count, scale, residual)
+
+    def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.exact:
+            return matmul.multiply(self._chip, x, weight, count, residual)
+        return self._dense(x, weight.data, weight.bias, residual)
+
+    def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        return rowwise.norm(x, norm, residual)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool, count: Tensor) -> Tensor:
+        return rowwise.activate(x, activation, gated)
+
+    def soft_cap(self, x: Tensor, cap: float, count: Tensor) -> Tensor:
+        return rowwise.soft_cap(x, cap)
+
+    def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
+        return rowwise.gather(x, indices, count)
+
+    def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
+        addresses = tuple(weight.data.data_ptr() for weight in weights)
+        if addresses not in self._expert_offsets:  # never during a capture, which comes after a first run
+            unit = 16 * weights[0].data.itemsize  # torch aligns every allocation to a multiple of this
+            offsets = [(address - addresses[0]) // unit for address in addresses]
+            self._expert_offsets[addresses] = torch.tensor(offsets, device=self.device)
+        return matmul.multiply(self._chip, x, weights[0], routes.starts, offsets=self._expert_offsets[addresses])
+
+    def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
+        return rowwise.combine(x, routes.places, routes.shares, count, residual)
+
+    route = staticmethod(routing.route)
+    rope_store = staticmethod(paging.rope_store)
+    sample = staticmethod(sampling.sample)
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[None]:
+        """Beside the steps, not behind them: the caller holds these blocks, so no step in flight writes them."""
+        with torch.cuda.stream(self._copy_stream) if self._copy_stream else contextlib.nullcontext():
+            yield
+        if self._copy_stream:
+            self._copy_stream.synchronize()
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return (tensor.pin_memory() if self._copy_stream else tensor).to(self.device, non_blocking=True)
+
+
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """cuBLAS adds the residual as it writes the product, which spares the next norm a read and a write."""
+    if residual is None:
+        return F.linear(x, weight, bias)
+    return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)

@@ -1,0 +1,27 @@
+"""What tile sizes and grids must know of a GPU."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Chip":
+        if device.type != "cuda":
+            return INTERPRETER
+        gpu = torch.cuda.get_device_properties(device)
+        shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
+
+    def stages(self, stage_bytes: int, other_bytes: int, most: int) -> int:
+        """How many of a loop's loads can be under way at once."""
+        return max(1, min(most, (self.shared_bytes - other_bytes) // stage_bytes))
+
+
+INTERPRETER = Chip(capability=0, multiprocessors=2, shared_bytes=99 << 10)

@@ -1,0 +1,85 @@
+"""Matrix products in a fixed order, for one weight or for rows grouped by expert.
+
+Each output is one chain over the depth, which is never split, so a row's result does not depend on the others.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.gpu.chip import Chip
+from baton.kernels.protocol import Matrix
+
+_FEW_ROWS = 128  # for each weight. Up to here, narrow tiles let every multiprocessor share in reading it
+
+
+@triton.jit
+def _multiply(
+    bounds: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    weight_offsets: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    BREADTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:
+    """`bounds` is the row count, or with experts, where each one's rows begin."""
+    panels: tl.constexpr = (COLUMNS + BREADTH - 1) // BREADTH
+    program = tl.program_id(0)
+    # Programs that run together cover 8 tiles of rows, so that both their inputs stay in the L2 cache.
+    tile, panel = tl.swizzle2d(program // panels, program % panels, tl.num_programs(0) // panels, panels, 8)
+    if weight_offsets is None:
+        first, end = tile * HEIGHT, tl.load(bounds)
+    else:
+        experts = tl.arange(0, EXPERT_LANES)
+        starts = tl.load(bounds + experts, experts < EXPERTS, 0)
+        ends = tl.load(bounds + 1 + experts, experts < EXPERTS, 0)
+        tiles = tl.cdiv(ends - starts, HEIGHT)
+        within = tile - (tl.cumsum(tiles) - tiles)
+        own = (within >= 0) & (within < tiles)  # one expert, or none for a tile that is not needed
+        first, end = tl.sum(tl.where(own, starts + within * HEIGHT, 0)), tl.sum(tl.where(own, ends, 0))
+        weight += tl.load(weight_offsets + tl.sum(tl.where(own, experts, 0))) * 16
+    if first >= end:
+        return
+
+    rows, columns = (first + tl.arange(0, HEIGHT))[:, None], (panel * BREADTH + tl.arange(0, BREADTH))[None, :]
+    depths = tl.arange(0, STRIDE)
+    left = x + rows.to(tl.int64) * DEPTH + depths[None, :]
+    right = weight + columns.to(tl.int64) * DEPTH + depths[:, None]
+    total = tl.zeros([HEIGHT, BREADTH], tl.float32)
+    for done in range(0, DEPTH, STRIDE):
+        inside = depths < DEPTH - done
+        a = tl.load(left + done, (rows < end) & inside[None, :], 0)
+        b = tl.load(right + done, (columns < COLUMNS) & inside[:, None], 0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+    at, live = rows.to(tl.int64) * COLUMNS + columns, (rows < end) & (columns < COLUMNS)
+    if bias is not None:
+        total += tl.load(bias + columns, columns < COLUMNS)
+    if residual is not None:
+        total += tl.load(residual + at, live)
+    tl.store(out + at, total, live)
+
+
+def multiply(
+    chip: Chip, x: Tensor, weight: Matrix, bounds: Tensor, residual: Tensor | None = None, offsets: Tensor | None = None
+) -> Tensor:
+    """For experts, `offsets` says how far each one's weight lies from `weight`, in units of 16 elements."""
+    experts = 1 if offsets is None else len(offsets)
+    # Both heights are 64 or more, so that both use the same matrix instructions and give the same bits.
+    height, breadth, warps, most_stages = (64, 32, 4, 6) if len(x) <= _FEW_ROWS * experts else (128, 128, 8, 4)
+    tiles = min(len(x), triton.cdiv(len(x), height) + experts - 1)
+    out = x.new_empty(len(x), weight.columns)
+    _multiply[(tiles * triton.cdiv(weight.columns, breadth),)](
+        *(bounds, x, weight.data, offsets, weight.bias, residual, out),
+        *(weight.columns, weight.depth, experts, triton.next_power_of_2(experts), height, breadth, 128 // x.itemsize),
+        num_warps=warps,
+        num_stages=chip.stages((height + breadth) * 128, 0, most_stages),
+    )
+    return out

@@ -1,0 +1,113 @@
+"""Checks that the engine gives the right answers on the GPU back end, with small models."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from baton.bench.driver import Answer, Driver
+from baton.bench.weights import Source, build_model
+from baton.core.request import Request, Sampling
+from baton.engine.backends import gpu_kernels
+from baton.engine.blueprint import Blueprint
+from baton.engine.config import EngineConfig
+from baton.engine.sizing import Sizes
+
+# In a logprob. These models' logits span about 8, where a step of bfloat16 is 0.03.
+_TOLERANCE = 0.15
+_SAMPLINGS = [Sampling(temperature=0), Sampling(seed=1, top_k=40, top_p=0.9), Sampling(seed=2, frequency_penalty=1)]
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Each check returns what it saw, or raises."""
+
+    device: torch.device
+    dtype: str
+    width: int
+    prompt_lengths: tuple[int, ...]
+    new_tokens: int
+    step_tokens: int
+
+    def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
+        yield "logprobs against transformers", self._against_transformers
+        yield "graphs against eager", self._graphs_against_eager
+        yield "split against colocated", self._split_against_colocated
+        yield "--deterministic, dense", partial(self._exactness, "llama")
+        yield "--deterministic, experts", partial(self._exactness, "qwen3_moe")
+        yield "--torch-compile against transformers", partial(self._against_transformers, torch_compile=True)
+
+    def _against_transformers(self, **flags: Any) -> str:
+        torch.manual_seed(0)
+        with self.device:
+            oracle = AutoModelForCausalLM.from_config(self._config("llama"))
+        tensors, worst = oracle.to(getattr(torch, self.dtype)).float().state_dict(), 0.0
+        with self._driver("llama", lambda name, _: tensors[name], **flags) as engine, torch.no_grad():
+            for request, answer in zip(self._requests(), engine.run(self._requests()), strict=True):
+                ids = torch.tensor([[*request.tokens, *answer.tokens[:-1]]], device=self.device)
+                expected = oracle(ids).logits[0, len(request.tokens) - 1 :].log_softmax(1).tolist()
+                for row, reported in zip(expected, answer.logprobs, strict=True):
+                    errors = [row[token] - logprob for token, logprob in reported] + [max(row) - reported[1][1]]
+                    worst = max(worst, *map(abs, errors))
+        if not worst <= _TOLERANCE:
+            raise AssertionError(f"a logprob is off by {worst:.3f}, and the tolerance is {_TOLERANCE}")
+        return f"within {worst:.3f}"
+
+    def _graphs_against_eager(self) -> str:
+        with self._driver("qwen3_moe") as graphs, self._driver("qwen3_moe", enforce_eager=True) as eager:
+            return _same(self._one_by_one(graphs), self._one_by_one(eager))
+
+    def _split_against_colocated(self) -> str:
+        """On cuBLAS only steps of the same size agree, so the colocated prompts go in two parts as well."""
+        with self._driver("llama") as decode, self._driver("llama") as prefill, self._driver("llama") as colocated:
+            split = self._one_by_one(decode, prefill)
+            if not any(answer.transferred for answer in split):
+                raise AssertionError("no block was transferred")
+            for request, answer in zip(self._requests(), split, strict=True):
+                if answer.transferred:
+                    colocated.run([Request(0, request.tokens[: answer.transferred], 1)])
+            return _same(split, self._one_by_one(colocated))
+
+    def _exactness(self, model_type: str) -> str:
+        """Alone and colocated, against split, in a crowd, and with prompts in other chunks."""
+        driver, chunk = partial(self._driver, model_type, deterministic=True), self.step_tokens // 3
+        with driver() as alone, driver() as decode, driver(max_num_batched_tokens=chunk) as prefill:
+            expected = self._one_by_one(alone)
+            _same(decode.run(self._requests(), prefill), expected)
+            return _same(alone.run([replace(request, cache_salt="new") for request in self._requests()]), expected)
+
+    def _one_by_one(self, engine: Driver, prefill: Driver | None = None) -> list[Answer]:
+        return [engine.run([request], prefill)[0] for request in self._requests()]
+
+    def _requests(self) -> list[Request]:
+        prompts = [random.Random(length).choices(range(500), k=length) for length in self.prompt_lengths]
+        return [
+            Request(0, prompt, self.new_tokens, _SAMPLINGS[index % len(_SAMPLINGS)], top_logprobs=2)
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def _config(self, model_type: str) -> Any:
+        sizes = {"vocab_size": 512, "hidden_size": self.width, "intermediate_size": 2 * self.width}
+        sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 1}
+        experts = _EXPERTS if model_type == "qwen3_moe" else {}
+        return AutoConfig.for_model(model_type, initializer_range=self.width**-0.5, **sizes, **experts)
+
+    def _driver(self, model_type: str, source: Source | None = None, **flags: Any) -> Driver:
+        flags = {"max_num_batched_tokens": self.step_tokens, "max_num_seqs": len(self.prompt_lengths)} | flags
+        config = EngineConfig("", dtype=self.dtype, **flags)
+        torch.manual_seed(0)
+        kernels = gpu_kernels(config, self.device)
+        spec, weights = build_model(self._config(model_type), kernels, getattr(torch, self.dtype), source)
+        sizes = Sizes(blocks=1024, max_model_len=max(self.prompt_lengths) + self.new_tokens)
+        return Driver(Blueprint(config, spec, weights, kernels, spec.vocab_size), sizes)
+
+
+def _same(answers: list[Answer], expected: list[Answer]) -> str:
+    if differing := [index for index, pair in enumerate(zip(answers, expected, strict=True)) if pair[0] != pair[1]]:
+        raise AssertionError(f"the answers to requests {differing} differ")
+    return f"{sum(len(answer.tokens) for answer in answers)} tokens and their logprobs, bit for bit"

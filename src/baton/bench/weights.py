@@ -1,0 +1,49 @@
+"""Weights that come from no file: drawn on the device, or taken from a model of transformers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.kernels.protocol import Kernels, Matrix
+from baton.models.families import FAMILIES
+from baton.models.spec import ModelSpec
+from baton.models.weights import Inventory, Shapes, Weights
+
+Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by its name and shape
+
+# Llama 3.1 8B, in the words of transformers' config.
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+def build_model(
+    config: Any, kernels: Kernels, dtype: torch.dtype, source: Source | None = None
+) -> tuple[ModelSpec, Weights]:
+    """`config` is transformers'. Without a source the weights are random."""
+
+    def draw(_name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=kernels.device)
+        return tensor.uniform_(0.5, 1.5) if len(shape) == 1 else tensor.normal_(std=shape[1] ** -0.5)
+
+    family, get = FAMILIES[config.model_type], source or draw
+
+    class Builder(Inventory):
+        def _vector(self, parts: Shapes) -> Tensor:
+            return torch.cat([get(*part) for part in parts.items()]).float()
+
+        def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
+            weight = torch.cat([get(*part).T if transposed else get(*part) for part in parts.items()])
+            return kernels.matrix(len(weight), weight.shape[1], dtype, lambda: weight, bias)
+
+    builder = Builder(spec := family.read(config), family.naming, "model.")
+    return spec, replace(builder.walk(), head=builder.table("lm_head", spec.vocab_size))

@@ -1,0 +1,92 @@
+"""From weights that are in place to a warm engine. It needs no file, tokenizer or service."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from baton.core.blocks import BLOCK_TOKENS, blocks_for
+from baton.core.errors import StartupError
+from baton.core.scheduler import Scheduler, SchedulerConfig
+from baton.engine import devices, sizing
+from baton.engine.batch import Batch
+from baton.engine.config import EngineConfig
+from baton.engine.loop import Engine
+from baton.engine.passes import Passes
+from baton.engine.runner import LocalRunner
+from baton.engine.sizing import Sizes
+from baton.engine.steering import Steering
+from baton.engine.store import PoolStore
+from baton.kernels.protocol import Kernels, KvShape
+from baton.models.decoder import Decoder
+from baton.models.spec import ModelSpec
+from baton.models.weights import Weights
+
+
+def kv_shape(spec: ModelSpec, dtype: torch.dtype) -> KvShape:
+    return KvShape(len(spec.layers), spec.kv_heads, BLOCK_TOKENS, spec.head_dim, dtype)
+
+
+@contextlib.contextmanager
+def naming_the_flag(needed_for: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError(f"there is not enough memory for {needed_for}; {way_out}") from error
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: EngineConfig
+    spec: ModelSpec
+    weights: Weights
+    kernels: Kernels
+    sampleable: int  # token ids from here on only pad the embedding table
+
+    @property
+    def kv_shape(self) -> KvShape:
+        return kv_shape(self.spec, self.kernels.cache_dtype(self.weights.embedding.data.dtype))
+
+    @property
+    def max_step_tokens(self) -> int:
+        """Long steps use a GPU better, and only hold up tokens on a worker that makes any."""
+        on_gpu = 2048 if self.weights.head else 8192
+        return self.config.max_num_batched_tokens or (on_gpu if self.kernels.device.type == "cuda" else 256)
+
+    def profile(self, estimate: Sizes) -> Sizes:
+        """On a GPU, try all but the pool, and give the pool what that leaves."""
+        device = self.kernels.device
+        if not devices.gpu_memory(device):
+            return estimate
+        devices.release_memory(device)
+        self._runner(Sizes(1, estimate.max_model_len))[0].close()
+        memory = devices.gpu_memory(device)
+        devices.release_memory(device)
+        assert memory
+        needs = "the weights and the largest step (--max-num-batched-tokens, --max-num-seqs)"
+        block_bytes = self.kv_shape.block_bytes
+        return sizing.fit_gpu(self.config, self.spec.max_positions, block_bytes, needs, memory.peak, memory)
+
+    def build(self, sizes: Sizes) -> tuple[Engine, PoolStore]:
+        runner, store = self._runner(sizes)
+        scheduler = Scheduler(SchedulerConfig(sizes.blocks, self.config.max_num_seqs, self.max_step_tokens))
+        return Engine(scheduler, runner), store
+
+    def _runner(self, sizes: Sizes) -> tuple[LocalRunner, PoolStore]:
+        kernels, length, device = self.kernels, sizes.max_model_len, self.kernels.device
+        samples, lower = min(self.config.max_num_seqs, self.max_step_tokens), "--kv-cache-memory-bytes"
+        if device.type == "cuda" and not self.config.kv_cache_memory_bytes:
+            lower = "--gpu-memory-utilization"
+        with naming_the_flag("the KV cache", f"lower {lower}"):
+            store = PoolStore(kernels, kernels.kv_cache(self.kv_shape, sizes.blocks))
+            store.write([0], slice(0, 1), store.read([0], slice(0, 1)))  # a warm-up
+        with naming_the_flag(
+            f"a step of {self.max_step_tokens} tokens", "lower --max-num-batched-tokens or --max-num-seqs"
+        ):
+            decoder = Decoder(self.spec.within(length), self.weights, kernels, length)
+            batch = Batch(self.max_step_tokens, samples, samples * blocks_for(length), device)
+            steering = Steering(samples if decoder.has_head else 0, length, self.spec.vocab_size, device)
+            passes = Passes(decoder, store.cache, batch, steering.edits, self.sampleable)
+            # The CPU kernels use every core, so planning ahead would gain nothing and delay new requests.
+            return LocalRunner(passes, steering, depth=2 if kernels.pads else 1), store

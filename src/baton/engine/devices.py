@@ -1,0 +1,39 @@
+"""The little that the engine asks of CUDA. On the CPU, work is done by the time it has been submitted."""
+
+import gc
+
+import torch
+
+from baton.engine.sizing import GpuMemory
+
+
+class Fence:
+    """A point in the device's queue of work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+
+    def set(self) -> None:
+        if self._event is not None:
+            self._event.record()
+
+    def wait(self) -> None:
+        """Until the work before the latest `set` is done, and for none after it."""
+        if self._event is not None:
+            self._event.synchronize()
+
+
+def gpu_memory(device: torch.device) -> GpuMemory | None:
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info()
+    return GpuMemory(total, free + torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved())
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back what is no longer used, and forget the peak."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()

@@ -1,0 +1,72 @@
+"""The model's computation for a step of any size: captured for small ones, which are padded, and eager for the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from baton.core.request import MAX_TOP_LOGPROBS
+from baton.core.step import Step
+from baton.engine.batch import Batch
+from baton.kernels.protocol import KvCache, LogitEdits
+from baton.models.decoder import Decoder
+
+SAMPLE_WIDTH = 1 + MAX_TOP_LOGPROBS
+# Above these, launching a step takes less time than running it. Padding costs little below, where weights are the load.
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+def buckets_for(max_rows: int, pads: bool) -> list[int]:
+    """The row counts to capture. One is enough where rows that are not live cost nothing."""
+    largest = min(max_rows, _BUCKETS[-1]) if pads else max_rows
+    return [*(rows for rows in _BUCKETS if pads and rows < largest), largest]
+
+
+class Pass(NamedTuple):
+    """In two parts, because sampling may depend on the last step's tokens in ways that only the host knows."""
+
+    forward: Callable[[], None]
+    sample: Callable[[], tuple[Tensor, Tensor]]  # token ids and logprobs, which the next pass may overwrite
+
+
+@dataclass(frozen=True)
+class Passes:
+    decoder: Decoder
+    cache: KvCache
+    batch: Batch
+    edits: LogitEdits
+    sampleable: int
+    _captured: dict[int, Pass] = field(default_factory=dict)  # by row count
+
+    def warm_up(self) -> None:
+        """Compile and capture all that a step can need, and take the most memory that one can. No row is live."""
+        batch, kernels, samples = self.batch, self.decoder.kernels, self.decoder.has_head
+        batch.load(Step())
+        for rows in reversed(
+            buckets_for(batch.max_rows, kernels.pads)
+        ):  # so that the smaller reuse the larger's memory
+            forward, sample = self._eager(rows, min(rows, batch.max_samples))
+            self._captured[rows] = Pass(kernels.capture(forward), kernels.capture(sample) if samples else sample)
+        for forward, sample in [*self._captured.values(), self.sized(batch.max_rows, batch.max_samples)]:
+            forward()
+            if samples:
+                sample()
+
+    def sized(self, rows: int, samples: int) -> Pass:
+        bucket = min((size for size in self._captured if size >= rows), default=0)
+        return self._captured[bucket] if bucket else self._eager(rows, max(1, samples))
+
+    def _eager(self, rows: int, samples: int) -> Pass:
+        decoder, (inputs, sampling) = self.decoder, self.batch.views(rows, samples)
+        hidden = Tensor()  # once `forward` is captured, each replay writes this same tensor
+
+        def forward() -> None:
+            nonlocal hidden
+            hidden = decoder.forward(inputs, self.cache)
+
+        def sample() -> tuple[Tensor, Tensor]:
+            logits = decoder.logits(hidden, inputs.outputs.count)
+            return decoder.kernels.sample(logits, self.sampleable, sampling, self.edits, inputs.outputs, SAMPLE_WIDTH)
+
+        return Pass(forward, sample)

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from baton.core.errors import StartupError
+from baton.core.placement import Split
+from baton.engine import gpus
+from baton.engine.config import EngineConfig
+
+
+def seats(names, decode=1, prefill=1, split=Split.AUTO):
+    chosen = gpus.seat_workers(EngineConfig("model", gpu_memory_utilization=0.8), decode, prefill, split, names)
+    assert {seat.config.device for seat in chosen} == {"cuda" if names else "cpu"}
+    return [(seat.role[0], seat.gpu, seat.config.gpu_memory_utilization) for seat in chosen]
+
+
+def test_each_worker_has_its_own_gpu(caplog):
+    assert seats("ab") == [("d", "a", 0.8), ("p", "b", 0.8)]
+    assert seats("") == [("d", None, 0.8), ("p", None, 0.8)]
+    assert seats("a", split=Split.NEVER) == [("d", "a", 0.8)]
+    assert not caplog.text
+
+
+def test_too_few_gpus_cost_prefill_workers_and_the_log_says_so(caplog):
+    assert seats("a") == [("d", "a", 0.8)] and "serving colocated" in caplog.text
+    assert [role for role, _, _ in seats("abc", 2, 3)] == ["d", "d", "p"] and "1 of 3 prefill workers" in caplog.text
+
+
+def test_workers_that_must_share_a_gpu_divide_its_memory():
+    assert seats("a", split=Split.ALWAYS) == [("d", "a", 0.4), ("p", "a", 0.4)]
+    assert seats("ab", decode=3) == [("d", "a", 0.4), ("d", "b", 0.8), ("d", "a", 0.4)]
+
+
+@pytest.fixture
+def host(monkeypatch):
+    def pretend(count, driver=True):
+        monkeypatch.delenv(gpus.VISIBLE, raising=False)
+        monkeypatch.setattr(gpus, "_has_driver", lambda: driver)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+
+    return pretend
+
+
+def usable(**flags):
+    return gpus.usable_gpus(EngineConfig("model", **flags))
+
+
+def test_gpus_keep_the_names_that_the_user_gave_them(host, monkeypatch):
+    host(2)
+    assert usable() == ["0", "1"] and usable(device="cpu") == usable(kernels="avx2") == []
+    monkeypatch.setenv(gpus.VISIBLE, "3, GPU-8932f937,-1,0")
+    assert usable(device="cuda") == ["3", "GPU-8932f937"]
+
+
+def test_a_gpu_that_cannot_be_used_is_explained(host, caplog):
+    host(0, driver=False)
+    assert usable() == [] and not caplog.text
+    with pytest.raises(StartupError, match="no NVIDIA driver"):
+        usable(device="cuda")
+    with pytest.raises(StartupError, match="--kernels avx2 runs on the CPU"):
+        usable(device="cuda", kernels="avx2")
+    host(0)
+    assert usable() == [] and "running on the CPU, because" in caplog.text

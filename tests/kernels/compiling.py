@@ -1,0 +1,77 @@
+"""Compiles the GPU back end for a chip that need not be there: python -m tests.kernels.compiling 90 bfloat16.
+
+The engine's own warm-up makes the launches, on tensors without memory, so these are the binaries that a worker would
+run. It prints a line of JSON for each. It needs a process without Triton's interpreter.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+
+from baton.bench.weights import LLAMA_8B, build_model
+from baton.engine.batch import Batch
+from baton.engine.blueprint import kv_shape
+from baton.engine.passes import Passes
+from baton.kernels.gpu import cache as paging
+from baton.kernels.gpu.backend import GpuKernels
+from baton.kernels.gpu.chip import Chip
+from baton.kernels.protocol import LogitEdits
+from baton.models.decoder import Decoder
+
+# An A100, an L4 and an H100.
+CHIPS = {80: Chip(80, 108, 163 << 10), 89: Chip(89, 58, 99 << 10), 90: Chip(90, 132, 227 << 10)}
+QWEN3_30B = {"hidden_size": 2048, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768}
+GEMMA2_9B = {"hidden_size": 3584, "intermediate_size": 14336, "num_attention_heads": 16, "num_key_value_heads": 8}
+# (model_type, sizes, whether also with --deterministic). Their heads have 128, 128, 256, 96 and 64 dimensions.
+MODELS = [
+    ("llama", LLAMA_8B, True),
+    ("qwen3_moe", QWEN3_30B, False),
+    ("gemma2", GEMMA2_9B, True),
+    ("phi3", {}, False),
+    ("gpt2", {}, False),
+]
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def main(capability, dtype):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    binaries, run, device = {}, triton.JITFunction.run, torch.device("meta")
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        binaries[binary.hash] = binary
+
+    triton.JITFunction.run = compile_only
+    for model_type, sizes, both in MODELS:
+        config = AutoConfig.for_model(model_type, **sizes | {"num_hidden_layers": 2})
+        for deterministic in {False, both}:
+            kernels = GpuKernels(device, CHIPS[capability], deterministic=deterministic)
+            spec, weights = build_model(config, kernels, dtype)
+            decoder = Decoder(spec, weights, kernels, 16)
+            cache = kernels.kv_cache(kv_shape(spec, dtype), 30_000)
+            edits = LogitEdits.allocate(256, 99, spec.vocab_size, device)
+            passes = Passes(decoder, cache, Batch(8192, 256, 4096, device), edits, spec.vocab_size)
+            passes.warm_up()
+            for inward in (False, True):
+                paging.move_blocks(cache, torch.zeros(1).long(), 0, cache.data[:1, :1], inward)
+            warm = len(binaries)
+            for rows, samples in [(513, 0), (777, 17), (1024, 1), (4096, 129)]:
+                forward, sample = passes.sized(rows, samples)
+                forward(), sample()
+            assert len(binaries) == warm, "a kernel was compiled after the warm-up"
+    for binary in binaries.values():
+        facts = {"name": binary.name, "shared_bytes": binary.metadata.shared, "size": len(binary.asm["cubin"])}
+        print(json.dumps(facts | {"matrix_units": "mma." in binary.asm["ptx"], "hash": binary.hash}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))
