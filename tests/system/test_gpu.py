@@ -36,7 +36,7 @@ def test_split_serving_gives_the_references_tokens(family, flags):
     for answer, wanted in zip(answers, expected, strict=True):
         (choice,), (wanted_choice,) = answer.choices, wanted.choices
         assert choice.token_ids == wanted_choice.token_ids
-        logprobs = [[token.logprob for token in each.logprobs] for each in (choice, wanted_choice)]
+        logprobs = [[token.chosen.logprob for token in each.logprobs] for each in (choice, wanted_choice)]
         assert logprobs[0] and logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
 
 
