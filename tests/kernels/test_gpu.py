@@ -97,6 +97,18 @@ def test_attention_in_a_mixed_batch(kernels, dtype, dim, group, window, cap):
         assert torch.equal(alone, together[row]) or not kernels.kernels.exact
 
 
+def test_a_block_whose_offset_needs_more_than_32_bits(kernels, dtype):
+    qkv, last, attention = torch.randn(3, 6 * 128).to(dtype), 2**31 // (2 * 2 * 16 * 128) + 5, Attention(0, 0.1, None)
+
+    def store_and_attend(block):
+        cache, rows = kernels.kv_cache(KvShape(1, 2, 16, 128, dtype), block + 1), rows_of((range(3), [block]))
+        attended = kernels.attend(kernels.rope_store(qkv, attention, cache, rows), attention, cache, rows)
+        assert torch.equal(cache.data[0, block, 1, :, :3].cpu(), qkv.view(3, 6, 128)[:, 4:].transpose(0, 1))
+        return attended, kernels.read_blocks(cache, [block], slice(0, 1))[..., :3, :]
+
+    assert_close(store_and_attend(last), store_and_attend(0), atol=0, rtol=0)
+
+
 def test_sixteen_bit_logits_give_the_references_tokens(dtype):
     logits, settings = (torch.randn(6, 20_000) * 3).to(dtype), {"top_k": 20, "top_p": 0.8, "top": 4}
     assert_close(sample(FromHost(gpu_backend()), logits, **settings), sample(REFERENCE, logits.float(), **settings))

@@ -54,13 +54,16 @@ def test_settings_that_cannot_work_are_refused_in_one_line(tiny_model, flags, me
     assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
 
 
-def test_the_gpu_check_passes_its_rehearsal_without_the_services_libraries():
+@pytest.mark.parametrize(
+    ("part", "line", "count"),
+    [("answers", "ok: ", 5), ("speed", "times transformers", 8), ("torch-compile", "within", 1)],
+)
+def test_the_gpu_check_passes_its_rehearsal_without_the_services_libraries(part, line, count):
     program = (
         "import runpy, sys;"
         "sys.modules.update(dict.fromkeys(['grpc', 'llguidance', 'uvloop', 'xxhash']));"
         "runpy.run_module('baton.bench.gpu_check', run_name='__main__')"
     )
-    line, variables = [sys.executable, "-c", program, "--rehearse"], os.environ | {"TRITON_INTERPRET": "1"}
-    result = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, env=variables)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("ok: ") == 7 and "mixed lengths, --deterministic" in result.stdout
+    command, variables = [sys.executable, "-c", program, "--rehearse", f"--only={part}"], {"TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
+    assert result.returncode == 0 and result.stdout.count(line) == count, result.stdout + result.stderr

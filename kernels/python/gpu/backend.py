@@ -1,19 +1,20 @@
 """The `Kernels` protocol on Triton and cuBLAS."""
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from baton.kernels.gpu import cache as paging
-from baton.kernels.gpu import interpreter, matmul, routing, rowwise, sampling
+from baton.kernels.gpu import dense, interpreter, matmul, routing, rowwise, sampling
 from baton.kernels.gpu.attention import PagedAttention
 from baton.kernels.gpu.chip import Chip
+from baton.kernels.gpu.slabs import Slabs
 from baton.kernels.protocol import Activation, KvCache, KvShape, Matrix, Norm, Routes
 
 T = TypeVar("T")
@@ -42,7 +43,8 @@ class GpuKernels:
         self.numerics = f"gpu-1-sm{chip.capability}-triton{triton.__version__}{'-deterministic' * deterministic}"
         self.attend = PagedAttention(chip, deterministic, most_sequences)
         self._chip = chip
-        self._dense = torch.compile(_dense, dynamic=True, mode="max-autotune-no-cudagraphs") if compiled else _dense
+        self._dense = dense.compiled_product() if compiled else dense.product
+        self._slabs = Slabs(device)
         self._expert_offsets: dict[tuple[int, ...], Tensor] = {}
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         on_gpu = device.type == "cuda"
@@ -52,7 +54,7 @@ class GpuKernels:
     def matrix(
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
     ) -> Matrix:
-        data = load().to(self.device).to(dtype).contiguous()
+        data = self._slabs.empty(columns, depth, dtype).copy_(load())
         return Matrix(data, columns, depth, None if bias is None else bias.to(dtype))
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -82,7 +84,10 @@ class GpuKernels:
         with torch.cuda.stream(stream):
             compute()  # what happens only once, such as compiling and cuBLAS's set-up, cannot be captured
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
-        with torch.cuda.graph(graph, pool=pool, stream=stream):  # which first waits for the whole device
+        with (
+            _no_collecting(),
+            torch.cuda.graph(graph, pool=pool, stream=stream),
+        ):  # which first waits for the whole device
             result = compute()
         self._graphs.add(graph)
 
@@ -117,7 +122,7 @@ class GpuKernels:
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
         addresses = tuple(weight.data.data_ptr() for weight in weights)
         if addresses not in self._expert_offsets:  # never during a capture, which comes after a first run
-            unit = 16 * weights[0].data.itemsize  # torch aligns every allocation to a multiple of this
+            unit = 16 * weights[0].data.itemsize  # every weight is aligned to a multiple of this
             offsets = [(address - addresses[0]) // unit for address in addresses]
             self._expert_offsets[addresses] = torch.tensor(offsets, device=self.device)
         return matmul.multiply(self._chip, x, weights[0], routes.starts, offsets=self._expert_offsets[addresses])
@@ -141,8 +146,13 @@ class GpuKernels:
         return (tensor.pin_memory() if self._copy_stream else tensor).to(self.device, non_blocking=True)
 
 
-def _dense(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    """cuBLAS adds the residual as it writes the product, which spares the next norm a read and a write."""
-    if residual is None:
-        return F.linear(x, weight, bias)
-    return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
+@contextlib.contextmanager
+def _no_collecting() -> Iterator[None]:
+    """If the collector destroyed some other graph, that would spoil the capture under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -12,6 +12,8 @@ from baton.core.request import Event, Failed, Filled, HandOff, Load, PrefillSour
 from baton.engine.blueprint import Blueprint
 from baton.engine.sizing import Sizes
 
+_PATIENCE_S = 120
+
 
 @dataclass
 class Answer:
@@ -37,7 +39,7 @@ class Driver:
 
     def __exit__(self, *_: object) -> None:
         self._engine.stop()
-        self._ended.exception()
+        self._ended.exception(_PATIENCE_S)
 
     def run(self, requests: Sequence[Request], prefill: "Driver | None" = None) -> list[Answer]:
         """All at once. Their ids and sources are replaced."""
@@ -74,7 +76,11 @@ class Driver:
         self._events.put((time.perf_counter(), events))
 
     def _next_events(self) -> tuple[float, list[Event]]:
-        if (heard := self._events.get()) is None:
+        try:
+            heard = self._events.get(timeout=_PATIENCE_S)
+        except queue.Empty:
+            raise TimeoutError(f"the engine was silent for {_PATIENCE_S} s") from None
+        if heard is None:
             raise self._ended.exception() or RuntimeError("the engine has stopped")
         for event in heard[1]:
             if isinstance(event, Failed):

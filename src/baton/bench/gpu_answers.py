@@ -35,18 +35,19 @@ class Answers:
     step_tokens: int
 
     def checks(self) -> Iterator[tuple[str, Callable[[], str]]]:
-        yield "logprobs against transformers", self._against_transformers
+        yield "logprobs against transformers", self.against_transformers
         yield "graphs against eager", self._graphs_against_eager
         yield "split against colocated", self._split_against_colocated
         yield "--deterministic, dense", partial(self._exactness, "llama")
         yield "--deterministic, experts", partial(self._exactness, "qwen3_moe")
-        yield "--torch-compile against transformers", partial(self._against_transformers, torch_compile=True)
 
-    def _against_transformers(self, **flags: Any) -> str:
+    def against_transformers(self, **flags: Any) -> str:
         torch.manual_seed(0)
         with self.device:
             oracle = AutoModelForCausalLM.from_config(self._config("llama"))
-        tensors, worst = oracle.to(getattr(torch, self.dtype)).float().state_dict(), 0.0
+        for parameter in oracle.parameters():  # and not its buffers, which hold RoPE's frequencies
+            parameter.data = parameter.data.to(getattr(torch, self.dtype)).float()
+        tensors, worst = oracle.state_dict(), 0.0
         with self._driver("llama", lambda name, _: tensors[name], **flags) as engine, torch.no_grad():
             for request, answer in zip(self._requests(), engine.run(self._requests()), strict=True):
                 ids = torch.tensor([[*request.tokens, *answer.tokens[:-1]]], device=self.device)
@@ -92,7 +93,7 @@ class Answers:
         ]
 
     def _config(self, model_type: str) -> Any:
-        sizes = {"vocab_size": 512, "hidden_size": self.width, "intermediate_size": 2 * self.width}
+        sizes = {"vocab_size": 1000, "hidden_size": self.width, "intermediate_size": 2 * self.width}
         sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 1}
         experts = _EXPERTS if model_type == "qwen3_moe" else {}
         return AutoConfig.for_model(model_type, initializer_range=self.width**-0.5, **sizes, **experts)

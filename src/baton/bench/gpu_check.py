@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,21 +16,25 @@ from baton.bench.gpu_speed import Row, Speed
 from baton.bench.weights import LLAMA_8B
 from baton.core.errors import first_line
 
-# Their time goes to compiling, so they run side by side.
-_SUITES = {
-    "kernels: contract": ["tests/kernels/test_contract.py", "-k", "not deterministic and not attention"],
-    "kernels: contract, attention": ["tests/kernels/test_contract.py", "-k", "not deterministic and attention"],
-    "kernels: contract, --deterministic": ["tests/kernels/test_contract.py", "-k", "deterministic"],
-    "kernels: sampling": ["tests/kernels/test_sampling_contract.py"],
-    "kernels: float16": ["tests/kernels/test_gpu.py", "-k", "not bfloat16"],
-    "kernels: bfloat16": ["tests/kernels/test_gpu.py", "-k", "bfloat16"],
+_PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "triton"]
+_CONTRACT = [*_PYTEST, "tests/kernels/test_contract.py", "-k"]
+# Python's arguments for the checks that have a process each. Their time goes to compiling, so they run side by side.
+_BESIDE = {
+    "kernels: contract": [*_CONTRACT, "not deterministic and not attention"],
+    "kernels: contract, attention": [*_CONTRACT, "not deterministic and attention"],
+    "kernels: contract, --deterministic": [*_CONTRACT, "deterministic"],
+    "kernels: sampling": [*_PYTEST, "tests/kernels/test_sampling_contract.py"],
+    "kernels: float16": [*_PYTEST, "tests/kernels/test_gpu.py", "-k", "not bfloat16"],
+    "kernels: bfloat16": [*_PYTEST, "tests/kernels/test_gpu.py", "-k", "bfloat16"],
+    "--torch-compile against transformers": ["-m", "baton.bench.gpu_check", "--only=torch-compile"],
 }
+_PATIENCE_S = 270
 _TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
-    parser.add_argument("--only", choices=["answers", "speed"], help="leave out the rest")
+    parser.add_argument("--only", choices=["answers", "speed", "torch-compile"], help="leave out the rest")
     parser.add_argument("--rehearse", action="store_true", help="run the engine part at toy sizes, without a GPU")
     args, began = parser.parse_args(), time.monotonic()
     if args.rehearse:
@@ -40,50 +44,58 @@ def main() -> int:
         answers = Answers(cpu, "float16", width=64, prompt_lengths=(3, 18, 35), new_tokens=2, step_tokens=24)
         speed = Speed(cpu, "float16", _TINY, batches=(1, 2), short=3, long=4, square=64)
     elif torch.cuda.is_available():
-        gpu, title = torch.device("cuda"), f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+        gpu, title = (
+            torch.device("cuda"),
+            f"{torch.cuda.get_device_name()}; speeds on random weights of Llama-3.1-8B's shape",
+        )
         lengths = (1, 5, 16, 17, 40, 130, 600, 1500, 33, 2)
         answers = Answers(gpu, "bfloat16", width=512, prompt_lengths=lengths, new_tokens=24, step_tokens=1024)
         speed = Speed(gpu, "bfloat16", LLAMA_8B, batches=(1, 32, 256), short=128, long=2048, square=8192)
     else:
         parser.exit(1, "torch finds no GPU\n")
 
-    table: list[Row] = []
-    if args.only != "speed":
-        with ThreadPoolExecutor(len(_SUITES)) as pool:
-            suites = {} if args.rehearse else {name: pool.submit(_pytest, line) for name, line in _SUITES.items()}
-            checks = [*answers.checks(), *((name, future.result) for name, future in suites.items())]
-            table += [(name, _outcome(name, check)) for name, check in checks]
-    if args.only != "answers":
-
-        def measure() -> str:
-            table.extend(speed.rows())
-            return "measured on random weights" + " of Llama-3.1-8B's shape" * (not args.rehearse)
-
-        table.append(("speed", _outcome("speed", measure)))
-
+    if args.only == "torch-compile":
+        print(answers.against_transformers(torch_compile=True), flush=True)
+        return 0
+    table = list[Row]()
+    for name, result in _rows(answers if args.only != "speed" else None, speed if args.only != "answers" else None):
+        print(f"{name}: {result}", file=sys.stderr, flush=True)  # in case the table is never reached
+        table.append((name, result))
+    table.append(("took", f"{time.monotonic() - began:.0f} s"))
     width = max(len(name) for name, _ in table)
-    print(f"\n{title}", *(f"{name:{width}}  {result}" for name, result in table), sep="\n")
-    print(f"{'took':{width}}  {time.monotonic() - began:.0f} s", flush=True)
+    print(f"\n{title}", *(f"{name:{width}}  {result}" for name, result in table), sep="\n", flush=True)
     return any(result.startswith("FAILED") for _, result in table)
 
 
-def _outcome(name: str, check: Callable[[], str]) -> str:
-    """A failure does not stop the others, since time on a GPU may be short."""
-    print(f"{name}...", file=sys.stderr, flush=True)
-    try:
-        return f"ok: {check()}"
-    except Exception as error:
-        traceback.print_exc()
-        return f"FAILED: {first_line(error)}"
+def _rows(answers: Answers | None, speed: Speed | None) -> Iterator[Row]:
+    """A failure does not stop the rest, since time on a GPU may be short."""
+    if answers:
+        with ThreadPoolExecutor(len(_BESIDE)) as pool:
+            beside = _BESIDE if answers.device.type == "cuda" else {}
+            started = [(name, pool.submit(_last_line, arguments).result) for name, arguments in beside.items()]
+            for name, check in [*answers.checks(), *started]:
+                try:
+                    yield name, f"ok: {check()}"
+                except Exception as error:
+                    yield name, _failure(error)
+    if speed:
+        try:
+            yield from speed.rows()
+        except Exception as error:
+            yield "speed", _failure(error)
 
 
-def _pytest(arguments: list[str]) -> str:
-    line = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "triton", *arguments]
-    result = subprocess.run(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    summary = result.stdout.strip().rpartition("\n")[2]
+def _failure(error: Exception) -> str:
+    traceback.print_exception(error)
+    return f"FAILED: {first_line(error)}"
+
+
+def _last_line(arguments: list[str]) -> str:
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=_PATIENCE_S)
+    line = (result.stdout or result.stderr).strip().rpartition("\n")[2]
     if result.returncode:
-        raise AssertionError(f"{summary}\n{result.stdout}")
-    return summary
+        raise AssertionError(f"{line}\n{result.stdout}{result.stderr}")
+    return line
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ class Speed:
         share = self._attention_rate(blueprint) / self._bandwidth
         yield "decode attention", f"{share:.0%} of the bandwidth (target 80%)"
         with Driver(blueprint, blueprint.profile(Sizes(4096, 2 * self.long))) as engine:
+            engine.run(self._requests([(self.short, 2)]))
             for batch in self.batches:
                 answers = engine.run(self._requests([(self.short, self.short)] * batch))
                 # From when the last has begun until the first has ended, all are decoding.
@@ -80,6 +81,7 @@ class Speed:
             yield row("mixed lengths", sum(out for _, out in self._mixed) / seconds, "the target is 15 times")
 
     def _transformers(self) -> dict[str, float]:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would slow transformers down
         config = AutoConfig.for_model("llama", **self.model)
         with self.device:
             model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype)).eval()

@@ -1,5 +1,6 @@
 """The model's computation for a step of any size: captured for small ones, which are padded, and eager for the rest."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -42,6 +43,8 @@ class Passes:
     def warm_up(self) -> None:
         """Compile and capture all that a step can need, and take the most memory that one can. No row is live."""
         batch, kernels, samples = self.batch, self.decoder.kernels, self.decoder.has_head
+        (chained := Step()).add_rows([~0], 0, array("i"))
+        batch.load(chained)
         batch.load(Step())
         for rows in reversed(
             buckets_for(batch.max_rows, kernels.pads)
@@ -51,7 +54,7 @@ class Passes:
         for forward, sample in [*self._captured.values(), self.sized(batch.max_rows, batch.max_samples)]:
             forward()
             if samples:
-                sample()
+                batch.remember(sample()[0][:, 0])
 
     def sized(self, rows: int, samples: int) -> Pass:
         bucket = min((size for size in self._captured if size >= rows), default=0)
