@@ -34,6 +34,7 @@ class Parent:
     @classmethod
     def attach(cls, argument: str) -> "Parent":
         parent = cls(*map(int, argument.split(",")))
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to the terminal from a background process group
         threading.Thread(target=parent._exit_with_parent, daemon=True).start()
         return parent
 
@@ -65,7 +66,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 env=variables | ({VISIBLE: seat.gpu} if seat.gpu else {}),
                 pass_fds=(theirs.fileno(), shared_memory),
-                start_new_session=True,  # out of Ctrl-C's reach, so that things stop in our order
+                process_group=0,  # out of Ctrl-C's reach, so that things stop in our order
             )
 
     async def report(self) -> str:
