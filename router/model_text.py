@@ -23,14 +23,14 @@ _DEFAULTABLE = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "f
 
 class ModelText:
     def __init__(self, folder: ModelFolder, config: RouterConfig) -> None:
-        tokenizer = load_tokenizer(folder, read_config(folder))
+        tokenizer = load_tokenizer(folder, model := read_config(folder))
         self.config = config
         self.names = list(config.served_model_name) or [folder.name]
         self.vocabulary = Vocabulary(tokenizer)
-        self.vocabulary_digest = vocabulary_digest(tokenizer)
+        self.vocabulary_digest = vocabulary_digest(tokenizer.get_vocab())
         self.prompts = Prompts(tokenizer, ChatTemplate(tokenizer, config), self.vocabulary.longest_token_bytes)
         self.chats = bool(tokenizer.chat_template)
-        self.eos_tokens = read_eos_tokens(folder, tokenizer)
+        self.eos_tokens = read_eos_tokens(folder, model, tokenizer)
         settings = _generation_settings(folder, config)
         self.sampling = _default_sampling(settings)
         self.most_tokens: int | None = settings.get("max_new_tokens")

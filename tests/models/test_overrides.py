@@ -1,6 +1,7 @@
 """An override gives the model that the same change to config.json would, however either is spelled."""
 
 import json
+import shutil
 
 import pytest
 
@@ -8,7 +9,8 @@ from baton.core.errors import StartupError
 from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.source import ModelSource
-from tests.models.families import GEMMA3, LLAMA3
+from baton.models.tokenizer import load_tokenizer, read_eos_tokens
+from tests.models.families import GEMMA3, LLAMA3, folder_of
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
@@ -67,6 +69,16 @@ def test_gemma_3_takes_them_into_its_decoder_and_its_full_layers(spec, multimoda
     expected = spec(config(sliding_window=9, rope_parameters=ropes))
     assert spec(config(), {"sliding_window": 9, "rope_scaling": YARN}) == expected
     assert spec(config(), {"text_config": {"sliding_window": 9, "rope_parameters": ropes}}) == expected
+
+
+def test_end_of_sequence_tokens_follow_the_overrides_as_the_decoder_does(tmp_path):
+    path = shutil.copytree(folder_of("Gemma 3 multimodal"), tmp_path / "model")
+    config = json.loads((path / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = 7
+    (path / "config.json").write_text(json.dumps(config))
+    for change, expected in [({"sliding_window": 9}, {2, 7}), ({"eos_token_id": 8}, {2, 8})]:
+        model = read_config(folder := open_model(ModelSource(str(path), hf_overrides={"text_config": change})))
+        assert read_eos_tokens(folder, model, load_tokenizer(folder, model)) == expected
 
 
 def test_an_override_that_can_have_no_effect_is_named(spec, caplog):

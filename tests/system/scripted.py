@@ -26,7 +26,7 @@ class Script(worker_pb2_grpc.DecodeServiceServicer):
         return self.tokenizer.decode(list(self.starts[-1].tokens))
 
     def Decode(self, requests, context):
-        digest = vocabulary_digest(self.tokenizer)
+        digest = vocabulary_digest(self.tokenizer.get_vocab())
         yield worker_pb2.DecodeResponse(worker={"vocabulary_digest": digest, "vocab_size": 500, "max_model_len": 4000})
         for start in (start for request in requests for start in request.starts):
             self.starts.append(start)

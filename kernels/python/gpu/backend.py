@@ -84,10 +84,8 @@ class GpuKernels:
         with torch.cuda.stream(stream):
             compute()  # what happens only once, such as compiling and cuBLAS's set-up, cannot be captured
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
-        with (
-            _no_collecting(),
-            torch.cuda.graph(graph, pool=pool, stream=stream),
-        ):  # which first waits for the whole device
+        # A capture first waits for the whole device.
+        with _no_collecting(), torch.cuda.graph(graph, pool=pool, stream=stream):
             result = compute()
         self._graphs.add(graph)
 

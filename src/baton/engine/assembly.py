@@ -53,13 +53,14 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
 
     if kernels.device.type == "cuda" and shared.index == 0:
         log.info("compiling and capturing kernels, which takes longest the first time")
-    sampleable = min(model.spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    vocabulary = tokenizer.get_vocab()
+    sampleable = min(model.spec.vocab_size, max(vocabulary.values()) + 1)
     blueprint = Blueprint(config, model.spec, loaded.weights, kernels, sampleable)
     engine, store = blueprint.build(sizes := blueprint.profile(estimate))
     spec = model.spec.within(sizes.max_model_len)
     identity = ModelIdentity(
         fingerprint=xxhash.xxh3_128_hexdigest(repr((loaded.digest, spec, dtype, store.cache.shape)).encode()),
-        vocabulary_digest=vocabulary_digest(tokenizer),
+        vocabulary_digest=vocabulary_digest(vocabulary),
         numerics=kernels.numerics,
         exact=kernels.exact,
         vocab_size=spec.vocab_size,
@@ -71,7 +72,7 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
         *(config.model, str(dtype).removeprefix("torch."), kernels_name),
         *(sizes.blocks * BLOCK_TOKENS, sizing.readable(sizes.blocks * store.block_bytes)),
     )
-    grammars = Grammars(tokenizer, spec.vocab_size, read_eos_tokens(folder, tokenizer))
+    grammars = Grammars(tokenizer, spec.vocab_size, read_eos_tokens(folder, model, tokenizer))
     return LoadedEngine(engine, store, identity, grammars)
 
 

@@ -46,9 +46,8 @@ class Passes:
         (chained := Step()).add_rows([~0], 0, array("i"))
         batch.load(chained)
         batch.load(Step())
-        for rows in reversed(
-            buckets_for(batch.max_rows, kernels.pads)
-        ):  # so that the smaller reuse the larger's memory
+        # Largest first, so that the smaller reuse its memory.
+        for rows in reversed(buckets_for(batch.max_rows, kernels.pads)):
             forward, sample = self._eager(rows, min(rows, batch.max_samples))
             self._captured[rows] = Pass(kernels.capture(forward), kernels.capture(sample) if samples else sample)
         for forward, sample in [*self._captured.values(), self.sized(batch.max_rows, batch.max_samples)]:

@@ -30,6 +30,7 @@ _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model"
 class ModelConfig:
     spec: ModelSpec
     naming: Naming
+    settings: dict[str, Any]  # config.json, with any overrides
     original: Any  # transformers' own
 
 
@@ -49,7 +50,7 @@ def read_config(folder: ModelFolder) -> ModelConfig:
         is_bare_key = isinstance(error, KeyError) and " " not in str(error)
         cause = f"it lacks {error}" if is_bare_key else first_line(error.__cause__ or error).strip('"')
         raise StartupError(f"the config.json of {folder.name} cannot be served: {cause}") from error
-    return ModelConfig(spec, family.naming, original)
+    return ModelConfig(spec, family.naming, settings, original)
 
 
 def _find_family(folder: ModelFolder, model_type: object) -> Family:

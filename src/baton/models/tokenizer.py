@@ -36,26 +36,30 @@ def load_tokenizer(model: ModelFolder, config: ModelConfig) -> PreTrainedTokeniz
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """Editors on Windows add them. transformers fails on one in JSON, and would put a template's in each prompt."""
-    files = {file: file.read_bytes() for pattern in ("config.json", *TOKENIZER_FILES) for file in folder.glob(pattern)}
-    if not any(content.startswith(codecs.BOM_UTF8) for content in files.values()):
+    files = [file for pattern in ("config.json", *TOKENIZER_FILES) for file in folder.glob(pattern)]
+    if not any(map(_has_byte_order_mark, files)):
         yield folder
         return
     with tempfile.TemporaryDirectory() as copies:
-        for file, content in files.items():
+        for file in files:
             (copy := Path(copies) / file.relative_to(folder)).parent.mkdir(exist_ok=True)
-            copy.write_bytes(content.removeprefix(codecs.BOM_UTF8))
+            copy.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
         yield Path(copies)
 
 
-def read_eos_tokens(folder: ModelFolder, tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
+def _has_byte_order_mark(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+
+
+def read_eos_tokens(folder: ModelFolder, config: ModelConfig, tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
     """A model's files often disagree on its end-of-sequence tokens; any of them stops it."""
-    config = folder.read_json("config.json") | dict(folder.overrides)
-    parts = (config, config.get("text_config") or {}, folder.read_json("generation_config.json"))
+    parts = (config.settings, config.settings.get("text_config") or {}, folder.read_json("generation_config.json"))
     settings = [part.get("eos_token_id") for part in parts]
     listed = [ids if isinstance(ids, list) else [ids] for ids in (*settings, tokenizer.eos_token_id)]
     return frozenset(token for ids in listed for token in ids if isinstance(token, int) and 0 <= token < len(tokenizer))
 
 
-def vocabulary_digest(tokenizer: PreTrainedTokenizerFast) -> str:
+def vocabulary_digest(vocabulary: dict[str, int]) -> str:
     """Equal for a router and a worker that mean the same text by each token id."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps(vocabulary, sort_keys=True).encode())

@@ -65,9 +65,17 @@ class RemoteApi:
         return await self._call(self._stub.Detokenize, request, pb.DetokenizeResponse)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
-        return await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        """It answers health checks, so it never waits for long."""
+        return await self._call(
+            self._stub.GetModelInfo, pb.GetModelInfoRequest(), pb.GetModelInfoResponse, default_timeout_s=5
+        )
 
-    async def _call(self, method: Callable[..., Awaitable[T]], request: Message, _answer: type[T]) -> T:
-        quick = isinstance(request, pb.GetModelInfoRequest)  # it answers health checks
+    async def _call(
+        self,
+        method: Callable[..., Awaitable[T]],
+        request: Message,
+        _answer: type[T],
+        default_timeout_s: float | None = None,
+    ) -> T:
         with calling(request):
-            return await method(request, timeout=self._timeout_s or (5 if quick else None))
+            return await method(request, timeout=self._timeout_s or default_timeout_s)
