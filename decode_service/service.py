@@ -12,9 +12,10 @@ import grpc
 from baton.core.errors import RequestError
 from baton.core.request import AbortHandOff, Admitted, Event, Failed, HandOff, Load, Request, Token
 from baton.engine.assembly import LoadedEngine
+from baton.kv_transfer.ends import Fetcher
 from baton.kv_transfer.frames import Assembler
-from baton.kv_transfer.grpc_transport import Fetcher
 from baton.rpc import wire
+from baton.rpc.config import WorkerConfig
 from baton.rpc.outbox import Outbox
 from baton.rpc.status import Context
 from baton.v1.inference_pb2 import Timing
@@ -58,14 +59,14 @@ class DecodeService:
     names = ("baton.v1.DecodeService",)
     samples = True
 
-    def __init__(self, loaded: LoadedEngine, server: grpc.aio.Server) -> None:
+    def __init__(self, loaded: LoadedEngine, server: grpc.aio.Server, config: WorkerConfig) -> None:
         self._loaded = loaded
         self._info = wire.encode_identity(loaded.identity)
         self._load = Load()
         self._request_ids = itertools.count()
         self._routers: set[_Router] = set()
         self._jobs: dict[int, _Job] = {}  # by request id
-        self._fetcher = Fetcher()
+        self._fetcher = Fetcher(loaded.store, config)
         self._hand_offs: dict[int, asyncio.Task[float]] = {}
         add_DecodeServiceServicer_to_server(self, server)
 
@@ -183,6 +184,6 @@ class DecodeService:
                     *(hand_off.address, assembler.received, len(hand_off.blocks), task.exception()),
                 )
 
-        task = asyncio.create_task(self._fetcher.fetch(hand_off.address, request, assembler))
+        task = asyncio.create_task(self._fetcher.fetch(hand_off.address, request, assembler, None))
         self._hand_offs[hand_off.request_id] = task
         task.add_done_callback(end)

@@ -26,7 +26,7 @@ class Fetcher:
     def __init__(self) -> None:
         self._channels: dict[str, grpc.aio.Channel] = {}
 
-    async def fetch(self, address: str, request: TransferRequest, into: Assembler) -> float:
+    async def fetch(self, address: str, request: TransferRequest, into: Assembler, timeout_s: float | None) -> float:
         """Returns the milliseconds that moving the blocks added to computing them.
 
         Blocks are written between awaits, so once this has ended or been cancelled, the copy has stopped.
@@ -34,7 +34,7 @@ class Fetcher:
         began = time.monotonic()
         if address not in self._channels:
             self._channels[address] = open_channel(address)
-        call = KvTransferServiceStub(self._channels[address]).Transfer()
+        call = KvTransferServiceStub(self._channels[address]).Transfer(timeout=timeout_s)
         try:
             async with asyncio.timeout(PROGRESS_DEADLINE_S) as deadline:
                 await call.write(request)

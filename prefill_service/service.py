@@ -8,8 +8,9 @@ from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import Code, RequestError, invalid
 from baton.core.request import Event, Failed, Filled, Load, Request
 from baton.engine.assembly import LoadedEngine
-from baton.kv_transfer.grpc_transport import Sender
+from baton.kv_transfer.ends import Sender, Supplier
 from baton.rpc import wire
+from baton.rpc.config import WorkerConfig
 from baton.rpc.outbox import Outbox
 from baton.rpc.status import Context, reporting_errors
 from baton.v1.kv_transfer_pb2 import TransferRequest
@@ -22,11 +23,12 @@ class PrefillService:
     names = ("baton.v1.PrefillService", "baton.v1.KvTransferService")
     samples = False
 
-    def __init__(self, loaded: LoadedEngine, server: grpc.aio.Server) -> None:
+    def __init__(self, loaded: LoadedEngine, server: grpc.aio.Server, config: WorkerConfig) -> None:
         self._loaded = loaded
         self._info = wire.encode_identity(loaded.identity)
         self._load = Load()
         self._request_ids = itertools.count()
+        self._supplier = Supplier(loaded.store, config)
         self._senders: dict[int, Sender] = {}
         self._watchers: set[Outbox[WatchResponse]] = set()
         add_PrefillServiceServicer_to_server(self, server)
@@ -34,7 +36,7 @@ class PrefillService:
 
     async def Transfer(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
-            sender = Sender(context, self._loaded.store)
+            sender = self._supplier.sender(context)
             request = await sender.read_request()
             self._check(request)
             request_id = next(self._request_ids)
@@ -76,7 +78,7 @@ class PrefillService:
                 outbox.edit()
 
     async def close(self) -> None:
-        """It holds nothing but its calls."""
+        await self._supplier.close()
 
     def _check(self, request: TransferRequest) -> None:
         identity = self._loaded.identity

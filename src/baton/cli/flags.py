@@ -7,6 +7,7 @@ from typing import Any
 from baton.cli import values
 from baton.core.placement import Split
 from baton.engine.config import EngineConfig
+from baton.rpc.config import WorkerConfig
 
 
 class Flag:
@@ -47,6 +48,10 @@ def _number(name: str, summary: str, default: int | None, least: int, most: int)
     return Flag(name, summary, default, type=values.whole_number(least, most), metavar="N")
 
 
+def _seconds(name: str, summary: str, default: float | None, least: float = 0) -> Flag:
+    return Flag(name, summary, default, type=values.seconds(least), metavar="SECONDS")
+
+
 def _json(name: str, summary: str) -> Flag:
     return Flag(name, summary, {}, type=values.json_object, action=_Merge, metavar="JSON")
 
@@ -79,9 +84,13 @@ _REST = [
     _number("port", "for the REST API; 0 picks a free one", 8000, 0, 65535),
     Flag("disable-fastapi-docs", "serve neither /docs nor /openapi.json", False),
 ]
+_PEERS = _seconds("peer-timeout", "a worker that is silent for this long is given up", WorkerConfig.peer_timeout, 0.5)
+_DRAIN = _seconds("drain-timeout", "how long streams may go on after SIGTERM", WorkerConfig.drain_timeout)
 _TOPOLOGY = [
     _number("prefill-workers", "0 is colocated serving", 1, 0, 64),
     _number("decode-workers", "how many generate tokens", 1, 1, 64),
+    _PEERS,
+    _DRAIN,
 ]
 _ROUTING = [
     Flag(
@@ -162,12 +171,15 @@ _ENGINE = [
     Flag("deterministic", "the same tokens whatever the batch or cache, on a GPU too", False),
     Flag("enforce-eager", "do without CUDA graphs", False),
     Flag("torch-compile", "on a GPU, compile the dense products with their biases and residuals", False),
+    Flag("kv-transport", "how blocks cross; nixl falls back to grpc", "grpc", choices=["grpc", "nixl"]),
+    _seconds("step-timeout", "a longer step fails the liveness check (default: 300; on a GPU 60)", None, 0.1),
 ]
 
 
 def _worker(summary: str, port: int) -> Command:
     hidden = Flag("supervised", argparse.SUPPRESS)  # see supervision.py
-    return Command(summary, {"": [_MODEL, _HOST, _grpc_port(port), hidden], "model": _SOURCE, "engine": _ENGINE})
+    own = [_MODEL, _HOST, _grpc_port(port), _PEERS, _DRAIN, hidden]
+    return Command(summary, {"": own, "model": _SOURCE, "engine": _ENGINE})
 
 
 COMMANDS = {

@@ -27,6 +27,7 @@ from baton.engine.gpus import seat_workers, usable_gpus
 from baton.router.config import RouterConfig
 from baton.rpc.api import Api, RemoteApi
 from baton.rpc.channels import open_channel
+from baton.rpc.config import WorkerConfig
 from baton.rpc.endpoints import Server, join_address, listen
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ async def _worker(args: argparse.Namespace) -> None:
     kind: type[PrefillService | DecodeService] = PrefillService if args.command == "prefill" else DecodeService
     shared = SharedMemory(parent.shared_memory, parent.workers, parent.index) if parent else SharedMemory(create_file())
     loaded = load_engine(config_from(EngineConfig, args), shared, kind.samples)
-    service, loop = kind(loaded, server.grpc), asyncio.get_running_loop()
+    service, loop = kind(loaded, server.grpc, config_from(WorkerConfig, args)), asyncio.get_running_loop()
     engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(service.on_events, events, load))
     await server.start(service.names)
     if parent:
@@ -138,7 +139,7 @@ async def _local_fleet(
     """A router whose workers are our children, and the tasks that fail if it cannot go on."""
     config = config_from(EngineConfig, args)
     seats = seat_workers(config, args.decode_workers, args.prefill_workers, args.split, usable_gpus(config))
-    with running_workers(seats) as children:
+    with running_workers(seats, config_from(WorkerConfig, args)) as children:
         text = _load_text(args)
         importlib.import_module("baton.gateway.server")  # while the workers are still loading
         addresses = await asyncio.gather(*(child.report() for child in children))

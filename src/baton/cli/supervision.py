@@ -20,6 +20,7 @@ from baton.cli.settings import PREFIX
 from baton.core.errors import StartupError
 from baton.engine.gpus import VISIBLE, Seat
 from baton.kernels.shared_memory import create_file
+from baton.rpc.config import WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ class Parent:
 class Child:
     """`baton serve`'s view of a worker."""
 
-    def __init__(self, seat: Seat, shared_memory: int, workers: int, index: int) -> None:
+    def __init__(self, seat: Seat, config: WorkerConfig, shared_memory: int, workers: int, index: int) -> None:
         self.role = role = seat.role
-        settings = vars(seat.config) | {"hf_overrides": json.dumps(seat.config.hf_overrides)}
+        settings = vars(seat.config) | vars(config) | {"hf_overrides": json.dumps(seat.config.hf_overrides)}
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
         variables = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}  # BATON_HOST too
         self._lifeline, theirs = socket.socketpair()
@@ -91,11 +92,11 @@ class Child:
 
 
 @contextlib.contextmanager
-def running_workers(seats: Sequence[Seat]) -> Iterator[list[Child]]:
+def running_workers(seats: Sequence[Seat], config: WorkerConfig) -> Iterator[list[Child]]:
     shared_memory, children = create_file(), []
     try:
         for index, seat in enumerate(seats):
-            children.append(Child(seat, shared_memory, len(seats), index))
+            children.append(Child(seat, config, shared_memory, len(seats), index))
         yield children
     finally:
         for child in children:

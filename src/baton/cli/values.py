@@ -33,6 +33,16 @@ def share(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a share above 0 and at most 1, such as 0.9")
 
 
+def seconds(least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= (value := float(text.removesuffix("s"))) <= 1_000_000:
+                return value
+        raise ArgumentTypeError(f"{text!r} is not a number of seconds from {least:g} to 1000000")
+
+    return parse
+
+
 def size(text: str) -> int:
     """As in vLLM, k, m and g are powers of 1000, and K, M and G powers of 1024."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text.replace("_", "")):
