@@ -21,6 +21,17 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: str) -> None
         hashes.append(hashlib.sha256(before + content).digest())
 
 
+def key_of(digest: bytes) -> int:
+    """What routers know a block by. It only guides placement, so a collision costs no more than a miss."""
+    return int.from_bytes(digest[:8])
+
+
+def prompt_keys(tokens: Sequence[int], salt: str) -> Sequence[int]:
+    """Those of the blocks that a cache could supply: the whole ones before the last token."""
+    extend_hashes(hashes := list[bytes](), tokens[:-1], salt)
+    return array("Q", map(key_of, hashes))
+
+
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
@@ -30,10 +41,16 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[int, bool] = {}
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._evictable)
+
+    def take_changes(self) -> dict[int, bool]:
+        """The keys that have entered or left the cache since the last call, and whether each is there now."""
+        changes, self._changes = self._changes, {}
+        return changes
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
@@ -60,6 +77,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
+            self._changes[key_of(digest)] = True
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first: a prefix is worth more than its continuation, which is useless without it.
@@ -75,5 +93,6 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        del self._block_of[digest := self._hash_of.pop(block)]
+        self._changes[key_of(digest)] = False
         return block

@@ -1,6 +1,7 @@
 """The two kinds of expected failure. Anything else is a bug, and crashes."""
 
 import enum
+import math
 
 
 class StartupError(Exception):
@@ -22,22 +23,32 @@ class Code(enum.Enum):
 class RequestError(Exception):
     """One request is refused or has failed."""
 
-    def __init__(self, code: Code, message: str, field: str = "", reason: str = "") -> None:
+    def __init__(self, code: Code, message: str, field: str = "", reason: str = "", retry_after_s: float = 0) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.field = field  # the path of the field at fault
         self.reason = reason  # a constant that programs can match, such as CONTEXT_LENGTH_EXCEEDED
+        self.retry_after_s = retry_after_s  # if not 0, how long a retry had better wait
 
     def about(self, field: str) -> "RequestError":
         """The same error, for a caller who knows its field by another name."""
         named = self.field and self.message.startswith(f"{self.field} ")
         message = field + self.message.removeprefix(self.field) if named else self.message
-        return RequestError(self.code, message, field, self.reason)
+        return RequestError(self.code, message, field, self.reason, self.retry_after_s)
 
 
 def invalid(field: str, problem: str) -> RequestError:
     return RequestError(Code.INVALID_ARGUMENT, f"{field} {problem}", field)
+
+
+def overloaded(cause: str, retry_after_s: float = 1) -> RequestError:
+    wait_s = min(60, max(1, math.ceil(retry_after_s)))
+    return RequestError(Code.RESOURCE_EXHAUSTED, f"{cause}; try again in {wait_s} s", "", "OVERLOADED", wait_s)
+
+
+def expired() -> RequestError:
+    return RequestError(Code.DEADLINE_EXCEEDED, "the request was not finished by its deadline", reason="DEADLINE")
 
 
 def check_range(field: str, value: float, least: float, most: float) -> None:

@@ -155,7 +155,26 @@ class Failed:
     error: RequestError
 
 
-Event = Admitted | Token | Filled | HandOff | AbortHandOff | Failed
+@dataclass(frozen=True)
+class Cleared:
+    """The worker is reserved for this request, and is computing nothing else."""
+
+    request_id: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    seconds: float
+    rows: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class CacheChanged:
+    changes: Mapping[int, bool]  # block keys, and whether each is cached now
+
+
+Event = Admitted | Token | Filled | HandOff | AbortHandOff | Failed | Cleared | Stepped | CacheChanged
 
 
 @dataclass(frozen=True)
@@ -165,3 +184,6 @@ class Load:
     held_blocks: int = 0
     preemptions: int = 0
     memory_retries: int = 0
+    crowded: bool = False  # whether those that wait do so for room, and not just for a prefix that another is filling
+    backlog_tokens: int = 0  # of admitted prompts, that are yet to be computed here
+    last_priority: int | None = None  # the worst among the sequences that wait, or whose prompts are not yet filled

@@ -13,8 +13,20 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from baton.core.errors import Code, RequestError
-from baton.core.request import AbortHandOff, Admitted, Event, Failed, Filled, HandOff, Load, Provenance, Request, Token
+from baton.core.errors import Code, RequestError, overloaded
+from baton.core.request import (
+    AbortHandOff,
+    Admitted,
+    Cleared,
+    Event,
+    Failed,
+    Filled,
+    HandOff,
+    Load,
+    Provenance,
+    Request,
+    Token,
+)
 from baton.core.sequence import Sequence
 from baton.core.step import DRAW, Step, StepResult
 
@@ -41,7 +53,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._pool = BlockPool(config.blocks)
-        self._config = config
+        self.config = config
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by rank; they hold no blocks
         self._admitted: list[Sequence] = []  # by rank
@@ -50,6 +62,9 @@ class Scheduler:
         self._filling: dict[bytes, Sequence] = {}  # who will publish the block with this hash
         self._in_flight: deque[tuple[Step, list[_Chunk]]] = deque()
         self._share_is_full = False  # a hand-off waits for its share; later ones must not pass it, but the rest may
+        self._crowded = False
+        self._reserved_for: int | None = None
+        self._clearing = False
         self._steps_planned = 0
         self._arrivals = itertools.count()
         self._events: list[Event] = []
@@ -58,7 +73,16 @@ class Scheduler:
 
     def load(self) -> Load:
         held = self._pool.size - self._pool.free
-        return Load(len(self._admitted), len(self._waiting), held, self._preemptions, self._memory_retries)
+        filling = [s for s in self._admitted if len(s.tokens) - s.computed > 1]
+        return Load(
+            *(len(self._admitted), len(self._waiting), held, self._preemptions, self._memory_retries),
+            crowded=self._crowded and bool(self._waiting),
+            backlog_tokens=sum(len(s.tokens) - s.computed for s in filling if s.request.id not in self._hand_offs),
+            last_priority=max((s.request.priority for s in filling[-1:] + self._waiting[-1:]), default=None),
+        )
+
+    def take_cache_changes(self) -> dict[int, bool]:
+        return self._pool.take_changes()
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -71,13 +95,20 @@ class Scheduler:
         if (needed := blocks_for(sequence.final_length)) > self._pool.size:
             message = f"the request needs {needed} KV blocks, and the pool has only {self._pool.size}"
             self._events.append(Failed(request.id, RequestError(Code.FAILED_PRECONDITION, message)))
-        elif len(self._waiting) >= self._config.max_waiting:
-            message = f"{len(self._waiting)} requests are already waiting; try again shortly"
-            self._events.append(Failed(request.id, RequestError(Code.RESOURCE_EXHAUSTED, message)))
-        else:
-            sequence.hash_blocks()
-            self._sequences[request.id] = sequence
-            bisect.insort(self._waiting, sequence, key=_by_rank)
+            return
+        sequence.hash_blocks()
+        self._sequences[request.id] = sequence
+        bisect.insort(self._waiting, sequence, key=_by_rank)
+        if len(self._waiting) > self.config.max_waiting:
+            last = self._waiting[-1]
+            self._events.append(Failed(last.request.id, overloaded("the worker's queue is full")))
+            self._end(last)
+
+    def reserve(self, request_id: int | None) -> None:
+        """Send every sequence back to wait, and admit none but this request, until it is called with None."""
+        self._reserved_for, self._clearing = request_id, request_id is not None
+        for sequence in list(self._admitted) if self._clearing else ():
+            self._evict(sequence)
 
     def cancel(self, request_id: int) -> None:
         """End a request, whatever it is doing. One that has already ended is left alone."""
@@ -97,28 +128,34 @@ class Scheduler:
 
     def admit(self) -> None:
         """Hand out blocks, to running sequences first. Called between plans, it starts hand-offs mid-step."""
+        self._crowded = True
+        if self._reserved_for is not None:
+            self._admit_alone(self._reserved_for)
+            return
         if not self._grow_all() or not all(sequence.ended for sequence in self._leaving):
             return  # a preemption is under way, and the blocks that it frees are spoken for
         self._share_is_full = False
-        for sequence in list(self._waiting[: self._config.max_sequences]):
-            if len(self._admitted) == self._config.max_sequences:
+        for sequence in list(self._waiting[: self.config.max_sequences]):
+            if len(self._admitted) == self.config.max_sequences:
                 break
             if sequence.awaited not in self._filling and not self._try_admit(sequence):
                 break
+        else:
+            self._crowded = self._share_is_full
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to compute just now."""
         self.admit()
-        step, chunks, budget = Step(), [], self._config.max_step_tokens
+        step, chunks, budget = Step(), [], self.config.max_step_tokens
         ready = [
             (sequence, token_ids) for sequence in self._admitted if (token_ids := self._next_inputs(sequence, budget))
         ]
         # Sequences that lack one token go first, so that prompts slow streams down but never starve them.
         for sequence, token_ids in sorted(ready, key=lambda pair: len(pair[1]) > 1):
-            if not budget or len(step.sample_rows) == self._config.max_sequences:
+            if not budget or len(step.sample_rows) == self.config.max_sequences:
                 break
             chunks.append(self._plan_chunk(step, sequence, token_ids[:budget]))
-            budget = self._config.max_step_tokens - len(step.token_ids)
+            budget = self.config.max_step_tokens - len(step.token_ids)
         if not chunks:
             return None
         self._steps_planned += 1
@@ -136,6 +173,15 @@ class Scheduler:
                     self._report(sequence, step, result, sample)
             self._writer_done(sequence)
 
+    def _admit_alone(self, request_id: int) -> None:
+        if self._leaving or not self._grow_all():
+            return
+        if self._clearing:
+            self._clearing = False
+            self._events.append(Cleared(request_id))
+        if (sequence := self._sequences.get(request_id)) and not sequence.blocks:
+            self._try_admit(sequence)
+
     def _next_inputs(self, sequence: Sequence, limit: int) -> list[int]:
         if sequence.request.id in self._hand_offs:
             return []
@@ -150,7 +196,7 @@ class Scheduler:
         request, start, first_sample = sequence.request, sequence.planned, len(step.sample_rows)
         # A row's logits tell of the token after it. The logits buffer has a row for each of max_sequences.
         first_wanted = max(start, sequence.unreported - 1) if request.max_tokens else sequence.final_length
-        end = min(start + len(token_ids), first_wanted + self._config.max_sequences - first_sample)
+        end = min(start + len(token_ids), first_wanted + self.config.max_sequences - first_sample)
         for position in range(first_wanted, end):
             target = request.tokens[position + 1] if position + 1 < len(request.tokens) else DRAW
             step.add_sample(len(step.token_ids) + position - start, request, target)
@@ -191,7 +237,7 @@ class Scheduler:
 
         source = sequence.source if sequence.source and len(lacking) >= max(1, sequence.source.min_blocks) else None
         on_their_way = sum(count for _, count in self._hand_offs.values())
-        over_share = on_their_way and on_their_way + len(lacking) > self._config.hand_off_share * self._pool.size
+        over_share = on_their_way and on_their_way + len(lacking) > self.config.hand_off_share * self._pool.size
         if source and (over_share or self._share_is_full):
             self._share_is_full = True
             return True

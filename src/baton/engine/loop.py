@@ -2,11 +2,12 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from baton.core.request import Event, Load, Request
+from baton.core.request import CacheChanged, Event, Load, Request, Stepped
 from baton.core.scheduler import Scheduler
 from baton.core.step import Step, StepResult
 from baton.engine.runner import Runner
@@ -18,10 +19,14 @@ class Engine:
     """Its methods may be called from any thread. They return at once, and take effect in order."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.config = scheduler.config
+        self.busy_since: float | None = None  # when it began the step, or whatever else, that it is in the middle of
         self._scheduler = scheduler
         self._runner = runner
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
+        self._step_began = 0.0
+        self._steps: list[Event] = []
 
     def add(self, request: Request) -> None:
         self._inbox.put(lambda: self._scheduler.add(request))
@@ -31,6 +36,9 @@ class Engine:
 
     def end_hand_off(self, request_id: int, received: int) -> None:
         self._inbox.put(lambda: self._scheduler.end_hand_off(request_id, received))
+
+    def reserve(self, request_id: int | None) -> None:
+        self._inbox.put(lambda: self._scheduler.reserve(request_id))
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -55,18 +63,29 @@ class Engine:
     def _run(self, listener: Listener) -> None:
         scheduler, reported = self._scheduler, None
         while (command := self._inbox.get()) is not None:
+            self.busy_since = self._step_began if self._in_flight else time.monotonic()
             command()
             if not self._inbox.empty():
                 continue  # requests that arrive together are planned together
             scheduler.admit()
-            while len(self._in_flight) < self._runner.depth and (step := scheduler.plan()):
-                future = self._runner.submit(step)
-                self._in_flight.append((step, future))
-                future.add_done_callback(lambda _: self._inbox.put(self._commit_oldest))
-            events, load = scheduler.take_events(), scheduler.load()
+            self._submit_steps()
+            events, load, self._steps = scheduler.take_events() + self._steps, scheduler.load(), []
+            if changes := scheduler.take_cache_changes():
+                events.append(CacheChanged(changes))
             if events or load != reported:
                 listener(events, reported := load)
+            self.busy_since = self._step_began if self._in_flight else None
+
+    def _submit_steps(self) -> None:
+        while len(self._in_flight) < self._runner.depth and (step := self._scheduler.plan()):
+            if not self._in_flight:
+                self._step_began = time.monotonic()
+            future = self._runner.submit(step)
+            self._in_flight.append((step, future))
+            future.add_done_callback(lambda _: self._inbox.put(self._commit_oldest))
 
     def _commit_oldest(self) -> None:
         step, future = self._in_flight.popleft()
         self._scheduler.commit(step, future.result())
+        began, self._step_began = self._step_began, time.monotonic()  # of the next, if it is in flight already
+        self._steps.append(Stepped(self._step_began - began, len(step.token_ids), len(step.sample_rows)))
