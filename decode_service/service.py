@@ -1,58 +1,32 @@
 """The decode service: takes sequences from routers, fetches the blocks that they lack, and streams their tokens."""
 
 import asyncio
+import functools
 import itertools
 import logging
 import time
 from collections.abc import AsyncIterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import grpc
 
-from baton.core.errors import RequestError
-from baton.core.request import AbortHandOff, Admitted, Event, Failed, HandOff, Load, Request, Token
+from baton.core.blocks import BLOCK_TOKENS
+from baton.core.errors import RequestError, expired, overloaded
+from baton.core.request import AbortHandOff, Admitted, Cleared, Event, Failed, HandOff, Load, Token
+from baton.decode_service.isolation import Isolation
+from baton.decode_service.jobs import Caller, Job
 from baton.engine.assembly import LoadedEngine
 from baton.kv_transfer.ends import Fetcher
 from baton.kv_transfer.frames import Assembler
 from baton.rpc import wire
 from baton.rpc.config import WorkerConfig
-from baton.rpc.outbox import Outbox
-from baton.rpc.status import Context
-from baton.v1.inference_pb2 import Timing
+from baton.rpc.reports import Follower, Reporter
+from baton.rpc.status import Context, reporting_errors
 from baton.v1.kv_transfer_pb2 import TransferRequest
-from baton.v1.worker_pb2 import DecodeRequest, DecodeResponse, StartSequence
+from baton.v1.worker_pb2 import DecodeRequest, StartSequence
 from baton.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class _Router:
-    """One router's call. Routers number their sequences independently, so the engine gets ids of our own."""
-
-    outbox: Outbox[DecodeResponse] = field(default_factory=lambda: Outbox(DecodeResponse))
-    jobs: "dict[int, _Job]" = field(default_factory=dict)  # by sequence id
-
-    def fail(self, sequence_id: int, error: RequestError) -> None:
-        failure = {"code": error.code.value, "message": error.message, "field": error.field}
-        self.outbox.edit(len(error.message)).failures.add(id=sequence_id, **failure)
-
-
-@dataclass(eq=False)
-class _Job:
-    """A request, whom it is for, and its times up to the first token."""
-
-    request: Request
-    router: _Router
-    sequence_id: int
-    compiling: asyncio.Task[None] | None = None
-    arrived: float = field(default_factory=time.monotonic)
-    admitted: float = 0
-    transfer_ms: float = 0
-
-    def timing(self) -> Timing:
-        queue_ms, since_ms = (self.admitted - self.arrived) * 1000, (time.monotonic() - self.admitted) * 1000
-        return Timing(queue_ms=queue_ms, prefill_ms=since_ms - self.transfer_ms, transfer_ms=self.transfer_ms)
 
 
 class DecodeService:
@@ -60,107 +34,129 @@ class DecodeService:
     samples = True
 
     def __init__(self, loaded: LoadedEngine, server: grpc.aio.Server, config: WorkerConfig) -> None:
+        self.reporter = Reporter(loaded.identity, loaded.engine.config)
         self._loaded = loaded
-        self._info = wire.encode_identity(loaded.identity)
-        self._load = Load()
         self._request_ids = itertools.count()
-        self._routers: set[_Router] = set()
-        self._jobs: dict[int, _Job] = {}  # by request id
+        self._jobs: dict[int, Job] = {}  # by request id
+        self._isolation = Isolation(loaded.engine)
         self._fetcher = Fetcher(loaded.store, config)
         self._hand_offs: dict[int, asyncio.Task[float]] = {}
         add_DecodeServiceServicer_to_server(self, server)
 
+    @property
+    def in_use(self) -> bool:
+        return self.reporter.followed
+
     async def Decode(self, requests: AsyncIterable[DecodeRequest], context: Context) -> None:
-        router = _Router()
-        router.outbox.edit().worker.CopyFrom(self._info)
-        self._routers.add(router)
-        writer = asyncio.create_task(self._write(router, context))
-        try:
-            async for request in requests:
-                for start in request.starts:
-                    self._start(router, start)
-                for sequence_id in request.cancels:
-                    self._end(router, sequence_id)
-        finally:
-            self._routers.remove(router)
-            for sequence_id in list(router.jobs):
-                self._end(router, sequence_id)
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
+        caller = Caller()
+        follower = Follower(caller.outbox)
+        writer = asyncio.create_task(self.reporter.serve(follower, context))
+        reader = asyncio.create_task(self._read(requests, caller, follower))
+        async with reporting_errors(context):
+            try:
+                done, _ = await asyncio.wait([writer, reader], return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+            finally:
+                writer.cancel()
+                reader.cancel()
+                for job in list(caller.jobs.values()):
+                    self._end(job)
+                await asyncio.gather(writer, reader, return_exceptions=True)
 
     def on_events(self, events: list[Event], load: Load) -> None:
+        self.reporter.hear(events, load)
         for event in events:
-            job = self._jobs.get(event.request_id)  # none if it was cancelled meanwhile
-            match event:
-                case Token() if job:
+            match event:  # a request has no job if it was cancelled meanwhile
+                case Token() if job := self._jobs.get(event.request_id):
+                    self._isolation.hear(event)
                     self._report(job, event)
-                case Admitted() if job:
+                case Admitted() if job := self._jobs.get(event.request_id):
                     job.admitted = job.admitted or time.monotonic()
-                case Failed() if job:
+                case Failed() if job := self._jobs.get(event.request_id):
                     self._fail(job, event.error)
-                case HandOff() if job:
+                case HandOff() if job := self._jobs.get(event.request_id):
                     self._start_hand_off(job, event)
                 case HandOff():
                     self._loaded.engine.end_hand_off(event.request_id, 0)
                 case AbortHandOff() if task := self._hand_offs.get(event.request_id):
                     task.cancel()
-        if load != self._load:
-            self._load = load
-            for router in self._routers:
-                router.outbox.edit()
+                case Cleared():
+                    self._isolation.hear(event)
+
+    def set_stuck(self, stuck: bool) -> None:
+        self.reporter.set_stuck(stuck)
 
     async def close(self) -> None:
         await self._fetcher.close()
 
-    async def _write(self, router: _Router, context: Context) -> None:
-        while True:
-            response = await router.outbox.take()
-            response.load.CopyFrom(wire.encode_load(self._load))
-            await context.write(response)
+    async def _read(self, requests: AsyncIterable[DecodeRequest], caller: Caller, follower: Follower) -> None:
+        async for request in requests:
+            follower.heartbeat_ms = request.heartbeat_ms or follower.heartbeat_ms
+            for start in request.starts:
+                self._start(caller, start)
+            for sequence_id in request.cancels:
+                if job := caller.jobs.get(sequence_id):
+                    self._end(job)
 
-    def _start(self, router: _Router, start: StartSequence) -> None:
-        self._end(router, start.id)  # a repeated id replaces its sequence rather than orphaning it
+    def _start(self, caller: Caller, start: StartSequence) -> None:
+        if earlier := caller.jobs.get(start.id):
+            self._end(earlier)  # a repeated id replaces its sequence rather than orphaning it
         try:
             request = wire.decode_request(start, next(self._request_ids), self._loaded.identity)
         except RequestError as error:
-            router.fail(start.id, error)
+            caller.fail(start.id, error)
             return
-        job = router.jobs[start.id] = self._jobs[request.id] = _Job(request, router, start.id)
-        if start.grammar:
-            job.compiling = asyncio.create_task(self._add_constrained(job, start.grammar))
+        timeout_s, loop = start.timeout_ms / 1000, asyncio.get_running_loop()
+        job = Job(request, caller, start.id, time.monotonic() + timeout_s if timeout_s else None)
+        caller.jobs[start.id] = self._jobs[request.id] = job
+        if timeout_s:
+            job.pending.append(loop.call_later(timeout_s, self._fail, job, expired()))
+        if queue_s := start.max_queue_ms / 1000:
+            job.pending.append(loop.call_later(queue_s, self._shed_if_waiting, job, queue_s))
+        if start.alone_tokens:
+            add = functools.partial(self._add, job, start.grammar)
+            job.pending.append(loop.create_task(self._isolation.run(job, start.alone_tokens, add)))
+        elif start.grammar:
+            job.pending.append(loop.create_task(self._add(job, start.grammar)))
         else:
             self._loaded.engine.add(request)
 
-    async def _add_constrained(self, job: _Job, grammar: str) -> None:
+    async def _add(self, job: Job, grammar: str) -> None:
         request = job.request
         generated = request.tokens[len(request.tokens) - request.generated :]
         try:
-            matcher = await asyncio.wrap_future(self._loaded.grammars.start(grammar, generated))
+            matcher = await asyncio.wrap_future(self._loaded.grammars.start(grammar, generated)) if grammar else None
         except RequestError as error:
             self._fail(job, error)
         else:
             self._loaded.engine.add(replace(request, grammar=matcher))
 
-    def _end(self, router: _Router, sequence_id: int) -> None:
-        if job := router.jobs.pop(sequence_id, None):
-            del self._jobs[job.request.id]
-            if job.compiling:
-                job.compiling.cancel()
-            self._loaded.engine.cancel(job.request.id)
+    def _shed_if_waiting(self, job: Job, waited_s: float) -> None:
+        if not job.admitted:
+            self._fail(job, overloaded(f"the request found no room within {waited_s:g} s", waited_s / 2))
 
-    def _fail(self, job: _Job, error: RequestError) -> None:
-        job.router.fail(job.sequence_id, error)
-        self._end(job.router, job.sequence_id)
+    def _end(self, job: Job) -> None:
+        del job.caller.jobs[job.sequence_id], self._jobs[job.request.id]
+        while job.pending:
+            job.pending.pop().cancel()
+        if job.admitted:
+            self.reporter.meter.stay(now := time.monotonic(), now - job.admitted)
+        self._loaded.engine.cancel(job.request.id)
 
-    def _report(self, job: _Job, token: Token) -> None:
+    def _fail(self, job: Job, error: RequestError) -> None:
+        job.caller.fail(job.sequence_id, error)
+        self._end(job)
+
+    def _report(self, job: Job, token: Token) -> None:
         message = wire.encode_token(token, job.sequence_id)
         if token.provenance:
             message.timing.CopyFrom(job.timing())
-        job.router.outbox.edit(message.ByteSize()).tokens.append(message)
+        job.caller.outbox.edit(message.ByteSize()).tokens.append(message)
         if token.finish:
-            self._end(job.router, job.sequence_id)
+            self._end(job)
 
-    def _start_hand_off(self, job: _Job, hand_off: HandOff) -> None:
+    def _start_hand_off(self, job: Job, hand_off: HandOff) -> None:
         loaded = self._loaded
         assembler = Assembler(loaded.store, loaded.identity.fingerprint, hand_off.first_block, hand_off.blocks)
         request = TransferRequest(
@@ -178,12 +174,14 @@ class DecodeService:
                 return
             if not task.exception():
                 job.transfer_ms += task.result()
-            elif not assembler.complete:
+                self.reporter.meter.transfer(time.monotonic(), task.result() / 1000, assembler.received * BLOCK_TOKENS)
+            elif not assembler.complete and job.request.id in self._jobs:
                 log.warning(
                     "the transfer from %r broke after %d of %d blocks, so the rest is computed here: %s",
                     *(hand_off.address, assembler.received, len(hand_off.blocks), task.exception()),
                 )
 
-        task = asyncio.create_task(self._fetcher.fetch(hand_off.address, request, assembler, None))
+        timeout_s = job.deadline and job.deadline - time.monotonic()
+        task = asyncio.create_task(self._fetcher.fetch(hand_off.address, request, assembler, timeout_s))
         self._hand_offs[hand_off.request_id] = task
         task.add_done_callback(end)

@@ -138,6 +138,7 @@ class GenerationBody(Body):
     truncate_prompt_tokens: Int32 | None = None
     priority: Int32 = 0
     cache_salt: str = ""
+    timeout_s: float | None = Field(None, description="The request is dropped after this many seconds.")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: TextOrObject[Json] | None = None
     guided_regex: str | None = None
@@ -165,6 +166,7 @@ class GenerationBody(Body):
             constraint=next(iter(self._constraints().values()), None),
             priority=self.priority,
             cache_salt=self.cache_salt,
+            timeout_s=self.timeout_s,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             **if_set(add_special_tokens=self.add_special_tokens),
         )

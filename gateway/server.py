@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import uvicorn
 
@@ -18,19 +18,20 @@ class _Uvicorn(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving_http(api: Api, listener: socket.socket, docs: bool) -> AsyncIterator[None]:
+async def serving_http(api: Api, listener: socket.socket, docs: bool) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    """Yields what drains the server: it closes the port, and returns when the last request has been answered."""
     config = uvicorn.Config(
-        create_app(api, docs),
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        timeout_graceful_shutdown=1,
+        create_app(api, docs), log_config=None, log_level="warning", access_log=False, lifespan="off"
     )
     server = _Uvicorn(config)
     serving = asyncio.create_task(server.serve([listener]))
-    try:
-        yield
-    finally:
+
+    async def drain() -> None:
         server.should_exit = True
-        await serving
+        await asyncio.shield(serving)
+
+    try:
+        yield drain
+    finally:
+        with contextlib.suppress(TimeoutError):  # time for the last words of requests that have just been failed
+            await asyncio.wait_for(drain(), 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
@@ -41,7 +42,10 @@ def json_response(content: Json, status: int = 200) -> Response:
 
 
 def error_response(error: RequestError, status: int | None = None) -> Response:
-    return json_response(error_body(error), status or status_of(error))
+    response = json_response(error_body(error), status or status_of(error))
+    if error.retry_after_s:
+        response.headers["retry-after"] = str(math.ceil(error.retry_after_s))
+    return response
 
 
 class _Cancellable(Response):

@@ -9,9 +9,9 @@ from baton.core.errors import Code, RequestError, invalid
 from baton.core.request import Event, Failed, Filled, Load, Request
 from baton.engine.assembly import LoadedEngine
 from baton.kv_transfer.ends import Sender, Supplier
-from baton.rpc import wire
 from baton.rpc.config import WorkerConfig
 from baton.rpc.outbox import Outbox
+from baton.rpc.reports import Follower, Reporter
 from baton.rpc.status import Context, reporting_errors
 from baton.v1.kv_transfer_pb2 import TransferRequest
 from baton.v1.kv_transfer_pb2_grpc import add_KvTransferServiceServicer_to_server
@@ -24,15 +24,17 @@ class PrefillService:
     samples = False
 
     def __init__(self, loaded: LoadedEngine, server: grpc.aio.Server, config: WorkerConfig) -> None:
+        self.reporter = Reporter(loaded.identity, loaded.engine.config)
         self._loaded = loaded
-        self._info = wire.encode_identity(loaded.identity)
-        self._load = Load()
         self._request_ids = itertools.count()
         self._supplier = Supplier(loaded.store, config)
         self._senders: dict[int, Sender] = {}
-        self._watchers: set[Outbox[WatchResponse]] = set()
         add_PrefillServiceServicer_to_server(self, server)
         add_KvTransferServiceServicer_to_server(self, server)
+
+    @property
+    def in_use(self) -> bool:
+        return self.reporter.followed or bool(self._senders)
 
     async def Transfer(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
@@ -56,31 +58,30 @@ class PrefillService:
                 del self._senders[request_id]
                 self._loaded.engine.cancel(request_id)  # unpins the blocks, which stay as cache
 
-    async def Watch(self, _request: WatchRequest, context: Context) -> None:
-        outbox = Outbox(WatchResponse)
-        outbox.edit().worker.CopyFrom(self._info)
-        self._watchers.add(outbox)
-        try:
-            while True:
-                response = await outbox.take()
-                response.load.CopyFrom(wire.encode_load(self._load))
-                await context.write(response)
-        finally:
-            self._watchers.remove(outbox)
+    async def Watch(self, request: WatchRequest, context: Context) -> None:
+        async with reporting_errors(context):
+            await self.reporter.serve(Follower(Outbox(WatchResponse), request.heartbeat_ms), context)
 
     def on_events(self, events: list[Event], load: Load) -> None:
+        self.reporter.hear(events, load)
         for event in events:
             if isinstance(event, Filled | Failed) and (sender := self._senders.get(event.request_id)):
                 sender.offer(event.blocks if isinstance(event, Filled) else event.error)
-        if load != self._load:
-            self._load = load
-            for outbox in self._watchers:
-                outbox.edit()
+
+    def set_stuck(self, stuck: bool) -> None:
+        """Or the transfers' heartbeats would keep their callers waiting."""
+        self.reporter.set_stuck(stuck)
+        try:
+            self.reporter.check_alive()
+        except RequestError as error:
+            for sender in self._senders.values():
+                sender.offer(error)
 
     async def close(self) -> None:
         await self._supplier.close()
 
     def _check(self, request: TransferRequest) -> None:
+        self.reporter.check_alive()
         identity = self._loaded.identity
         if request.fingerprint != identity.fingerprint:
             raise RequestError(Code.FAILED_PRECONDITION, "this prefill worker has other weights or another --dtype")

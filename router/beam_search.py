@@ -1,11 +1,13 @@
 """Beam search, as a loop of one-token continuations. The worker's prefix cache does the sharing between beams."""
 
 import asyncio
+import copy
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from baton.core.errors import RequestError
 from baton.core.request import MAX_TOP_LOGPROBS
+from baton.router.continuation import Continuation
 from baton.router.token_log import Tokens
 from baton.router.trip import Trip
 from baton.router.validation import Beams, ValidRequest
@@ -32,20 +34,24 @@ class BeamSearch:
         self._trip_for = trip_for
         self._stop_tokens = frozenset(request.start.stop_tokens)
         # Enough candidates that `width` of them go on, whichever are stop tokens.
-        self._candidates = min(MAX_TOP_LOGPROBS, max(beams.width + len(self._stop_tokens), request.start.logprobs))
+        self._common = copy.copy(request.start)
+        self._common.logprobs = min(MAX_TOP_LOGPROBS, max(beams.width + len(self._stop_tokens), request.start.logprobs))
+        self._ended: set[int] = set()
 
     async def tokens(self) -> AsyncGenerator[Tokens, None]:
         n = self._request.n
         for prompt in range(len(self._request.prompts)):
+            if self._ended.issuperset(range(prompt * n, prompt * n + n)):
+                continue  # the client had it before it resumed
             trip = self._trip_for(prompt)
-            *scored, first = await self._continue(trip, [], score_from=int(self._request.scores_prompt))
+            *scored, first = await self._continue(trip, [], score_from=self._request.unscored(prompt))
             best = await self._search(trip, first)
             yield [(prompt * n, token) for token in scored] + [
                 (prompt * n + rank, token) for rank, beam in enumerate(best[:n]) for token in self._spell_out(beam)
             ]
 
     def end(self, index: int) -> None:
-        """A choice's tokens come only once its search is over."""
+        self._ended.add(index)
 
     async def _search(self, trip: Trip, first: SequenceToken) -> list[_Beam]:
         width, running, answers, finished = self._beams.width, [_Beam()], [first], list[_Beam]()
@@ -79,17 +85,18 @@ class BeamSearch:
     async def _continue(self, trip: Trip, generated: list[int], score_from: int = 0) -> list[SequenceToken]:
         """Any scored tokens, then the next one."""
         events: asyncio.Queue[SequenceToken | RequestError] = asyncio.Queue()
-        settings = {"max_tokens": 1, "logprobs": self._candidates, "score_from": score_from}
-        sequence_id, tokens = trip.start(self._request.start, generated, events.put_nowait, **settings), []
+        one_more = len(generated) + 1
+        continuation = Continuation(trip.prompt, self._common, events.put_nowait, one_more, 0, generated, score_from)
+        trip.start(continuation)
+        tokens = []
         try:
             while not isinstance(event := await events.get(), RequestError):
-                trip.record(event)
                 tokens.append(event)
                 if event.finish_reason:
                     return tokens
             raise event
         finally:
-            trip.cancel(sequence_id)
+            trip.cancel(continuation)
 
     def _spell_out(self, beam: _Beam) -> list[SequenceToken]:
         """The tokens that a worker would have sent, had it sampled this beam."""

@@ -6,13 +6,25 @@ from typing import Any
 
 from baton.core.placement import Split
 from baton.models.source import ModelSource
+from baton.rpc.config import WorkerConfig
+
+
+@dataclass(frozen=True)
+class FleetConfig:
+    """Fields are named for their flags. Times are in seconds."""
+
+    split: Split = Split.AUTO
+    peer_timeout: float = WorkerConfig.peer_timeout
+    failover_timeout: float = 60
+    resolve_interval: float = 5
+    max_queue_time: float = 60  # 0 for no limit
+    max_requests: int = 8192
 
 
 @dataclass(frozen=True)
 class RouterConfig(ModelSource):
     """Fields are named for their flags."""
 
-    split: Split = Split.AUTO
     served_model_name: Sequence[str] = ()
     enable_prefix_caching: bool = True
     chat_template: str | None = None  # a file, or the template itself

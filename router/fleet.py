@@ -1,60 +1,140 @@
 """The workers that a router knows, and which of them can be used just now."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from baton.core.errors import Code, RequestError
 from baton.core.identity import ModelIdentity
-from baton.core.placement import Candidate, Placement, Split, place
-from baton.router.links import DecodeLink, Link, PrefillLink
+from baton.core.placement import Demand, Placement, place
+from baton.router.config import FleetConfig
+from baton.router.links import Link
+from baton.router.membership import Membership
+from baton.router.workers import DecodeWorker, Worker
+from baton.v1.worker_pb2 import WorkerInfo
+
+Berth = Placement[DecodeWorker, Worker]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a decode worker must have, to take a request or to take it over."""
+
+    length: int = 0  # of its context
+    fingerprint: str = ""  # empty for any
+    numerics: str = ""  # only preferred: other numerics give other bits, but lose no token
 
 
 class Fleet:
-    def __init__(self, decode: Sequence[str], prefill: Sequence[str], split: Split, vocabulary_digest: str) -> None:
-        self._split = split
+    def __init__(self, config: FleetConfig, vocabulary_digest: str) -> None:
+        self.config = config
+        self.membership = Membership(self._note_change)
+        self.links: dict[tuple[str, str], Link] = {}  # by role and address
+        self._vocabulary_digest = vocabulary_digest
         self._changed = asyncio.Event()
-        self.decode = {address: DecodeLink(address, vocabulary_digest, self._changed.set) for address in decode}
-        self.prefill = {address: PrefillLink(address, vocabulary_digest, self._changed.set) for address in prefill}
-        self._links: list[Link] = [*self.decode.values(), *self.prefill.values()]
-        self.complete = asyncio.Event()  # set once all of them are connected at the same time
+        # Least recently chosen first.
+        self._decode: dict[DecodeWorker, None] = {}
+        self._prefill: dict[Worker, None] = {}
+        self._identity: ModelIdentity | None = None
+        self._vacant_since = -math.inf  # when the last decode worker went
+        self._closed = False
 
-    async def run(self, set_serving: Callable[[bool], Awaitable[None]] | None) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for link in self._links:
-                    tasks.create_task(link.run())
-                while await self._changed.wait():
-                    self._changed.clear()
+    async def run(
+        self, decode: Sequence[str], prefill: Sequence[str], set_serving: Callable[[bool], Awaitable[None]] | None
+    ) -> None:
+        """Cancelling it fails the requests in flight."""
+        async with asyncio.TaskGroup() as tasks:
+            try:
+                for role, names in (("decode", decode), ("prefill", prefill)):
+                    for name in names:
+                        tasks.create_task(self.membership.follow(role, name, self.config.resolve_interval))
+                while True:
+                    changed = self._changed
+                    self._relink(tasks)
                     if set_serving:
-                        await set_serving(bool(_identities(self.decode.values())))
-                    if all(link.identity for link in self._links):
-                        self.complete.set()
-        finally:
-            for link in self._links:
-                link.drop()
+                        await set_serving(any(not worker.leaving for worker in self._decode))
+                    await changed.wait()
+            finally:
+                self._closed = True
+                self._note_change()
 
-    def identity(self) -> ModelIdentity:
-        """That of the decode worker with the shortest context, so that what fits it fits all."""
-        if not (identities := _identities(self.decode.values())):
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    def identity(self, patient: bool = False) -> ModelIdentity:
+        """That of the decode worker with the shortest context, so that what fits it fits all.
+
+        A `patient` caller gets that of the last one to go, for as long as it is worth waiting for another.
+        """
+        awaited = patient and time.monotonic() - self._vacant_since < self.config.failover_timeout
+        self._check_open()
+        if not (self._identity and (self._decode or awaited)):
             raise RequestError(Code.UNAVAILABLE, "no decode worker is connected; try again shortly", reason="NO_WORKER")
-        return min(identities, key=lambda identity: identity.max_model_len)
+        return self._identity
 
     def exact(self) -> bool:
-        identities = _identities(self._links)
+        """Not while it has two revisions of the weights, since a request could get either's answer."""
+        identities = [worker.identity for worker in (*self._decode, *self._prefill)]
         return len({(i.fingerprint, i.numerics) for i in identities}) == 1 and all(i.exact for i in identities)
 
     def connected(self) -> tuple[int, int]:
         """How many prefill and decode workers."""
-        return len(_identities(self.prefill.values())), len(_identities(self.decode.values()))
+        return len(self._prefill), len(self._decode)
 
-    def place(self, prompt_tokens: int) -> Placement:
-        self.identity()
-        return place(prompt_tokens, self._split, _candidates(self.decode.values()), _candidates(self.prefill.values()))
+    def place(self, demand: Demand, needs: Needs) -> Berth | None:
+        """None if no decode worker will do. One that is leaving takes only requests that no other could."""
+        self._check_open()
+        able = [
+            worker
+            for worker in self._decode
+            if needs.fingerprint in ("", worker.fingerprint) and worker.identity.max_model_len >= needs.length
+        ]
+        decode = [worker for worker in able if not worker.leaving] or (able if needs.fingerprint else [])
+        decode = [worker for worker in decode if worker.identity.numerics == needs.numerics] or decode
+        if not decode:
+            return None
+        prefill = [w for w in self._prefill if not w.leaving and w.identity.max_model_len >= demand.tokens]
+        return place(demand, self.config.split, decode, prefill)
 
+    def note_choice(self, berth: Berth) -> None:
+        self._decode[berth.decode] = self._decode.pop(berth.decode)
+        if berth.prefill:
+            self._prefill[berth.prefill] = self._prefill.pop(berth.prefill)
 
-def _identities(links: Iterable[Link]) -> list[ModelIdentity]:
-    return [link.identity for link in links if link.identity]
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RequestError(Code.UNAVAILABLE, "the router is shutting down; try another", reason="SHUTTING_DOWN")
 
+    def _relink(self, tasks: asyncio.TaskGroup) -> None:
+        members = self.membership.members()
+        for (role, address), name in members.items():
+            if (role, address) not in self.links:
+                link = Link(role, address, name, self.config.peer_timeout, self._object_to, self._note_change)
+                self.links[role, address] = link
+                tasks.create_task(self._keep(link))
+        for key, link in self.links.items():
+            link.set_retired(key not in members)
 
-def _candidates(links: Iterable[Link]) -> list[Candidate]:
-    return [Candidate(link.address, link.identity.fingerprint, link.load) for link in links if link.identity]
+    async def _keep(self, link: Link) -> None:
+        await link.run()
+        del self.links[link.role, link.address]
+        self._note_change()
+
+    def _object_to(self, info: WorkerInfo) -> str:
+        if info.vocabulary_digest != self._vocabulary_digest:
+            return "it serves a model with another tokenizer"
+        twins = (worker for worker in (*self._decode, *self._prefill) if worker.boot_id == info.boot_id)
+        return next((f"it is the worker at {worker.address}" for worker in twins), "")
+
+    def _note_change(self) -> None:
+        workers = [link.worker for link in self.links.values() if link.worker]
+        if self._decode:
+            self._vacant_since = time.monotonic()
+        self._decode = dict.fromkeys(worker for worker in workers if isinstance(worker, DecodeWorker))
+        self._prefill = dict.fromkeys(worker for worker in workers if not isinstance(worker, DecodeWorker))
+        identities = (worker.identity for worker in self._decode)
+        self._identity = min(identities, key=lambda identity: identity.max_model_len, default=self._identity)
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()

@@ -1,12 +1,15 @@
 """One request's life in the router: from placement to its last token."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import ExitStack, aclosing
 
-from baton.core.errors import RequestError
+from baton.core.errors import RequestError, expired, invalid
 from baton.router.beam_search import BeamSearch
 from baton.router.choice import ChoiceWriter, describe_logprobs
-from baton.router.fleet import Fleet
+from baton.router.resumption import replay
+from baton.router.terms import Terms
 from baton.router.token_log import TokenLog, Tokens
 from baton.router.trip import Trip
 from baton.router.validation import ValidRequest
@@ -14,38 +17,79 @@ from baton.router.vocabulary import Vocabulary
 from baton.v1 import inference_pb2 as pb
 
 
-class Generation:
-    def __init__(self, request: ValidRequest, fleet: Fleet, vocabulary: Vocabulary) -> None:
+class Trips(ExitStack):
+    """A prompt is placed when its turn comes, so that the load of those before it counts."""
+
+    def __init__(self, request: ValidRequest, terms: Terms) -> None:
+        super().__init__()
         self._request = request
-        self._fleet = fleet
+        self._terms = terms
+        self._trips: dict[int, Trip] = {}
+
+    def get(self, prompt: int) -> Trip:
+        if prompt not in self._trips:
+            trip = Trip(self._terms, self._request.prompts[prompt], self._request.demands[prompt])
+            self._trips[prompt] = self.enter_context(trip)
+        return self._trips[prompt]
+
+    def routes(self) -> list[pb.Route]:
+        """That of a prompt which was finished before the request was resumed is empty."""
+        trips = map(self._trips.get, range(len(self._request.prompts)))
+        return [trip.account.route() if trip else pb.Route() for trip in trips]
+
+
+class Generation:
+    def __init__(self, request: ValidRequest, terms: Terms, vocabulary: Vocabulary) -> None:
+        """Slow if it resumes a long answer, and safe on any thread."""
+        self._request = request
+        self._terms = terms
         self._vocabulary = vocabulary
-        self._trips: dict[int, Trip] = {}  # by prompt
-        self._held = ExitStack()
-        self._source = (
-            BeamSearch(request, request.beams, self._trip) if request.beams else TokenLog(request, self._trip)
-        )
+        self._trips = Trips(request, terms)
+        trip_for = self._trips.get
+        self._source = BeamSearch(request, request.beams, trip_for) if request.beams else TokenLog(request, trip_for)
         self._writers: dict[int, ChoiceWriter] = {}  # by choice
         self._unfinished = len(request.prompts) * request.n
-        self._echoed: set[int] = set()
+        self._echoed = {*request.resumed.echoed_tokens, *(index // request.n for index in request.resumed.choices)}
+        for index, generated in request.resumed.choices.items():
+            self._catch_up(index, generated)
 
     async def stream(self) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Each response holds all the tokens that were waiting."""
         try:
-            with self._held:
+            with self._trips:
                 async with aclosing(self._source.tokens()) as batches:
+                    if not self._unfinished:
+                        yield self._respond([])
                     while self._unfinished:
-                        yield self._respond(await anext(batches))
+                        yield self._respond(await self._in_time(anext(batches)))
         except RequestError as error:
             if error.field != "grammar":
                 raise
             raise error.about(self._request.grammar_field) from error
 
-    def _trip(self, index: int) -> Trip:
-        """A prompt is placed when its turn comes, so that the load of those before it counts."""
-        if index not in self._trips:
-            trip = Trip(self._fleet, self._request.prompts[index], self._request.scores_prompt)
-            self._trips[index] = self._held.enter_context(trip)
-        return self._trips[index]
+    async def _in_time(self, tokens: Awaitable[Tokens]) -> Tokens:
+        if not (deadline := self._terms.deadline):
+            return await tokens
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                return await tokens
+        except TimeoutError:
+            raise expired() from None
+
+    def _catch_up(self, index: int, generated: Sequence[int]) -> None:
+        """Write what the client has again, and throw it away: that leaves the same text held back."""
+        request = self._request
+        writer = self._writers[index] = ChoiceWriter(request, index, self._vocabulary)
+        prompt, stop_tokens = request.prompts[index // request.n], frozenset(request.start.stop_tokens)
+        for token in replay(generated or [0] * request.prompt_only, prompt, stop_tokens):
+            if writer.finished:
+                raise invalid("resume.choices", f"has tokens after the end of choice {index}")
+            writer.add(token, pb.Choice())
+        if writer.finished:
+            self._source.end(index)
+            self._unfinished -= 1
+        elif request.beams:
+            raise invalid("resume.choices", f"has only part of choice {index}, but beams come whole")
 
     def _respond(self, tokens: Tokens) -> pb.GenerateResponse:
         request, response = self._request, pb.GenerateResponse()
@@ -83,7 +127,7 @@ class Generation:
         return pb.Echo(index=index, text=prompt.echo, token_ids=prompt.tokens[:1], logprobs=[{"chosen": first}])
 
     def _summarise(self, response: pb.GenerateResponse) -> None:
-        response.routes.extend(trip.route() for _, trip in sorted(self._trips.items()))
+        response.routes.extend(self._trips.routes())
         usage = pb.Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self._request.prompts),
             completion_tokens=sum(writer.tokens for writer in self._writers.values()),

@@ -1,136 +1,135 @@
-"""A router's long-lived calls to single workers."""
+"""Keeps a call open to whatever worker is at one address, and notices when that worker dies, freezes or leaves."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 
-from baton.core.errors import Code, RequestError
-from baton.core.identity import ModelIdentity
-from baton.rpc import wire
+from baton.router.workers import DecodeWorker, Worker
 from baton.rpc.channels import open_channel
 from baton.rpc.outbox import Outbox
-from baton.v1.worker_pb2 import DecodeRequest, DecodeResponse, SequenceToken, StartSequence, WatchRequest
+from baton.rpc.status import to_request_error
+from baton.v1.worker_pb2 import DecodeRequest, WatchRequest, WorkerInfo
 from baton.v1.worker_pb2_grpc import DecodeServiceStub, PrefillServiceStub
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 0.5
-
-Receiver = Callable[[SequenceToken | RequestError], None]
+_RETRY_S = 0.25
+_TICK_S = 0.1
+_BEATS_IN_A_TIMEOUT = 5
 
 
 class Link:
-    """Keeps one call to a worker open, for ever. `identity` is set while the worker can be used."""
+    """`worker` is set while there is one to use, and `problem` says why there is not."""
 
-    role: str
-
-    def __init__(self, address: str, vocabulary_digest: str, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        role: str,
+        address: str,
+        name: str,
+        timeout_s: float,
+        object_to: Callable[[WorkerInfo], str],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.role = role
         self.address = address
-        self.identity: ModelIdentity | None = None
-        self.load = 0  # what this router has given it and not yet got back
-        self._vocabulary_digest = vocabulary_digest
+        self.worker: Worker | None = None
+        self.problem = "it has not answered yet"
+        self._name = name  # which resolved to the address
+        self._timeout_s = timeout_s
+        self._object_to = object_to
         self._on_change = on_change
+        self._retired = False
+        self._silent_s = 0.0
+
+    def set_retired(self, retired: bool) -> None:
+        """A retired link ends once its worker is no longer needed."""
+        self._retired = retired
+        if self.worker:
+            self.worker.retired = retired
 
     async def run(self) -> None:
-        reported = None
-        async with open_channel(self.address) as channel:
-            while True:
-                try:
-                    problem = await self._follow(self._call(channel))
-                except grpc.aio.AioRpcError as error:
-                    unimplemented = error.code() is grpc.StatusCode.UNIMPLEMENTED
-                    problem = f"it is not a {self.role} worker" if unimplemented else "it cannot be reached"
-                if self.identity or problem != reported:
-                    log.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
-                reported = problem
-                self.drop()
+        try:
+            while not self._retired:
+                # A channel for each call: that of a frozen worker may never learn that it is dead.
+                async with open_channel(self.address, self._name) as channel:
+                    problem = await self._call(channel)
+                    if self.worker or problem != self.problem:
+                        log.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
+                    self.problem = problem
+                    self._drop()
                 await asyncio.sleep(_RETRY_S)
+        finally:
+            self._drop()
 
-    def drop(self) -> None:
-        self.identity = None
-        self._on_change()
+    def _drop(self) -> None:
+        if worker := self.worker:
+            self.worker = None
+            self._on_change()
+            worker.disconnect()
 
-    async def _follow(self, call: Any) -> str:
+    async def _call(self, channel: grpc.aio.Channel) -> str:
         """Returns why the call is over."""
+        self._silent_s = 0
+        tasks = [asyncio.create_task(self._follow(channel)), asyncio.create_task(self._watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _watch(self) -> str:
+        """Counts ticks rather than reading a clock, so that a pause of this process is not blamed on the worker."""
+        while self._silent_s < self._timeout_s:
+            await asyncio.sleep(_TICK_S)
+            self._silent_s += _TICK_S
+            if self.worker and self.worker.leaving and not self.worker.holds:
+                return "it has drained"
+        return f"it has been silent for {self._timeout_s:g} s"
+
+    async def _follow(self, channel: grpc.aio.Channel) -> str:
+        outbox, heartbeat_ms = Outbox(DecodeRequest), round(self._timeout_s * 1000 / _BEATS_IN_A_TIMEOUT)
+        call: Any
+        if self.role == "decode":
+            outbox.edit().heartbeat_ms = heartbeat_ms
+            call = DecodeServiceStub(channel).Decode(_messages(outbox))
+        else:
+            call = PrefillServiceStub(channel).Watch(WatchRequest(heartbeat_ms=heartbeat_ms))
         try:
             async for response in call:
-                if response.HasField("worker"):
-                    if response.worker.vocabulary_digest != self._vocabulary_digest:
-                        return "it serves a model with another tokenizer"
-                    self.identity = wire.decode_identity(response.worker)
-                    log.info("the %s worker at %s is connected", self.role, self.address)
-                    self._on_change()
-                self._receive(response)
+                if problem := self._receive(response, outbox):
+                    return problem
             return "it has ended the call"
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                return f"it is not a {self.role} worker"
+            refusal = to_request_error(error)
+            return refusal.message if refusal.reason in ("STUCK", "SHUTTING_DOWN") else "it cannot be reached"
         finally:
             call.cancel()
 
-    def _call(self, channel: grpc.aio.Channel) -> Any:
-        raise NotImplementedError
+    def _receive(self, response: Any, outbox: Outbox[DecodeRequest]) -> str:
+        self._silent_s, report = 0, response.report
+        if not (worker := self.worker):
+            if objection := self._object_to(info := report.worker):
+                return objection
+            worker = DecodeWorker(self.address, info, outbox) if self.role == "decode" else Worker(self.address, info)
+            self.worker, worker.retired = worker, self._retired
+            log.info("the %s worker at %s is connected", self.role, self.address)
+            self._on_change()
+        if report.draining and not worker.draining:
+            log.info("the %s worker at %s is draining", self.role, self.address)
+            self._on_change()
+        if not worker.hear(report):
+            return "some of its cache events are missing"
+        if isinstance(worker, DecodeWorker):
+            worker.deliver(response)
+        return ""
 
-    def _receive(self, response: Any) -> None:
-        pass
 
-
-class PrefillLink(Link):
-    role = "prefill"
-
-    def _call(self, channel: grpc.aio.Channel) -> Any:
-        return PrefillServiceStub(channel).Watch(WatchRequest())
-
-
-class DecodeLink(Link):
-    role = "decode"
-
-    def __init__(self, address: str, vocabulary_digest: str, on_change: Callable[[], None]) -> None:
-        super().__init__(address, vocabulary_digest, on_change)
-        self._outbox = Outbox(DecodeRequest)
-        self._receivers: dict[int, Receiver] = {}
-        self._sequence_ids = itertools.count()
-
-    def start(self, start: StartSequence, receiver: Receiver) -> int:
-        """Returns the sequence's id. `receiver` gets each token, up to one with a finish reason, or an error."""
-        if not self.identity:
-            raise self._gone()
-        start.id = next(self._sequence_ids)
-        self._receivers[start.id] = receiver
-        self.load += 1
-        self._outbox.edit(start.ByteSize()).starts.append(start)
-        return start.id
-
-    def cancel(self, sequence_id: int) -> None:
-        if self._forget(sequence_id):
-            self._outbox.edit().cancels.append(sequence_id)
-
-    def drop(self) -> None:
-        super().drop()
-        self._outbox = Outbox(DecodeRequest)
-        for sequence_id in list(self._receivers):
-            if receiver := self._forget(sequence_id):
-                receiver(self._gone())
-
-    def _gone(self) -> RequestError:
-        return RequestError(Code.UNAVAILABLE, f"the decode worker at {self.address} went away; try again")
-
-    def _forget(self, sequence_id: int) -> Receiver | None:
-        self.load -= sequence_id in self._receivers
-        return self._receivers.pop(sequence_id, None)
-
-    def _call(self, channel: grpc.aio.Channel) -> Any:
-        async def requests(outbox: Outbox[DecodeRequest]) -> AsyncIterator[DecodeRequest]:
-            while True:
-                yield await outbox.take()
-
-        return DecodeServiceStub(channel).Decode(requests(self._outbox))
-
-    def _receive(self, response: DecodeResponse) -> None:
-        for token in response.tokens:
-            if receiver := self._forget(token.id) if token.finish_reason else self._receivers.get(token.id):
-                receiver(token)
-        for failure in response.failures:
-            if receiver := self._forget(failure.id):
-                receiver(RequestError(Code(failure.code), failure.message, failure.field))
+async def _messages(outbox: Outbox[DecodeRequest]) -> AsyncIterator[DecodeRequest]:
+    while True:
+        yield await outbox.take()

@@ -26,6 +26,7 @@ class ModelText:
         tokenizer = load_tokenizer(folder, model := read_config(folder))
         self.config = config
         self.names = list(config.served_model_name) or [folder.name]
+        self.commit = folder.path.name if folder.on_hub else None
         self.vocabulary = Vocabulary(tokenizer)
         self.vocabulary_digest = vocabulary_digest(tokenizer.get_vocab())
         self.prompts = Prompts(tokenizer, ChatTemplate(tokenizer, config), self.vocabulary.longest_token_bytes)

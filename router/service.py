@@ -4,6 +4,7 @@ from contextlib import aclosing
 
 import grpc
 
+from baton.router.limits import MAX_TIMEOUT_S
 from baton.router.router import Router
 from baton.rpc.status import Context, reporting_errors
 from baton.v1 import inference_pb2 as pb
@@ -19,10 +20,13 @@ class InferenceService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with reporting_errors(context):
-            return await self._router.generate(request)
+            return await self._router.generate(_within(request, context))
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with reporting_errors(context), aclosing(self._router.generate_stream(request)) as responses:
+        async with (
+            reporting_errors(context),
+            aclosing(self._router.generate_stream(_within(request, context))) as responses,
+        ):
             async for response in responses:
                 await context.write(response)
 
@@ -37,3 +41,11 @@ class InferenceService:
     async def GetModelInfo(self, _request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with reporting_errors(context):
             return await self._router.model_info()
+
+
+def _within(request: pb.GenerateRequest, context: Context) -> pb.GenerateRequest:
+    """Makes the call's deadline the request's, so that it reaches the workers."""
+    left_s, own_s = context.time_remaining(), request.timeout_s if request.HasField("timeout_s") else MAX_TIMEOUT_S
+    if left_s is not None and left_s < own_s:
+        request.timeout_s = max(0, left_s)
+    return request

@@ -1,81 +1,176 @@
-"""One prompt's workers, and the account of what they did for it."""
+"""Keeps one prompt's sequences on a decode worker, and moves them to another if that one goes."""
 
-import time
+import asyncio
+import functools
+import logging
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
-from baton.core.blocks import BLOCK_TOKENS
-from baton.core.placement import Reason
-from baton.router.fleet import Fleet
-from baton.router.links import Receiver
+from baton.core.blocks import prompt_keys
+from baton.core.errors import Code, RequestError
+from baton.core.placement import Demand, Pledge, min_transfer_blocks
+from baton.router.account import Account
+from baton.router.continuation import Continuation
+from baton.router.fleet import Berth
 from baton.router.prompts import Prompt
-from baton.v1 import inference_pb2 as pb
-from baton.v1.worker_pb2 import Provenance, SequenceToken, StartSequence
+from baton.router.terms import Terms
+from baton.router.workers import Alone, Lost, News
+from baton.v1.worker_pb2 import SequenceToken
+
+log = logging.getLogger(__name__)
+
+_FULL_QUEUE_RETRY_S = 1
+
+
+class Stay:
+    """A trip's claim on the workers of one placement. They do not finish draining until it has ended."""
+
+    def __init__(self, demand: Demand, berth: Berth) -> None:
+        self.berth = berth
+        self.pledge = Pledge(demand, berth)
+        self._prefill = berth.prefill
+        for worker in filter(None, (berth.decode, berth.prefill)):
+            worker.holds += 1
+
+    def filled(self) -> None:
+        self.pledge.filled()
+        if self._prefill:
+            self._prefill.holds -= 1
+            self._prefill = None
+
+    def end(self) -> None:
+        self.filled()
+        self.pledge.end()
+        self.berth.decode.holds -= 1
 
 
 class Trip(AbstractContextManager["Trip"]):
-    """All of a prompt's sequences go to one decode worker, where they share its blocks."""
+    """All of a prompt's sequences are on one worker, where they share its blocks. No receiver hears of a move."""
 
-    def __init__(self, fleet: Fleet, prompt: Prompt, scored: bool) -> None:
+    def __init__(self, terms: Terms, prompt: Prompt, demand: Demand) -> None:
         self.prompt = prompt
-        self._scored = scored
-        self._placement = fleet.place(len(prompt.tokens))
-        self._decode = fleet.decode[self._placement.decode]
-        source = self._placement.source
-        self._prefill = fleet.prefill[source.address] if source else None
-        if self._prefill:
-            self._prefill.load += len(prompt.tokens)
-        self._provenances: list[Provenance] = []
-        self._timing = pb.Timing()
-        self._first_token = self._last_token = 0.0
+        self.account = Account(len(prompt.tokens))
+        self._terms = terms
+        self._demand = demand
+        self._stay: Stay | None = None
+        self._unsent: dict[Continuation, None] = {}
+        self._sent: dict[Continuation, functools.partial[None]] = {}  # and what cancels each
+        self._later: asyncio.Task[None] | None = None  # sends the unsent
 
     def __exit__(self, *_: object) -> None:
-        self._release_prefill()
+        for continuation in [*self._unsent, *self._sent]:
+            self.cancel(continuation)
+        if self._later:
+            self._later.cancel()
+        self._move(None)
 
-    def start(self, common: StartSequence, generated: list[int], receiver: Receiver, **more: int) -> int:
-        """Continue the prompt and what has been generated so far. Returns the sequence's id."""
-        start = StartSequence()
-        start.CopyFrom(common)
-        start.tokens.extend(self.prompt.tokens)
-        start.tokens.extend(generated)
-        start.generated, start.max_tokens = len(generated), self.prompt.max_tokens - len(generated)
-        if source := self._placement.source:
-            start.prefill_address, start.min_transfer_blocks = source.address, source.min_blocks
-        for name, value in more.items():
-            setattr(start, name, value)
-        return self._decode.start(start, receiver)
+    def start(self, continuation: Continuation) -> None:
+        self._unsent[continuation] = None
+        if self._later:
+            return
+        if self._stay and not self._stay.berth.decode.connected:
+            self.account.failovers += 1
+            self._move(None)
+        if not self._stay:
+            demand = self._demand_of(continuation)
+            try:
+                berth = self._terms.place(demand, len(self.prompt.tokens) + self.prompt.max_tokens)
+            except RequestError as error:
+                self._fail_unsent(error)
+                return
+            if not berth:
+                self._later = asyncio.create_task(self._wait_for_worker(demand))
+                return
+            self._move(Stay(demand, berth))
+        self._send_unsent()
 
-    def cancel(self, sequence_id: int) -> None:
-        self._decode.cancel(sequence_id)
+    def cancel(self, continuation: Continuation) -> None:
+        self._unsent.pop(continuation, None)
+        if cancel := self._sent.pop(continuation, None):
+            cancel()
+        if self._stay and not (self._sent or self._unsent):
+            self._stay.pledge.end()
 
-    def record(self, token: SequenceToken) -> None:
-        self._last_token = time.monotonic()
-        if token.position == len(self.prompt.tokens):
-            if not self._provenances:
-                self._release_prefill()
-                self._timing, self._first_token = token.timing, self._last_token
-            self._provenances.append(token.provenance)
+    def _demand_of(self, continuation: Continuation) -> Demand:
+        scored = bool(continuation.unscored)
+        if not continuation.generated:
+            return replace(self._demand, keys=() if scored else self._demand.keys, scored=scored)
+        tokens = [*self.prompt.tokens, *continuation.generated]
+        return replace(self._demand, tokens=len(tokens), keys=prompt_keys(tokens, continuation.common.cache_salt))
 
-    def route(self) -> pb.Route:
-        source, transferred = self._placement.source, sum(p.transferred for p in self._provenances)
-        reason = self._placement.reason
-        if any(p.broken for p in self._provenances):
-            reason = Reason.TRANSFER_BROKE
-        elif source and not transferred:
-            reason = Reason.PROMPT_LOGPROBS if self._scored else Reason.CACHED
-        route = pb.Route(
-            decode_worker=self._placement.decode,
-            prefill_worker=source.address if source and transferred else "",
-            transferred_blocks=transferred // BLOCK_TOKENS,
-            transferred_tokens=transferred,
-            computed_tokens=sum(p.computed for p in self._provenances),
-            cached_tokens=min(p.cached for p in self._provenances),  # the others found what the first had filled
-            reason=f"ROUTE_REASON_{reason.name}",
-            timing=self._timing,
-        )
-        route.timing.decode_ms = (self._last_token - self._first_token) * 1000
-        return route
+    def _move(self, stay: Stay | None) -> None:
+        if self._stay:
+            self._stay.end()
+        self._stay = stay
 
-    def _release_prefill(self) -> None:
-        if self._prefill:
-            self._prefill.load -= len(self.prompt.tokens)
-            self._prefill = None
+    async def _wait_for_worker(self, demand: Demand) -> None:
+        try:
+            berth = await self._terms.wait_for(demand, len(self.prompt.tokens) + self.prompt.max_tokens)
+        except RequestError as error:
+            self._later = None
+            self._fail_unsent(error)
+        else:
+            self._later = None
+            self._move(Stay(demand, berth))
+            self._send_unsent()
+
+    async def _wait_for_room(self) -> None:
+        await asyncio.sleep(_FULL_QUEUE_RETRY_S)
+        self._later = None
+        if self._unsent:
+            self.start(next(iter(self._unsent)))
+
+    def _send_unsent(self) -> None:
+        stay = self._stay
+        assert stay
+        decode, prefill = stay.berth.decode, stay.berth.prefill
+        unsent, self._unsent = self._unsent, {}
+        for continuation in unsent:
+            self._terms.limit(start := continuation.message())
+            if prefill and prefill.connected and not start.alone_tokens:
+                start.prefill_address = prefill.address
+                start.min_transfer_blocks = min_transfer_blocks(self._terms.fleet.config.split)
+            continuation.alone_until = 0
+            sequence_id = decode.start(start, functools.partial(self._hear, stay, continuation))
+            self._sent[continuation] = functools.partial(decode.cancel, sequence_id)
+
+    def _fail_unsent(self, error: RequestError) -> None:
+        unsent, self._unsent = self._unsent, {}
+        for continuation in unsent:
+            continuation.receiver(error)
+
+    def _hear(self, stay: Stay, continuation: Continuation, news: News) -> None:
+        if isinstance(news, SequenceToken):
+            self._hear_token(stay, continuation, news)
+            return
+        if isinstance(news, Alone):
+            continuation.alone_until = len(continuation.generated) + continuation.alone_tokens
+            return
+        del self._sent[continuation]
+        if isinstance(news, Lost) and news.died and continuation.is_alone:
+            continuation.receiver(_conviction(stay.berth.decode.address))
+        elif isinstance(news, Lost):
+            continuation.survive(news.died)
+            self.start(continuation)
+        elif news.code is Code.RESOURCE_EXHAUSTED and self._terms.begun:
+            self._unsent[continuation] = None
+            self._later = self._later or asyncio.create_task(self._wait_for_room())
+        else:
+            continuation.receiver(news)
+
+    def _hear_token(self, stay: Stay, continuation: Continuation, token: SequenceToken) -> None:
+        if not self._terms.begun:
+            self._terms.begin(stay.berth.decode)
+        if token.HasField("provenance"):
+            stay.filled()
+        continuation.log(token)
+        self.account.record(token, stay.berth)
+        if token.finish_reason:
+            self.cancel(continuation)
+        continuation.receiver(token)
+
+
+def _conviction(address: str) -> RequestError:
+    log.error("a request is failed: the decode worker at %s died of it alone, after others had died under it", address)
+    message = "the request killed a worker that was computing nothing else, and was present at two earlier deaths"
+    return RequestError(Code.FAILED_PRECONDITION, f"{message}; do not send it again", reason="KILLS_WORKERS")

@@ -5,14 +5,17 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from baton.core.blocks import prompt_keys
 from baton.core.errors import check_range, check_size, invalid
 from baton.core.identity import ModelIdentity
+from baton.core.placement import Demand
 from baton.core.request import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 from baton.router import limits
 from baton.router.grammar import write_grammar
 from baton.router.model_text import ModelText
 from baton.router.parser import Syntax
 from baton.router.prompts import Prompt
+from baton.router.resumption import Resumed, read_resume
 from baton.rpc.wire import read_sampling
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import StartSequence
@@ -41,6 +44,14 @@ class ValidRequest:
     echo: bool
     scores_prompt: bool
     prompt_only: bool
+    demands: Sequence[Demand]  # by prompt
+    resumed: Resumed
+
+    def unscored(self, prompt: int) -> int:
+        """The first position of a prompt that is still to be scored, or 0. Its scores come before its choices."""
+        if not self.scores_prompt or prompt * self.n in self.resumed.choices:
+            return 0
+        return self.resumed.echoed_tokens.get(prompt, 1)
 
 
 def validate(request: pb.GenerateRequest, text: ModelText, identity: ModelIdentity) -> ValidRequest:
@@ -77,11 +88,13 @@ def validate(request: pb.GenerateRequest, text: ModelText, identity: ModelIdenti
     kind, skipped = request.constraint.WhichOneof("kind"), vocabulary.special
     if output.HasField("skip_special_tokens") and not output.skip_special_tokens:
         skipped = frozenset()
+    beams = _read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None
+    sequences = beams.width if beams else n
     return ValidRequest(
         prompts=prompts,
         n=n,
         start=start,
-        beams=_read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None,
+        beams=beams,
         grammar_field=f"constraint.{kind}" if kind else "chat.tools",
         syntax=syntax,
         call_key=hashlib.sha256(repr((prompts[0].tokens, sampling.seed)).encode()).digest() if syntax else b"",
@@ -93,6 +106,11 @@ def validate(request: pb.GenerateRequest, text: ModelText, identity: ModelIdenti
         echo=output.echo or scores_prompt,
         scores_prompt=scores_prompt,
         prompt_only=prompt_only,
+        demands=[
+            Demand(len(prompt.tokens), prompt_keys(prompt.tokens, start.cache_salt), sequences, request.priority)
+            for prompt in prompts
+        ],
+        resumed=read_resume(request, prompts, n, identity),
     )
 
 

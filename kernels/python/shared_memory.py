@@ -41,7 +41,7 @@ class SharedMemory:
     def written_bytes(self) -> int:
         return self._header[0]
 
-    def digest(self, compute: Callable[[], bytes]) -> bytes:
+    def agree(self, compute: Callable[[], bytes]) -> bytes:
         """16 bytes that only the first worker to arrive computes."""
 
         def fill(region: memoryview) -> None:

@@ -88,9 +88,9 @@ def load_of(role, address):
     """What a worker reports to a router that has just connected."""
     with connect(address) as channel:
         if role == "prefill":
-            return next(worker_pb2_grpc.PrefillServiceStub(channel).Watch(worker_pb2.WatchRequest())).load
+            return next(worker_pb2_grpc.PrefillServiceStub(channel).Watch(worker_pb2.WatchRequest())).report.load
         hold_open = (time.sleep(0.02) or worker_pb2.DecodeRequest() for _ in range(500))
-        return next(worker_pb2_grpc.DecodeServiceStub(channel).Decode(hold_open)).load
+        return next(worker_pb2_grpc.DecodeServiceStub(channel).Decode(hold_open)).report.load
 
 
 def wait_until_idle(role, address, patience_s=20):

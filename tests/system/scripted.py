@@ -27,7 +27,8 @@ class Script(worker_pb2_grpc.DecodeServiceServicer):
 
     def Decode(self, requests, context):
         digest = vocabulary_digest(self.tokenizer.get_vocab())
-        yield worker_pb2.DecodeResponse(worker={"vocabulary_digest": digest, "vocab_size": 500, "max_model_len": 4000})
+        sizes = {"vocab_size": 500, "max_model_len": 4000, "blocks": 1000, "max_sequences": 100}
+        yield worker_pb2.DecodeResponse(report={"worker": {"vocabulary_digest": digest, **sizes}})
         for start in (start for request in requests for start in request.starts):
             self.starts.append(start)
             yield from self._answer(start)
@@ -55,7 +56,7 @@ def scripted_server(folder, *flags):
     worker_pb2_grpc.add_DecodeServiceServicer_to_server(script, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    with Process("router", folder, f"--decode=127.0.0.1:{port}", *flags) as router:
+    with Process("router", folder, f"--decode=127.0.0.1:{port}", "--peer-timeout=1000", *flags) as router:
         router.worker_address("decode")
         with Process("gateway", "--router", router.address) as gateway:
             yield script, router, gateway

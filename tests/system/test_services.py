@@ -138,7 +138,7 @@ def test_a_decode_worker_does_not_trust_its_caller(workers, fields):
 )
 def test_a_prefill_worker_does_not_trust_its_caller(workers, fields):
     with connect(workers[0].address) as channel, pytest.raises(grpc.RpcError) as refusal:
-        info = next(worker_pb2_grpc.PrefillServiceStub(channel).Watch(worker_pb2.WatchRequest())).worker
+        info = next(worker_pb2_grpc.PrefillServiceStub(channel).Watch(worker_pb2.WatchRequest())).report.worker
         request = kv.TransferRequest(fingerprint=info.fingerprint, **fields)
         next(kv_transfer_pb2_grpc.KvTransferServiceStub(channel).Transfer(iter([request])))
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
@@ -158,7 +158,9 @@ def test_four_separate_services_serve_and_outlive_their_workers(tiny_model):
     with contextlib.ExitStack() as stack:
         prefill, decode = (stack.enter_context(Process(role, tiny_model)) for role in ("prefill", "decode"))
         router = stack.enter_context(
-            Process("router", tiny_model, "--prefill", prefill.address, "--decode", decode.address)
+            Process(
+                "router", tiny_model, "--prefill", prefill.address, "--decode", decode.address, "--failover-timeout=0"
+            )
         )
         client = stack.enter_context(Process("gateway", "--router", router.address)).openai()
 

@@ -31,6 +31,7 @@ class RouteReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ROUTE_REASON_NO_PREFILL_WORKER: _ClassVar[RouteReason]
     ROUTE_REASON_PROMPT_LOGPROBS: _ClassVar[RouteReason]
     ROUTE_REASON_TRANSFER_BROKE: _ClassVar[RouteReason]
+    ROUTE_REASON_LOCAL_IS_FASTER: _ClassVar[RouteReason]
 TOOL_CHOICE_UNSPECIFIED: ToolChoice
 TOOL_CHOICE_AUTO: ToolChoice
 TOOL_CHOICE_NONE: ToolChoice
@@ -47,9 +48,10 @@ ROUTE_REASON_SPLIT_OFF: RouteReason
 ROUTE_REASON_NO_PREFILL_WORKER: RouteReason
 ROUTE_REASON_PROMPT_LOGPROBS: RouteReason
 ROUTE_REASON_TRANSFER_BROKE: RouteReason
+ROUTE_REASON_LOCAL_IS_FASTER: RouteReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "text", "tokens", "chat", "prompts", "sampling", "stopping", "output", "n", "beam_search", "constraint", "priority", "cache_salt", "truncate_prompt_tokens", "add_special_tokens")
+    __slots__ = ("model", "text", "tokens", "chat", "prompts", "sampling", "stopping", "output", "n", "beam_search", "constraint", "priority", "cache_salt", "truncate_prompt_tokens", "add_special_tokens", "timeout_s", "resume")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +67,8 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     model: str
     text: str
     tokens: TokenIds
@@ -80,7 +84,33 @@ class GenerateRequest(_message.Message):
     cache_salt: str
     truncate_prompt_tokens: int
     add_special_tokens: bool
-    def __init__(self, model: _Optional[str] = ..., text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., prompts: _Optional[_Union[Prompts, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., n: _Optional[int] = ..., beam_search: _Optional[_Union[BeamSearch, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ..., add_special_tokens: bool = ...) -> None: ...
+    timeout_s: float
+    resume: Resume
+    def __init__(self, model: _Optional[str] = ..., text: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., prompts: _Optional[_Union[Prompts, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., n: _Optional[int] = ..., beam_search: _Optional[_Union[BeamSearch, _Mapping]] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ..., add_special_tokens: bool = ..., timeout_s: _Optional[float] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("choices", "echoed_tokens", "fingerprint")
+    class ChoicesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: TokenIds
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[TokenIds, _Mapping]] = ...) -> None: ...
+    class EchoedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    ECHOED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    choices: _containers.MessageMap[int, TokenIds]
+    echoed_tokens: _containers.ScalarMap[int, int]
+    fingerprint: str
+    def __init__(self, choices: _Optional[_Mapping[int, TokenIds]] = ..., echoed_tokens: _Optional[_Mapping[int, int]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -242,7 +272,7 @@ class Strings(_message.Message):
     def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "model", "seed", "choices", "usage", "routes", "prompts")
+    __slots__ = ("request_id", "model", "seed", "choices", "usage", "routes", "prompts", "fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +280,7 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     ROUTES_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     seed: int
@@ -257,7 +288,8 @@ class GenerateResponse(_message.Message):
     usage: Usage
     routes: _containers.RepeatedCompositeFieldContainer[Route]
     prompts: _containers.RepeatedCompositeFieldContainer[Echo]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., seed: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., routes: _Optional[_Iterable[_Union[Route, _Mapping]]] = ..., prompts: _Optional[_Iterable[_Union[Echo, _Mapping]]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., seed: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., routes: _Optional[_Iterable[_Union[Route, _Mapping]]] = ..., prompts: _Optional[_Iterable[_Union[Echo, _Mapping]]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("index", "text", "token_ids", "logprobs", "finish_reason", "reasoning", "tool_calls", "stop_string", "stop_token_id")
@@ -324,7 +356,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("decode_worker", "prefill_worker", "transferred_blocks", "transferred_tokens", "computed_tokens", "cached_tokens", "reason", "timing")
+    __slots__ = ("decode_worker", "prefill_worker", "transferred_blocks", "transferred_tokens", "computed_tokens", "cached_tokens", "reason", "timing", "failovers")
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -333,6 +365,7 @@ class Route(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    FAILOVERS_FIELD_NUMBER: _ClassVar[int]
     decode_worker: str
     prefill_worker: str
     transferred_blocks: int
@@ -341,7 +374,8 @@ class Route(_message.Message):
     cached_tokens: int
     reason: RouteReason
     timing: Timing
-    def __init__(self, decode_worker: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., transferred_blocks: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    failovers: int
+    def __init__(self, decode_worker: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., transferred_blocks: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., failovers: _Optional[int] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("queue_ms", "prefill_ms", "transfer_ms", "decode_ms")

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "vocabulary_digest", "numerics", "exact", "vocab_size", "max_model_len")
+    __slots__ = ("boot_id", "fingerprint", "vocabulary_digest", "numerics", "exact", "vocab_size", "max_model_len", "blocks", "max_sequences")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,8 @@ class WorkerInfo(_message.Message):
     EXACT_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: str
     vocabulary_digest: str
@@ -23,32 +25,78 @@ class WorkerInfo(_message.Message):
     exact: bool
     vocab_size: int
     max_model_len: int
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocabulary_digest: _Optional[str] = ..., numerics: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
+    blocks: int
+    max_sequences: int
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., vocabulary_digest: _Optional[str] = ..., numerics: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., blocks: _Optional[int] = ..., max_sequences: _Optional[int] = ...) -> None: ...
+
+class WorkerReport(_message.Message):
+    __slots__ = ("worker", "load", "pace", "cache", "draining")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    worker: WorkerInfo
+    load: WorkerLoad
+    pace: WorkerPace
+    cache: _containers.RepeatedCompositeFieldContainer[CacheEvent]
+    draining: bool
+    def __init__(self, worker: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., pace: _Optional[_Union[WorkerPace, _Mapping]] = ..., cache: _Optional[_Iterable[_Union[CacheEvent, _Mapping]]] = ..., draining: bool = ...) -> None: ...
+
+class CacheEvent(_message.Message):
+    __slots__ = ("number", "stored", "removed")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    stored: _containers.RepeatedScalarFieldContainer[int]
+    removed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., stored: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class WorkerPace(_message.Message):
+    __slots__ = ("token_s", "step_s", "stay_s", "transfer_token_s")
+    TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    STEP_S_FIELD_NUMBER: _ClassVar[int]
+    STAY_S_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    token_s: float
+    step_s: float
+    stay_s: float
+    transfer_token_s: float
+    def __init__(self, token_s: _Optional[float] = ..., step_s: _Optional[float] = ..., stay_s: _Optional[float] = ..., transfer_token_s: _Optional[float] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("running", "waiting", "held_blocks", "preemptions", "memory_retries")
+    __slots__ = ("running", "waiting", "held_blocks", "preemptions", "memory_retries", "crowded", "backlog_tokens", "last_priority")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     HELD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_RETRIES_FIELD_NUMBER: _ClassVar[int]
+    CROWDED_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LAST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     held_blocks: int
     preemptions: int
     memory_retries: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., held_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory_retries: _Optional[int] = ...) -> None: ...
+    crowded: bool
+    backlog_tokens: int
+    last_priority: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., held_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ..., memory_retries: _Optional[int] = ..., crowded: bool = ..., backlog_tokens: _Optional[int] = ..., last_priority: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("starts", "cancels")
+    __slots__ = ("starts", "cancels", "heartbeat_ms")
     STARTS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
     starts: _containers.RepeatedCompositeFieldContainer[StartSequence]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, starts: _Optional[_Iterable[_Union[StartSequence, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+    heartbeat_ms: int
+    def __init__(self, starts: _Optional[_Iterable[_Union[StartSequence, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., heartbeat_ms: _Optional[int] = ...) -> None: ...
 
 class StartSequence(_message.Message):
-    __slots__ = ("id", "tokens", "max_tokens", "sampling", "choice", "stop_tokens", "logprobs", "prefill_address", "min_transfer_blocks", "generated", "min_tokens", "grammar", "priority", "cache_salt", "score_from", "score_logprobs")
+    __slots__ = ("id", "tokens", "max_tokens", "sampling", "choice", "stop_tokens", "logprobs", "prefill_address", "min_transfer_blocks", "generated", "min_tokens", "grammar", "priority", "cache_salt", "score_from", "score_logprobs", "timeout_ms", "max_queue_ms", "alone_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +113,9 @@ class StartSequence(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     SCORE_FROM_FIELD_NUMBER: _ClassVar[int]
     SCORE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
+    ALONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -81,19 +132,22 @@ class StartSequence(_message.Message):
     cache_salt: str
     score_from: int
     score_logprobs: int
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prefill_address: _Optional[str] = ..., min_transfer_blocks: _Optional[int] = ..., generated: _Optional[int] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., score_from: _Optional[int] = ..., score_logprobs: _Optional[int] = ...) -> None: ...
+    timeout_ms: int
+    max_queue_ms: int
+    alone_tokens: int
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prefill_address: _Optional[str] = ..., min_transfer_blocks: _Optional[int] = ..., generated: _Optional[int] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., score_from: _Optional[int] = ..., score_logprobs: _Optional[int] = ..., timeout_ms: _Optional[int] = ..., max_queue_ms: _Optional[int] = ..., alone_tokens: _Optional[int] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
-    __slots__ = ("worker", "load", "tokens", "failures")
-    WORKER_FIELD_NUMBER: _ClassVar[int]
-    LOAD_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("report", "alone", "tokens", "failures")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    ALONE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
-    worker: WorkerInfo
-    load: WorkerLoad
+    report: WorkerReport
+    alone: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedCompositeFieldContainer[SequenceToken]
     failures: _containers.RepeatedCompositeFieldContainer[SequenceFailure]
-    def __init__(self, worker: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., tokens: _Optional[_Iterable[_Union[SequenceToken, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[SequenceFailure, _Mapping]]] = ...) -> None: ...
+    def __init__(self, report: _Optional[_Union[WorkerReport, _Mapping]] = ..., alone: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[_Union[SequenceToken, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[SequenceFailure, _Mapping]]] = ...) -> None: ...
 
 class SequenceToken(_message.Message):
     __slots__ = ("id", "position", "token", "logprob_tokens", "logprobs", "finish_reason", "provenance", "timing")
@@ -128,25 +182,29 @@ class Provenance(_message.Message):
     def __init__(self, cached: _Optional[int] = ..., transferred: _Optional[int] = ..., computed: _Optional[int] = ..., broken: bool = ...) -> None: ...
 
 class SequenceFailure(_message.Message):
-    __slots__ = ("id", "code", "message", "field")
+    __slots__ = ("id", "code", "message", "field", "reason", "retry_after_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     code: int
     message: str
     field: str
-    def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
+    reason: str
+    retry_after_s: float
+    def __init__(self, id: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ..., field: _Optional[str] = ..., reason: _Optional[str] = ..., retry_after_s: _Optional[float] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("heartbeat_ms",)
+    HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
+    heartbeat_ms: int
+    def __init__(self, heartbeat_ms: _Optional[int] = ...) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("worker", "load")
-    WORKER_FIELD_NUMBER: _ClassVar[int]
-    LOAD_FIELD_NUMBER: _ClassVar[int]
-    worker: WorkerInfo
-    load: WorkerLoad
-    def __init__(self, worker: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ...) -> None: ...
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: WorkerReport
+    def __init__(self, report: _Optional[_Union[WorkerReport, _Mapping]] = ...) -> None: ...

@@ -47,7 +47,8 @@ class DecodeServiceServicer(object):
     """
 
     def Decode(self, request_iterator, context):
-        """Carries all of one router's sequences. When the call ends, they are cancelled.
+        """Carries all of one router's sequences. When the call ends, they are cancelled. A worker that is draining refuses
+        new calls, and one whose engine is stuck ends them too; both with UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -123,7 +124,7 @@ class PrefillServiceServicer(object):
     """
 
     def Watch(self, request, context):
-        """Stays open for as long as the worker lives.
+        """Stays open, and is refused, as DecodeService.Decode is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -15,6 +15,7 @@ from baton.gateway.exchange import Exchange
 from baton.rpc.api import Api
 
 # Pauses before each new try of a request that the server could not take. After the last, the batch stops.
+# A server that is only busy says how long to wait, and is waited for without end.
 _BACK_OFF_S = (0.5, 1, 2, 4)
 
 
@@ -83,12 +84,13 @@ class Batch:
 async def _answer(api: Api, line: Line) -> Json:
     if line.fault:
         raise line.fault
-    for pause_s in (0, *_BACK_OFF_S):
-        await asyncio.sleep(pause_s)
+    pauses_s = iter(_BACK_OFF_S)
+    while True:
         try:
             return await Exchange(line.url, line.body).whole(api)
         except RequestError as error:
             if error.code not in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED):
                 raise
-            cause = error.message
-    raise StartupError(f"the server stopped taking requests: {cause}")
+            if not (pause_s := error.retry_after_s or next(pauses_s, 0)):
+                raise StartupError(f"the server stopped taking requests: {error.message}") from error
+        await asyncio.sleep(pause_s)

@@ -7,7 +7,8 @@ from typing import Any
 from baton.cli import values
 from baton.core.placement import Split
 from baton.engine.config import EngineConfig
-from baton.rpc.config import WorkerConfig
+from baton.router.config import FleetConfig
+from baton.rpc.config import LOCAL_ROUTER, WorkerConfig
 
 
 class Flag:
@@ -64,11 +65,9 @@ def _workers(role: str, summary: str) -> Flag:
     return Flag(role, summary, [], type=values.addresses, action="extend", metavar="HOST:PORT,...")
 
 
-def _router(default: str, summary: str = "the router's gRPC address") -> Flag:
-    return Flag("router", summary, default, type=values.address, metavar="HOST:PORT")
+def _router(default: str, summary: str = "a router's gRPC address, or several to fail over between") -> Flag:
+    return Flag("router", summary, default, type=values.address_list, metavar="HOST:PORT,...")
 
-
-LOCAL_ROUTER = "127.0.0.1:50051"
 
 _MODEL = Flag("model", "a Hugging Face id or a folder")
 _SOURCE = [
@@ -126,6 +125,13 @@ _ROUTING = [
         metavar="SOURCE",
     ),
     _json("override-generation-config", "sampling defaults, and max_new_tokens as a limit on every answer"),
+    _seconds(
+        "failover-timeout", "how long a request waits for a decode worker to return", FleetConfig.failover_timeout
+    ),
+    _seconds(
+        "max-queue-time", "a request that would wait longer is refused; 0 is no limit", FleetConfig.max_queue_time
+    ),
+    _number("max-requests", "most requests in flight on one router", FleetConfig.max_requests, 1, 1 << 20),
 ]
 _ENGINE = [
     Flag("device", "auto is an NVIDIA GPU if there is one", "auto", choices=["auto", "cpu", "cuda"]),
@@ -227,8 +233,10 @@ COMMANDS = {
         {
             "": [
                 *(_MODEL, _HOST, _grpc_port(50051)),
-                _workers("decode", "the decode workers"),
+                _workers("decode", "the decode workers; a name stands for every address that it resolves to"),
                 _workers("prefill", "the prefill workers, as decode workers reach them too"),
+                _seconds("resolve-interval", "how often names are resolved", FleetConfig.resolve_interval, 0.1),
+                *(_PEERS, _DRAIN),
             ],
             "model": _SOURCE,
             "requests": _ROUTING,
@@ -238,6 +246,13 @@ COMMANDS = {
     "prefill": _worker("Compute prompts' KV blocks.", 50061),
     "decode": _worker("Generate tokens.", 50071),
     "gateway": Command(
-        "Serve OpenAI's REST API in front of a router.", {"": [_router(LOCAL_ROUTER), _HOST, *_REST]}, required=()
+        "Serve OpenAI's REST API in front of a router.",
+        {"": [_router(LOCAL_ROUTER), _HOST, *_REST, _DRAIN]},
+        required=(),
+    ),
+    "status": Command(
+        "Show a router's workers: their health, load and cache use.",
+        {"": [_router(LOCAL_ROUTER), Flag("json", "print JSON instead of a table", False)]},
+        required=(),
     ),
 }

@@ -54,6 +54,10 @@ def _run(args: argparse.Namespace) -> int:
         from baton.cli.chat import chat
 
         return chat(args)
+    if args.command == "status":
+        from baton.cli.status import status
+
+        return status(args)
     for flag, variable in (("hf_token", "HF_TOKEN"), ("download_dir", "HF_HUB_CACHE")):
         if value := getattr(args, flag, None):
             os.environ[variable] = value  # before the hub's library reads it, here and in the workers

@@ -12,25 +12,22 @@ import importlib
 import json
 import logging
 import shlex
-import signal
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from baton.cli.flags import LOCAL_ROUTER
+from baton.cli.lifetime import first_of, until_stopped
 from baton.cli.settings import config_from, explaining_router
-from baton.cli.supervision import Child, running_workers
-from baton.core.errors import StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.gpus import seat_workers, usable_gpus
-from baton.router.config import RouterConfig
+from baton.router.config import FleetConfig, RouterConfig
 from baton.rpc.api import Api, RemoteApi
-from baton.rpc.channels import open_channel
-from baton.rpc.config import WorkerConfig
+from baton.rpc.config import LOCAL_ROUTER, WorkerConfig
 from baton.rpc.endpoints import Server, join_address, listen
 
 if TYPE_CHECKING:
+    from baton.router.fleet import Fleet
     from baton.router.model_text import ModelText
     from baton.router.router import Router
 
@@ -38,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    gc.disable()  # until _until_stopped: starting up makes a million objects and hardly any garbage
+    gc.disable()  # until until_stopped: starting up makes a million objects and hardly any garbage
     commands = {"serve": _serve, "batch": _batch, "router": _router, "gateway": _gateway}
     return uvloop.new_event_loop().run_until_complete(commands.get(args.command, _worker)(args)) or 0
 
@@ -49,9 +46,11 @@ async def _serve(args: argparse.Namespace) -> None:
         from baton.gateway.server import serving_http
 
         # It closes after the router has, so that requests in flight are told why they end.
-        await http.enter_async_context(serving_http(router, listener, docs=not args.disable_fastapi_docs))
+        drain_http = await http.enter_async_context(serving_http(router, listener, docs=not args.disable_fastapi_docs))
         print(_welcome(router.text, join_address(args.host, listener.getsockname()[1]), server.address), flush=True)
-        await _until_stopped(*vital)
+        await until_stopped(
+            *vital, drain=lambda: asyncio.gather(drain_http(), server.drain()), drain_s=args.drain_timeout
+        )
 
 
 async def _batch(args: argparse.Namespace) -> int:
@@ -67,12 +66,12 @@ async def _batch(args: argparse.Namespace) -> int:
                 return batch.close()
             api, vital = await stack.enter_async_context(_local_fleet(args, None))
         else:
-            api, vital = RemoteApi(await stack.enter_async_context(open_channel(args.router))), []
+            api, vital = await stack.enter_async_context(contextlib.aclosing(RemoteApi(args.router))), []
             with explaining_router(args.router):
                 batch.check_model((await api.model_info()).model)
         running = asyncio.create_task(batch.run(api))
         try:
-            await _until_stopped(running, *vital)
+            await until_stopped(running, *vital)
         finally:
             running.cancel()
             await asyncio.wait([running])
@@ -82,44 +81,26 @@ async def _batch(args: argparse.Namespace) -> int:
 
 async def _router(args: argparse.Namespace) -> None:
     server = Server(args.host, args.grpc_port)
-    async with _routing(_load_text(args), server, args.decode, args.prefill) as (_, following):
+    async with _routing(args, _load_text(args), server, args.decode, args.prefill) as (_, following):
         log.info("listening on %s", server.address)
-        await _until_stopped(following)
+        await until_stopped(following, drain=server.drain, drain_s=args.drain_timeout)
 
 
 async def _gateway(args: argparse.Namespace) -> None:
     listener = listen(args.host, args.port, "--port")
     from baton.gateway.server import serving_http
 
-    docs = not args.disable_fastapi_docs
-    async with open_channel(args.router) as channel, serving_http(RemoteApi(channel), listener, docs):
+    async with contextlib.AsyncExitStack() as http, contextlib.aclosing(RemoteApi(args.router)) as api:
+        drain = await http.enter_async_context(serving_http(api, listener, docs=not args.disable_fastapi_docs))
         log.info("listening on %s", join_address(args.host, listener.getsockname()[1]))
-        await _until_stopped()
+        await until_stopped(drain=drain, drain_s=args.drain_timeout)
 
 
 async def _worker(args: argparse.Namespace) -> None:
-    server, parent = Server(args.host, args.grpc_port), args.parent
-    from baton.decode_service.service import DecodeService
-    from baton.engine.assembly import load_engine
-    from baton.kernels.shared_memory import SharedMemory, create_file
-    from baton.prefill_service.service import PrefillService
+    server = Server(args.host, args.grpc_port)
+    from baton.cli.worker import run_worker
 
-    kind: type[PrefillService | DecodeService] = PrefillService if args.command == "prefill" else DecodeService
-    shared = SharedMemory(parent.shared_memory, parent.workers, parent.index) if parent else SharedMemory(create_file())
-    loaded = load_engine(config_from(EngineConfig, args), shared, kind.samples)
-    service, loop = kind(loaded, server.grpc, config_from(WorkerConfig, args)), asyncio.get_running_loop()
-    engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(service.on_events, events, load))
-    await server.start(service.names)
-    if parent:
-        parent.report(address=server.address)
-    else:
-        log.info("listening on %s", server.address)
-    try:
-        await _until_stopped(asyncio.wrap_future(engine_ended))
-    finally:
-        loaded.engine.stop()
-        await server.stop()
-        await service.close()
+    await run_worker(args, server)
 
 
 def _load_text(args: argparse.Namespace) -> "ModelText":
@@ -137,42 +118,42 @@ async def _local_fleet(
     args: argparse.Namespace, server: Server | None
 ) -> AsyncIterator[tuple["Router", list[asyncio.Task[Any]]]]:
     """A router whose workers are our children, and the tasks that fail if it cannot go on."""
+    from baton.cli.children import running_workers
+
     config = config_from(EngineConfig, args)
     seats = seat_workers(config, args.decode_workers, args.prefill_workers, args.split, usable_gpus(config))
-    with running_workers(seats, config_from(WorkerConfig, args)) as children:
-        text = _load_text(args)
+    with running_workers(seats, config_from(WorkerConfig, args)) as keepers:
+        text, serving = _load_text(args), asyncio.Event()
         importlib.import_module("baton.gateway.server")  # while the workers are still loading
-        addresses = await asyncio.gather(*(child.report() for child in children))
-        decode, prefill = addresses[: args.decode_workers], addresses[args.decode_workers :]
-        async with _routing(text, server, decode, prefill) as (router, following):
-            vital = [following, *(asyncio.create_task(_outlive(child, router.fleet.complete)) for child in children)]
-            await _first_of(router.fleet.complete.wait(), *vital)
-            yield router, vital
-            for task in vital:
-                task.cancel()
+        async with _routing(args, text, server, (), ()) as (router, following):
+            kept = [asyncio.create_task(keeper.run(router.fleet, text.commit, serving)) for keeper in keepers]
+            try:
+                await first_of(_connected(router.fleet, len(keepers)), following, *kept)
+                serving.set()
+                yield router, [following, *kept]
+            finally:
+                for task in kept:
+                    task.cancel()
 
 
-async def _outlive(child: Child, serving: asyncio.Event) -> None:
-    try:
-        await child.report()
-    except StartupError as death:
-        if child.role == "decode" or not serving.is_set():
-            raise
-        log.warning("%s; serving goes on without it", death)
-        await asyncio.Future()
+async def _connected(fleet: "Fleet", workers: int) -> None:
+    while sum(fleet.connected()) < workers:
+        await fleet.changed()
 
 
 @contextlib.asynccontextmanager
 async def _routing(
-    text: "ModelText", server: Server | None, decode: Sequence[str], prefill: Sequence[str]
+    args: argparse.Namespace, text: "ModelText", server: Server | None, decode: Sequence[str], prefill: Sequence[str]
 ) -> AsyncIterator[tuple["Router", asyncio.Task[Any]]]:
     from baton.router.router import Router
     from baton.router.service import InferenceService
+    from baton.router.status import FleetService
 
-    router = Router(text, decode, prefill)
+    router = Router(text, config_from(FleetConfig, args))
     if server:
-        await server.start(InferenceService(router, server.grpc).names, serving=False)
-    following = asyncio.create_task(router.fleet.run(server.set_serving if server else None))
+        names = InferenceService(router, server.grpc).names + FleetService(router.fleet, server.grpc).names
+        await server.start(names, serving=False)
+    following = asyncio.create_task(router.fleet.run(decode, prefill, server.set_serving if server else None))
     try:
         yield router, following
     finally:
@@ -180,22 +161,6 @@ async def _routing(
         await asyncio.wait([following])
         if server:
             await server.stop()
-
-
-async def _until_stopped(*vital: Awaitable[Any]) -> None:
-    """Returns on a signal or when something vital does, and raises if that does."""
-    gc.freeze()  # or each full collection would pause every stream to walk the libraries' objects
-    gc.enable()
-    stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    await _first_of(stopped.wait(), *vital)
-
-
-async def _first_of(*awaitables: Awaitable[Any]) -> None:
-    done, _ = await asyncio.wait(map(asyncio.ensure_future, awaitables), return_when=asyncio.FIRST_COMPLETED)
-    for future in done:
-        future.result()
 
 
 def _welcome(text: "ModelText", http: str, grpc: str) -> str:

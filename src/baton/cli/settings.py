@@ -87,8 +87,9 @@ def _batch_model(command: Command, sources: list[dict[str, Any]], warn: Callable
 
 
 def config_from(kind: type[T], settings: argparse.Namespace) -> T:
-    """Fill a dataclass whose fields are named for flags."""
-    return kind(**{field.name: getattr(settings, field.name) for field in fields(kind)})  # type: ignore[arg-type]
+    """Fill a dataclass whose fields are named for flags. Those that the command lacks keep their defaults."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in vars(settings).items() if name in names})
 
 
 @contextlib.contextmanager

@@ -13,13 +13,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from baton.cli.settings import PREFIX
 from baton.core.errors import StartupError
 from baton.engine.gpus import VISIBLE, Seat
-from baton.kernels.shared_memory import create_file
 from baton.rpc.config import WorkerConfig
 
 
@@ -39,7 +38,7 @@ class Parent:
         threading.Thread(target=parent._exit_with_parent, daemon=True).start()
         return parent
 
-    def report(self, **message: str) -> None:
+    def report(self, **message: object) -> None:
         os.write(self.lifeline, json.dumps(message).encode() + b"\n")
 
     def _exit_with_parent(self) -> None:
@@ -49,7 +48,7 @@ class Parent:
 
 
 class Child:
-    """`baton serve`'s view of a worker."""
+    """`baton serve`'s view of one run of a worker."""
 
     def __init__(self, seat: Seat, config: WorkerConfig, shared_memory: int, workers: int, index: int) -> None:
         self.role = role = seat.role
@@ -70,8 +69,8 @@ class Child:
                 process_group=0,  # out of Ctrl-C's reach, so that things stop in our order
             )
 
-    async def report(self) -> str:
-        """The first call gives the worker's address. Any call raises once the worker has ended."""
+    async def report(self) -> dict[str, Any]:
+        """The first call gives the worker's address and context length. Any call raises once the worker has ended."""
         line = b""
         while not line.endswith(b"\n"):
             if not (piece := await asyncio.get_running_loop().sock_recv(self._lifeline, 4096)):
@@ -79,26 +78,16 @@ class Child:
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
                 raise StartupError(f"the {self.role} worker (pid {self._process.pid}) {how}")
             line += piece
-        message = json.loads(line)
+        message: dict[str, Any] = json.loads(line)
         if "error" in message:
             raise StartupError(message["error"])
-        return str(message["address"])
+        return message
 
     def kill(self) -> None:
         """A worker holds nothing that outlives it, so it needs no time to tidy up."""
         self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
         self._process.wait()
         self._lifeline.close()
-
-
-@contextlib.contextmanager
-def running_workers(seats: Sequence[Seat], config: WorkerConfig) -> Iterator[list[Child]]:
-    shared_memory, children = create_file(), []
-    try:
-        for index, seat in enumerate(seats):
-            children.append(Child(seat, config, shared_memory, len(seats), index))
-        yield children
-    finally:
-        for child in children:
-            child.kill()
-        os.close(shared_memory)

@@ -62,13 +62,17 @@ def length_or_auto(text: str) -> int | None:
 
 
 def address(text: str) -> str:
-    if not re.fullmatch(r"\S+:\d+", text) or text.startswith(("http://", "https://")):
+    if not re.fullmatch(r"\S+:\d{1,5}", text) or text.startswith(("http://", "https://")):
         raise ArgumentTypeError(f"{text!r} is not the HOST:PORT of a gRPC service")
     return text
 
 
 def addresses(text: str) -> list[str]:
     return [address(each.strip()) for each in text.split(",")]
+
+
+def address_list(text: str) -> str:
+    return ",".join(addresses(text))
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -1,54 +1,73 @@
 """The blocking and the asyncio client. Both return the messages of inference.proto, and raise RequestError."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+import time
+from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Self, TypeVar, Unpack
 
 import grpc
 from google.protobuf.message import Message
 
 from baton.client.requests import Options, Prompt, build_request
+from baton.core.errors import RequestError
 from baton.rpc.api import RemoteApi, calling
-from baton.rpc.channels import CHANNEL_OPTIONS, open_channel
+from baton.rpc.channels import CHANNEL_OPTIONS, split_addresses
+from baton.rpc.config import LOCAL_ROUTER
+from baton.rpc.retries import Attempts, Progress, Routers
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
 
 T = TypeVar("T")
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-
 
 class Client:
-    """`target` is a router's address, or a channel of your own. `timeout_s` bounds each call."""
+    """`target` is a router's address, several between commas, or a channel of your own. `timeout_s` bounds each call.
 
-    def __init__(self, target: str | grpc.Channel = DEFAULT_ADDRESS, timeout_s: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(target, CHANNEL_OPTIONS) if isinstance(target, str) else target
-        self._stub = InferenceServiceStub(self._channel)
+    If a router goes away, the call goes to the next, and a stream continues where it broke off.
+    """
+
+    def __init__(self, target: str | grpc.Channel = LOCAL_ROUTER, timeout_s: float | None = None) -> None:
+        if isinstance(target, str):
+            self._channels = [grpc.insecure_channel(address, CHANNEL_OPTIONS) for address in split_addresses(target)]
+        else:
+            self._channels = [target]
+        self._routers = Routers(list(map(InferenceServiceStub, self._channels)))
         self._timeout_s = timeout_s
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateResponse:
-        return self._call(self._stub.Generate, build_request(prompt, **options), pb.GenerateResponse)
+        return self._call("Generate", build_request(prompt, **options), pb.GenerateResponse)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[pb.GenerateResponse, None, None]:
         """Closing the stream, or dropping it, cancels the work."""
-        with calling(request := build_request(prompt, **options)):
-            call = self._stub.GenerateStream(request, timeout=self._timeout_s)
+        attempts, progress = Attempts(self._routers, self._timeout_s), Progress(build_request(prompt, **options))
+        while not progress.complete:
             try:
-                yield from call
-            finally:
-                call.cancel()
+                with calling(request := progress.request()):
+                    call = attempts.stub.GenerateStream(request, timeout=attempts.timeout_s)
+                    try:
+                        for response in call:
+                            attempts.progressed()
+                            progress.add(response)
+                            yield response
+                        return
+                    finally:
+                        call.cancel()
+            except RequestError as error:
+                time.sleep(0 if progress.complete else attempts.pause_after(error))
 
     def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         request = _to_tokenize(build_request(prompt, **options))
-        return list(self._call(self._stub.Tokenize, request, pb.TokenizeResponse).token_ids)
+        return list(self._call("Tokenize", request, pb.TokenizeResponse).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._call(self._stub.Detokenize, pb.DetokenizeRequest(token_ids=token_ids), pb.DetokenizeResponse).text
+        return self._call("Detokenize", pb.DetokenizeRequest(token_ids=token_ids), pb.DetokenizeResponse).text
 
     def model_info(self) -> pb.GetModelInfoResponse:
-        return self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        return self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse, patient=False)
 
     def close(self) -> None:
-        self._channel.close()
+        self._routers.closed = True
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -56,17 +75,22 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Callable[..., T], request: Message, _answer: type[T]) -> T:
-        with calling(request):
-            return method(request, timeout=self._timeout_s)
+    def _call(self, method: str, request: Message, _answer: type[T], patient: bool = True) -> T:
+        attempts = Attempts(self._routers, self._timeout_s, patient)
+        while True:
+            try:
+                with calling(request):
+                    answer: T = getattr(attempts.stub, method)(request, timeout=attempts.timeout_s)
+                    return answer
+            except RequestError as error:
+                time.sleep(attempts.pause_after(error))
 
 
 class AsyncClient:
     """As `Client`. Make it within the event loop that will use it."""
 
-    def __init__(self, target: str | grpc.aio.Channel = DEFAULT_ADDRESS, timeout_s: float | None = None) -> None:
-        self._channel = open_channel(target) if isinstance(target, str) else target
-        self._api = RemoteApi(self._channel, timeout_s)
+    def __init__(self, target: str | grpc.aio.Channel = LOCAL_ROUTER, timeout_s: float | None = None) -> None:
+        self._api = RemoteApi(target, timeout_s)
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateResponse:
         return await self._api.generate(build_request(prompt, **options))
@@ -84,7 +108,7 @@ class AsyncClient:
         return await self._api.model_info()
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._api.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     cache_salt: str
     truncate_prompt_tokens: int
     add_special_tokens: bool
+    timeout_s: float
     # Sampling
     temperature: float
     top_k: int

@@ -83,7 +83,8 @@ def _estimate(config: EngineConfig, model: ModelConfig, kernels: Kernels, shared
     if memory := devices.gpu_memory(kernels.device):
         return sizing.fit_gpu(config, spec.max_positions, block_bytes, "the weights", weight_bytes, memory)
     weight_bytes *= 1 if isinstance(kernels, CpuKernels) else shared.workers
-    free_bytes = host.available_bytes() + shared.written_bytes
+    # As it was when the first worker started, or one that is restarted would get a smaller pool each time.
+    free_bytes = int.from_bytes(shared.agree(lambda: host.available_bytes().to_bytes(16)))
     return sizing.fit(config, spec.max_positions, block_bytes, weight_bytes, free_bytes, shared.workers)
 
 

@@ -32,6 +32,9 @@ class Checkpoint:
                 way_out = "run `git lfs pull`" if _is_lfs_pointer(file) else "delete it, and download it again"
                 raise StartupError(f"{file} is damaged or cut short ({error}); {way_out}") from error
 
+        stats = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        self.stamp = xxhash.xxh3_128_digest(repr(stats).encode())  # changes if a file does
+
     @property
     def names(self) -> KeysView[str]:
         return self._headers.keys()

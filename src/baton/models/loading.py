@@ -58,6 +58,8 @@ class WeightFiles:
         with_head: bool,
         on_tensor: Callable[[], object],
     ) -> LoadedWeights:
+        if shared.agree(lambda: self._checkpoint.stamp) != self._checkpoint.stamp:
+            raise StartupError("the model's files have changed since the server started; restart it to serve them")
         reader = _Reader(self._config, self._prefix, self._checkpoint, kernels, shared, dtype, on_tensor)
         weights = reader.walk()
         # Some checkpoints store a tied head as well. As in transformers, one that differs is used.
@@ -102,7 +104,7 @@ class _Reader(Inventory):
 
     def digest(self, name: str) -> bytes:
         if name not in self.digests:
-            self.digests[name] = self._shared.digest(functools.partial(self._checkpoint.digest, name))
+            self.digests[name] = self._shared.agree(functools.partial(self._checkpoint.digest, name))
             self._on_tensor()
         return self.digests[name]
 

@@ -1,14 +1,16 @@
 """The public API as Python sees it, whether the router is in this process or across the network."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from baton.core.errors import check_size
-from baton.rpc.channels import MAX_REQUEST_BYTES
+from baton.core.errors import RequestError, check_size
+from baton.rpc.channels import MAX_REQUEST_BYTES, open_channel, split_addresses
+from baton.rpc.retries import Attempts, Progress, Routers
 from baton.rpc.status import to_request_error
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
@@ -42,40 +44,56 @@ def calling(request: Message) -> Iterator[None]:
 
 
 class RemoteApi:
-    def __init__(self, channel: grpc.aio.Channel, timeout_s: float | None = None) -> None:
-        self._stub = InferenceServiceStub(channel)
+    """`target` is a channel, or the addresses of one or more routers, between commas."""
+
+    def __init__(self, target: str | grpc.aio.Channel, timeout_s: float | None = None) -> None:
+        self._channels = list(map(open_channel, split_addresses(target))) if isinstance(target, str) else [target]
+        self._routers = Routers(list(map(InferenceServiceStub, self._channels)))
         self._timeout_s = timeout_s
 
     async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
-        return await self._call(self._stub.Generate, request, pb.GenerateResponse)
+        return await self._call("Generate", request, pb.GenerateResponse)
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        with calling(request):
-            call = self._stub.GenerateStream(request, timeout=self._timeout_s)
+        attempts, progress = Attempts(self._routers, self._timeout_s), Progress(request)
+        while not progress.complete:
             try:
-                async for response in call:
-                    yield response
-            finally:
-                call.cancel()
+                with calling(request := progress.request()):
+                    call = attempts.stub.GenerateStream(request, timeout=attempts.timeout_s)
+                    try:
+                        async for response in call:
+                            attempts.progressed()
+                            progress.add(response)
+                            yield response
+                        return
+                    finally:
+                        call.cancel()
+            except RequestError as error:
+                await asyncio.sleep(0 if progress.complete else attempts.pause_after(error))
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        return await self._call(self._stub.Tokenize, request, pb.TokenizeResponse)
+        return await self._call("Tokenize", request, pb.TokenizeResponse)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        return await self._call(self._stub.Detokenize, request, pb.DetokenizeResponse)
+        return await self._call("Detokenize", request, pb.DetokenizeResponse)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
         """It answers health checks, so it never waits for long."""
-        return await self._call(
-            self._stub.GetModelInfo, pb.GetModelInfoRequest(), pb.GetModelInfoResponse, default_timeout_s=5
-        )
+        attempts = Attempts(self._routers, self._timeout_s or 5, patient=False)
+        return await self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse, attempts)
+
+    async def aclose(self) -> None:
+        self._routers.closed = True
+        await asyncio.gather(*(channel.close() for channel in self._channels))
 
     async def _call(
-        self,
-        method: Callable[..., Awaitable[T]],
-        request: Message,
-        _answer: type[T],
-        default_timeout_s: float | None = None,
+        self, method: str, request: Message, _answer: type[T], attempts: Attempts[InferenceServiceStub] | None = None
     ) -> T:
-        with calling(request):
-            return await method(request, timeout=self._timeout_s or default_timeout_s)
+        attempts = attempts or Attempts(self._routers, self._timeout_s)
+        while True:
+            try:
+                with calling(request):
+                    answer: T = await getattr(attempts.stub, method)(request, timeout=attempts.timeout_s)
+                    return answer
+            except RequestError as error:
+                await asyncio.sleep(attempts.pause_after(error))

@@ -20,5 +20,11 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+def split_addresses(text: str) -> list[str]:
+    return [address.strip() for address in text.split(",")]
+
+
+def open_channel(address: str, authority: str = "") -> grpc.aio.Channel:
+    """`authority` is the name that the address was found under, which a mesh routes by."""
+    named = [("grpc.default_authority", authority)] if authority else []
+    return grpc.aio.insecure_channel(address, [*CHANNEL_OPTIONS, *named])

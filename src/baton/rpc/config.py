@@ -1,6 +1,8 @@
-"""How a worker deals with its peers."""
+"""Settings that concern more than one service. Imports nothing heavy."""
 
 from dataclasses import dataclass
+
+LOCAL_ROUTER = "127.0.0.1:50051"
 
 
 @dataclass(frozen=True)

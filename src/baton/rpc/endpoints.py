@@ -1,5 +1,6 @@
 """Listening sockets and gRPC servers."""
 
+import asyncio
 import socket
 from collections.abc import Sequence
 
@@ -10,6 +11,10 @@ from grpc_reflection.v1alpha import reflection
 from baton.core.errors import StartupError
 from baton.rpc.channels import KEEPALIVE, MAX_REQUEST_BYTES
 
+LIVENESS = "liveness"
+
+_FOR_EVER_S = 1e7  # `stop` cuts it short
+_STATUS = health_pb2.HealthCheckResponse
 _OPTIONS = [
     *KEEPALIVE,
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -45,6 +50,7 @@ class Server:
         self.address = join_address(host, self.grpc.add_insecure_port(join_address(host, port)))
         self._health = health.aio.HealthServicer()
         self._services: Sequence[str] = ()
+        self._draining = False
 
     async def start(self, services: Sequence[str], serving: bool = True) -> None:
         self._services = services
@@ -53,10 +59,22 @@ class Server:
         await self.set_serving(serving)
         await self.grpc.start()
 
-    async def set_serving(self, serving: bool) -> None:
-        status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
+    async def set_serving(self, serving: bool, alive: bool = True) -> None:
+        """Readiness is asked for by no name or a service's, and liveness by LIVENESS."""
+        statuses = dict.fromkeys(("", *self._services), serving and alive and not self._draining) | {LIVENESS: alive}
+        for service, good in statuses.items():
+            await self._health.set(service, _STATUS.SERVING if good else _STATUS.NOT_SERVING)
+
+    async def begin_draining(self) -> None:
+        """Readiness fails from now on."""
+        self._draining = True
         for service in ("", *self._services):
-            await self._health.set(service, status)
+            await self._health.set(service, _STATUS.NOT_SERVING)
+
+    async def drain(self) -> None:
+        """Refuses new calls, and returns when the others have ended."""
+        await self.begin_draining()
+        await asyncio.shield(self.grpc.stop(grace=_FOR_EVER_S))
 
     async def stop(self) -> None:
         await self.grpc.stop(grace=0.2)

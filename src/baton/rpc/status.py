@@ -30,18 +30,30 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
             status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
         if error.reason:
             status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="baton"))
-        await context.abort(_GRPC_CODES[error.code.value], message, ((_DETAILS_KEY, status.SerializeToString()),))
+        trailers: list[tuple[str, str | bytes]] = []
+        if delay_ms := round(error.retry_after_s * 1000):
+            (retry := error_details_pb2.RetryInfo()).retry_delay.FromMilliseconds(delay_ms)
+            status.details.add().Pack(retry)
+            trailers.append(("grpc-retry-pushback-ms", str(delay_ms)))  # which gRPC's own retry policies obey
+        trailers.append((_DETAILS_KEY, status.SerializeToString()))
+        await context.abort(_GRPC_CODES[error.code.value], message, tuple(trailers))
 
 
 def to_request_error(error: Any) -> RequestError:
     """Takes a failed call, of either the blocking or the asyncio API."""
     name = "UNAVAILABLE" if error.code() is grpc.StatusCode.CANCELLED else error.code().name
-    bad_request, info = error_details_pb2.BadRequest(), error_details_pb2.ErrorInfo()
+    bad_request, info, retry = (
+        error_details_pb2.BadRequest(),
+        error_details_pb2.ErrorInfo(),
+        error_details_pb2.RetryInfo(),
+    )
     for key, value in error.trailing_metadata() or ():
         if key == _DETAILS_KEY:
             for detail in status_pb2.Status.FromString(value).details:
-                detail.Unpack(bad_request if detail.Is(bad_request.DESCRIPTOR) else info)
+                for known in (bad_request, info, retry):
+                    detail.Unpack(known)  # does nothing to one of another type
     field = next((violation.field for violation in bad_request.field_violations), "")
     if name == "UNAVAILABLE" and _DETAILS_KEY not in dict(tuple(error.trailing_metadata() or ())):
         return RequestError(Code.UNAVAILABLE, "the router cannot be reached", reason="UNREACHABLE")
-    return RequestError(Code.__members__.get(name, Code.INTERNAL), error.details() or name, field, info.reason)
+    code, delay_s = Code.__members__.get(name, Code.INTERNAL), retry.retry_delay.ToMilliseconds() / 1000
+    return RequestError(code, error.details() or name, field, info.reason, delay_s)

@@ -2,12 +2,17 @@
 
 import uuid
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from baton.core.errors import check_range, check_size
+from google.protobuf.message import Message
+
+from baton.core.errors import Code, RequestError, check_range, check_size
 from baton.core.identity import ModelIdentity
-from baton.core.request import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Finish, Load, PrefillSource, Request, Sampling, Token
+from baton.core.request import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Finish, PrefillSource, Request, Sampling, Token
+from baton.core.view import Room
 from baton.v1 import inference_pb2, worker_pb2
+
+T = TypeVar("T")
 
 _FINISH_REASONS = {
     None: inference_pb2.FINISH_REASON_UNSPECIFIED,
@@ -16,17 +21,29 @@ _FINISH_REASONS = {
 }
 
 
-def encode_identity(identity: ModelIdentity) -> worker_pb2.WorkerInfo:
+def encode_identity(identity: ModelIdentity, room: Room) -> worker_pb2.WorkerInfo:
     """Draws a boot id, so a worker calls this once."""
-    return worker_pb2.WorkerInfo(boot_id=uuid.uuid4().hex, **asdict(identity))
+    return worker_pb2.WorkerInfo(
+        boot_id=uuid.uuid4().hex, blocks=room.blocks, max_sequences=room.sequences, **asdict(identity)
+    )
 
 
 def decode_identity(info: worker_pb2.WorkerInfo) -> ModelIdentity:
     return ModelIdentity(**{field.name: getattr(info, field.name) for field in fields(ModelIdentity)})
 
 
-def encode_load(load: Load) -> worker_pb2.WorkerLoad:
-    return worker_pb2.WorkerLoad(**vars(load))
+def decode_values(kind: type[T], message: Message) -> T:
+    """For a dataclass whose fields are the message's, with the same defaults."""
+    return kind(**{field.name: value for field, value in message.ListFields()})
+
+
+def encode_failure(error: RequestError, sequence_id: int) -> worker_pb2.SequenceFailure:
+    parts: dict[str, Any] = vars(error) | {"code": error.code.value}
+    return worker_pb2.SequenceFailure(id=sequence_id, **parts)
+
+
+def decode_failure(failure: worker_pb2.SequenceFailure) -> RequestError:
+    return RequestError(Code(failure.code), failure.message, failure.field, failure.reason, failure.retry_after_s)
 
 
 def read_sampling(message: inference_pb2.Sampling, defaults: Sampling) -> Sampling:

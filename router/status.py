@@ -1,0 +1,43 @@
+"""Serves what a router knows of its workers."""
+
+import grpc
+
+from baton.router.fleet import Fleet
+from baton.router.links import Link
+from baton.rpc.status import Context
+from baton.v1 import fleet_pb2 as pb
+from baton.v1.fleet_pb2_grpc import add_FleetServiceServicer_to_server
+
+
+class FleetService:
+    names = ("baton.v1.FleetService",)
+
+    def __init__(self, fleet: Fleet, server: grpc.aio.Server) -> None:
+        self._fleet = fleet
+        add_FleetServiceServicer_to_server(self, server)
+
+    async def ListWorkers(self, _request: pb.ListWorkersRequest, _context: Context) -> pb.ListWorkersResponse:
+        workers = [_describe(link) for link in self._fleet.links.values()] + [
+            pb.WorkerStatus(role=role, address=name, health=pb.WORKER_HEALTH_DOWN, problem=problem)
+            for (role, name), problem in self._fleet.membership.problems.items()
+        ]
+        return pb.ListWorkersResponse(workers=sorted(workers, key=lambda worker: (worker.role, worker.address)))
+
+
+def _describe(link: Link) -> pb.WorkerStatus:
+    if not (worker := link.worker):
+        return pb.WorkerStatus(role=link.role, address=link.address, health=pb.WORKER_HEALTH_DOWN, problem=link.problem)
+    return pb.WorkerStatus(
+        role=link.role,
+        address=link.address,
+        health=pb.WORKER_HEALTH_DRAINING if worker.leaving else pb.WORKER_HEALTH_SERVING,
+        fingerprint=worker.fingerprint,
+        numerics=worker.identity.numerics,
+        running=worker.load.running,
+        waiting=worker.load.waiting,
+        backlog_tokens=worker.load.backlog_tokens,
+        blocks=worker.room.blocks,
+        held_blocks=worker.load.held_blocks,
+        cached_blocks=len(worker.cached),
+        prompt_tokens_per_s=worker.pace.token_s and 1 / worker.pace.token_s,
+    )

@@ -1,0 +1,66 @@
+"""What holds for a whole request wherever its prompts go: its weights, its deadline, and whether it is let in."""
+
+import asyncio
+import math
+import time
+
+from baton.core.errors import Code, RequestError, overloaded
+from baton.core.placement import Demand
+from baton.router.fleet import Berth, Fleet, Needs
+from baton.router.workers import DecodeWorker
+from baton.v1.worker_pb2 import StartSequence
+
+
+def check_queue(fleet: Fleet, berth: Berth | None) -> None:
+    if berth and (limit_s := fleet.config.max_queue_time) and berth.wait_s > limit_s:
+        cause = f"the request would wait about {berth.wait_s:.1f} s, and the limit is {limit_s:g} s"
+        raise overloaded(cause, berth.wait_s - limit_s)
+
+
+class Terms:
+    def __init__(self, fleet: Fleet, deadline: float | None, fingerprint: str) -> None:
+        self.fleet = fleet
+        self.deadline = deadline  # by time.monotonic
+        self.fingerprint = fingerprint  # fixed by the first token
+        self.begun = False  # whether there has been one. From then on, no queue may refuse the request
+        self._numerics = ""
+        self._workers: dict[DecodeWorker, None] = {}
+        self._refusal: RequestError | None = None
+        self._started = False
+
+    def place(self, demand: Demand, length: int) -> Berth | None:
+        if self._refusal:
+            raise self._refusal
+        # Before the first token, the weights can still change, but only once no prompt is left on the old ones.
+        fingerprint = self.fingerprint or next((w.fingerprint for w in self._workers if w.connected), "")
+        berth = self.fleet.place(demand, Needs(length, fingerprint, self._numerics))
+        if berth:
+            try:
+                check_queue(self.fleet, None if self._workers else berth)
+            except RequestError as refusal:
+                self._refusal = refusal
+                raise
+            self._workers[berth.decode] = None
+            self.fleet.note_choice(berth)
+        return berth
+
+    async def wait_for(self, demand: Demand, length: int) -> Berth:
+        try:
+            async with asyncio.timeout(patience_s := self.fleet.config.failover_timeout):
+                while not (berth := self.place(demand, length)):
+                    await self.fleet.changed()
+                return berth
+        except TimeoutError:
+            kind = "decode worker with this answer's weights" if self.fingerprint else "decode worker"
+            message = f"there has been no {kind} for {patience_s:g} s; try again"
+            raise RequestError(Code.UNAVAILABLE, message, reason="WORKER_LOST") from None
+
+    def limit(self, start: StartSequence) -> None:
+        """The first sequence queues on behalf of the rest, which may have to wait for it."""
+        if self.deadline:
+            start.timeout_ms = max(1, math.ceil((self.deadline - time.monotonic()) * 1000))
+        if not self._started:
+            start.max_queue_ms, self._started = math.ceil(self.fleet.config.max_queue_time * 1000), True
+
+    def begin(self, worker: DecodeWorker) -> None:
+        self.begun, self.fingerprint, self._numerics = True, worker.fingerprint, worker.identity.numerics

@@ -1,0 +1,82 @@
+"""The workers of `baton serve`: starts them, and starts again those that die or stop answering."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from baton.cli.lifetime import first_of
+from baton.cli.supervision import Child
+from baton.core.errors import StartupError
+from baton.engine.gpus import Seat
+from baton.kernels.shared_memory import create_file
+from baton.router.fleet import Fleet
+from baton.rpc.config import WorkerConfig
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE_S = 30
+_SETTLED_S = 60  # a worker that has served for this long is started again at once
+_TICK_S = 0.1
+
+
+class Keeper:
+    """Keeps one seat filled."""
+
+    def __init__(self, seat: Seat, launch: Callable[[Seat], Child]) -> None:
+        self.child = launch(seat)
+        self._seat = seat
+        self._launch = launch
+
+    async def run(self, fleet: Fleet, revision: str | None, serving: asyncio.Event) -> None:
+        """Raises if the worker ends before the server is `serving`. `revision` is the commit that the model is at."""
+        role, pause_s = self._seat.role, 0
+        while True:
+            began, address = time.monotonic(), ""
+            try:
+                report = await self.child.report()
+                # Its successors must be able to take its requests over, whatever the hub or the GPU has by then.
+                config = replace(self._seat.config, max_model_len=report["max_model_len"], revision=revision)
+                self._seat, address = replace(self._seat, config=config), report["address"]
+                fleet.membership.set(role, address, [address])
+                await first_of(self.child.report(), self._kill_if_deaf(fleet, address))
+            except StartupError as death:
+                if not serving.is_set():
+                    raise
+                pause_s = 0 if address and time.monotonic() - began > _SETTLED_S else pause_s
+                log.warning("%s; starting another %s worker%s", death, role, f" in {pause_s} s" if pause_s else "")
+            fleet.membership.set(role, address, ())
+            self.child.close()
+            await asyncio.sleep(pause_s)
+            self.child, pause_s = self._launch(self._seat), min(_LONGEST_PAUSE_S, 2 * pause_s or 1)
+
+    async def _kill_if_deaf(self, fleet: Fleet, address: str) -> None:
+        """The router has given up on it, and it has not come back within twice as long."""
+        role, deaf_s = self._seat.role, 0.0
+        while deaf_s < 2 * fleet.config.peer_timeout:
+            await asyncio.sleep(_TICK_S)
+            link = fleet.links.get((role, address))
+            deaf_s = deaf_s + _TICK_S if link and not link.worker else 0
+        log.warning("killing the %s worker at %s, which does not answer", role, address)
+        self.child.kill()
+        await asyncio.Future()
+
+
+@contextlib.contextmanager
+def running_workers(seats: Sequence[Seat], config: WorkerConfig) -> Iterator[list[Keeper]]:
+    shared_memory, keepers = create_file(), []
+    try:
+        for index, seat in enumerate(seats):
+            launch = functools.partial(
+                Child, config=config, shared_memory=shared_memory, workers=len(seats), index=index
+            )
+            keepers.append(Keeper(seat, launch))
+        yield keepers
+    finally:
+        for keeper in keepers:
+            keeper.child.close()
+        os.close(shared_memory)

@@ -1,0 +1,59 @@
+"""`baton status`: the fleet, as a router sees it."""
+
+import argparse
+import json
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+from baton.cli.settings import explaining_router
+from baton.core.errors import RequestError
+from baton.rpc.api import calling
+from baton.rpc.channels import CHANNEL_OPTIONS, split_addresses
+from baton.v1 import fleet_pb2 as pb
+from baton.v1.fleet_pb2_grpc import FleetServiceStub
+
+_HEADINGS = ("ROLE", "ADDRESS", "HEALTH", "RUNNING", "WAITING", "BACKLOG", "HELD", "CACHED", "TOKENS/S", "WEIGHTS")
+
+
+def status(args: argparse.Namespace) -> int:
+    """The exit status is 0 if a decode worker is serving."""
+    with explaining_router(args.router):
+        fleet = _ask(split_addresses(args.router))
+    if args.json:
+        fields = MessageToDict(fleet, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+        print(json.dumps(fields, indent=2))
+    else:
+        print(_table(fleet))
+    return int(not any(w.role == "decode" and w.health == pb.WORKER_HEALTH_SERVING for w in fleet.workers))
+
+
+def _ask(addresses: list[str]) -> pb.ListWorkersResponse:
+    try:
+        with (
+            grpc.insecure_channel(addresses[0], CHANNEL_OPTIONS) as channel,
+            calling(request := pb.ListWorkersRequest()),
+        ):
+            fleet: pb.ListWorkersResponse = FleetServiceStub(channel).ListWorkers(request, timeout=5)
+            return fleet
+    except RequestError:
+        if len(addresses) == 1:
+            raise
+        return _ask(addresses[1:])
+
+
+def _table(fleet: pb.ListWorkersResponse) -> str:
+    rows = [_HEADINGS, *map(_row, fleet.workers)]
+    # A row's last cell is not padded, so a problem can run across the columns that it leaves empty.
+    widths = [max((len(row[i]) for row in rows if i < len(row) - 1), default=0) for i in range(len(_HEADINGS))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _row(worker: pb.WorkerStatus) -> tuple[str, ...]:
+    health = pb.WorkerHealth.Name(worker.health).removeprefix("WORKER_HEALTH_").lower()
+    if worker.health == pb.WORKER_HEALTH_DOWN:
+        return worker.role, worker.address, health, worker.problem
+    counts = map(str, (worker.running, worker.waiting, worker.backlog_tokens))
+    shares = (f"{blocks / max(1, worker.blocks):.1%}" for blocks in (worker.held_blocks, worker.cached_blocks))
+    rate = f"{worker.prompt_tokens_per_s:.0f}" if worker.prompt_tokens_per_s else "-"
+    return worker.role, worker.address, health, *counts, *shares, rate, worker.fingerprint[:8]

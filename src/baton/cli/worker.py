@@ -1,0 +1,69 @@
+"""Puts a prefill or decode worker together, watches its engine, and drains it."""
+
+import argparse
+import asyncio
+import logging
+import time
+
+from baton.cli.lifetime import until_stopped
+from baton.cli.settings import config_from
+from baton.decode_service.service import DecodeService
+from baton.engine.assembly import load_engine
+from baton.engine.config import EngineConfig
+from baton.engine.loop import Engine
+from baton.kernels.shared_memory import SharedMemory, create_file
+from baton.prefill_service.service import PrefillService
+from baton.rpc.config import WorkerConfig
+from baton.rpc.endpoints import Server
+
+log = logging.getLogger(__name__)
+
+Service = PrefillService | DecodeService
+
+_TICK_S = 0.05
+_STEP_TIMEOUTS_S = {"cpu": 300, "cuda": 60}
+
+
+async def run_worker(args: argparse.Namespace, server: Server) -> None:
+    parent, config = args.parent, config_from(WorkerConfig, args)
+    kind: type[Service] = PrefillService if args.command == "prefill" else DecodeService
+    shared = SharedMemory(parent.shared_memory, parent.workers, parent.index) if parent else SharedMemory(create_file())
+    loaded = load_engine(config_from(EngineConfig, args), shared, kind.samples)
+    service, loop = kind(loaded, server.grpc, config), asyncio.get_running_loop()
+    engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(service.on_events, events, load))
+    await server.start(service.names)
+    if parent:
+        parent.report(address=server.address, max_model_len=loaded.identity.max_model_len)
+    else:
+        log.info("listening on %s", server.address)
+
+    async def drain() -> None:
+        """The routers know which requests still need this worker, and end their calls when none does."""
+        service.reporter.begin_draining()
+        await server.begin_draining()
+        while service.in_use:  # noqa: ASYNC110
+            await asyncio.sleep(_TICK_S)
+
+    step_timeout_s = config.step_timeout or _STEP_TIMEOUTS_S[loaded.store.kernels.device.type]
+    watching = asyncio.create_task(_watch(loaded.engine, service, server, step_timeout_s))
+    try:
+        await until_stopped(asyncio.wrap_future(engine_ended), watching, drain=drain, drain_s=config.drain_timeout)
+    finally:
+        watching.cancel()
+        loaded.engine.stop()
+        await server.stop()
+        await service.close()
+
+
+async def _watch(engine: Engine, service: Service, server: Server, step_timeout_s: float) -> None:
+    """Heartbeats come from the event loop, so they alone would not show an engine that is stuck."""
+    was_stuck = False
+    while True:
+        await asyncio.sleep(_TICK_S)
+        service.reporter.beat()
+        since = engine.busy_since
+        if (stuck := since is not None and time.monotonic() - since > step_timeout_s) != was_stuck:
+            outcome = "is not over, so the engine counts as stuck" if stuck else "has ended after all"
+            log.error("a step that passed the --step-timeout of %g s %s", step_timeout_s, outcome)
+            service.set_stuck(was_stuck := stuck)
+            await server.set_serving(True, alive=not stuck)
