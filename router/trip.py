@@ -52,6 +52,7 @@ class Trip(AbstractContextManager["Trip"]):
         self.account = Account(len(prompt.tokens))
         self._terms = terms
         self._demand = demand
+        self._length = len(prompt.tokens) + prompt.max_tokens - 1  # the last token needs no slot
         self._stay: Stay | None = None
         self._unsent: dict[Continuation, None] = {}
         self._sent: dict[Continuation, functools.partial[None]] = {}  # and what cancels each
@@ -74,7 +75,7 @@ class Trip(AbstractContextManager["Trip"]):
         if not self._stay:
             demand = self._demand_of(continuation)
             try:
-                berth = self._terms.place(demand, len(self.prompt.tokens) + self.prompt.max_tokens)
+                berth = self._terms.place(demand, self._length)
             except RequestError as error:
                 self._fail_unsent(error)
                 return
@@ -105,7 +106,7 @@ class Trip(AbstractContextManager["Trip"]):
 
     async def _wait_for_worker(self, demand: Demand) -> None:
         try:
-            berth = await self._terms.wait_for(demand, len(self.prompt.tokens) + self.prompt.max_tokens)
+            berth = await self._terms.wait_for(demand, self._length)
         except RequestError as error:
             self._later = None
             self._fail_unsent(error)

@@ -37,10 +37,6 @@ class SharedMemory:
     def core_claims(self) -> memoryview:
         return self._header[1 : 1 + self.workers]
 
-    @property
-    def written_bytes(self) -> int:
-        return self._header[0]
-
     def agree(self, compute: Callable[[], bytes]) -> bytes:
         """16 bytes that only the first worker to arrive computes."""
 
@@ -56,7 +52,7 @@ class SharedMemory:
         self._placed += -(-size // _ALIGNMENT) * _ALIGNMENT
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
         try:
-            if self.written_bytes < self._placed:
+            if self._header[0] < self._placed:
                 fill(region)
                 self._header[0] = self._placed
         finally:

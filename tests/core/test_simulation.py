@@ -28,7 +28,7 @@ def simulate(seed):
     pool, depth, kv_only = rng.choice([5, 9, 12, 40]), rng.randint(1, 3), seed % 5 == 0
     worker = Worker(pool, max_sequences=rng.choice([1, 3, 8]), max_step_tokens=rng.choice([1, 7, 16, 64]))
     stems = [rng.choices(range(VOCABULARY), k=80) for _ in range(3)]
-    requests, cancelled = [], {}
+    requests, cancelled, reserved = [], {}, None
 
     def cancel(request):
         worker.scheduler.cancel(request.id)
@@ -47,12 +47,17 @@ def simulate(seed):
             worker.scheduler.add(requests[-1])
         elif 0.1 < roll < 0.103 and requests:
             cancel(rng.choice(requests))
+        elif 0.11 < roll < 0.113 and requests and reserved is None and not kv_only:
+            worker.scheduler.reserve(reserved := rng.choice(requests).id)
+        elif 0.12 < roll < 0.15 and reserved is not None:
+            worker.scheduler.reserve(reserved := None)
         elif 0.2 < roll < 0.3 and worker.hand_offs:
             request_id = rng.choice(sorted(worker.hand_offs))
             stop = rng.random() < (0.5 if request_id in worker.aborted else 0.1)
             worker.end_transfer(request_id) if stop else worker.transfer_block(request_id)
         elif 0.3 < roll < 0.7 and len(worker.steps) < depth:
-            worker.plan()
+            step = worker.plan()
+            assert reserved is None or not step or {request.id for request in step.sample_requests} <= {reserved}
         elif roll > 0.7 and worker.steps:
             worker.commit()
         worker.collect()
@@ -85,5 +90,15 @@ def simulate(seed):
 
 def test_every_request_ends_once_with_its_solo_output_and_no_block_leaks():
     seen = sum(map(simulate, range(800)), Counter())
-    for happening in ("preemptions", "broken", "chained", "scored", "HandOff", "AbortHandOff", "Filled", "Failed"):
+    for happening in (
+        "preemptions",
+        "broken",
+        "chained",
+        "scored",
+        "HandOff",
+        "AbortHandOff",
+        "Filled",
+        "Failed",
+        "Cleared",
+    ):
         assert seen[happening] > 50, f"the simulation hardly exercises {happening}"

@@ -40,7 +40,10 @@ class Process(contextlib.AbstractContextManager):
         self._command = command
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115 (closed on exit)
         line = [program, command, *ANY_PORT.get(command, ["--grpc-port=0"]), *map(str, arguments)]
-        self.popen = subprocess.Popen(line, stdout=self._log, stderr=self._log, start_new_session=True, **options)
+        self.popen = self._launch(line, **options)
+
+    def _launch(self, line, **options):
+        return subprocess.Popen(line, stdout=self._log, stderr=self._log, start_new_session=True, **options)
 
     def __exit__(self, *_):
         self.popen.kill()

@@ -1,13 +1,17 @@
 """`baton serve` starts cleanly or says why not, and leaves nothing behind."""
 
+import itertools
 import os
+import shutil
 import signal
 import socket
 import subprocess
 
+import openai
 import psutil
 import pytest
 
+from tests.checkpoints import REAL_MODEL
 from tests.system.processes import BATON, Process, wait_until
 
 
@@ -42,16 +46,51 @@ def test_no_process_is_left_behind(tiny_model, how, ready):
             assert status == 0
 
 
-def test_the_server_outlives_its_prefill_worker_but_ends_with_its_decode_worker(tiny_model):
-    with Process("serve", tiny_model) as server:
-        server.logged("curl http")
-        workers = server.children()
-        workers[1].kill()
-        server.logged("the prefill worker .* serving goes on")
-        assert server.client().generate([5] * 100, max_tokens=1).routes[0].computed_tokens == 100
-        workers[0].kill()
-        assert server.popen.wait(30) == 1 and gone(workers)
-        assert server.log.endswith(f"worker (pid {workers[0].pid}) was killed by SIGKILL\n")
+def test_workers_that_die_or_freeze_are_started_again_and_no_answer_suffers(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    with Process("serve", model, "--split=always", "--peer-timeout=2") as server, server.client() as client:
+
+        def worker(role):
+            return next(child for child in server.children() if child.cmdline()[4:5] == [role])
+
+        def answer():
+            return client.generate([5] * 100, max_tokens=9, seed=1, logprobs=1, cache_salt=str(next(salts)))
+
+        salts = itertools.count()
+        expected = answer().choices
+        worker("prefill").kill()
+        worker("decode").suspend()
+        assert answer().choices == expected
+        server.logged(r"prefill worker \(pid \d+\) was killed by SIGKILL; starting another")
+        server.logged("killing the decode worker at .* which does not answer")
+        assert (
+            wait_until(lambda: (split := answer()).routes[0].transferred_blocks and split, "a split").choices
+            == expected
+        )
+
+        (model / "model.safetensors").touch()
+        worker("prefill").kill()
+        server.logged("files have changed since the server started.*; starting another prefill worker in 2 s")
+        assert answer().choices == expected
+
+
+def test_sigterm_lets_streams_finish_and_a_second_one_does_not():
+    for signals in (1, 2):
+        with Process("serve", REAL_MODEL, "--prefill-workers=0") as server, server.client() as client:
+            tokens = 100 if signals == 1 else 8000
+            request = {"model": "", "prompt": "Hi", "max_tokens": tokens, "extra_body": {"ignore_eos": True}}
+            rest = server.openai().completions.create(**request, stream=True)
+            next(rest), next(pieces := client.stream("Hi", max_tokens=100, ignore_eos=True))
+            server.popen.terminate()
+            server.logged("draining")
+            assert list(pieces)[-1].usage.completion_tokens == 100
+            if signals == 1:
+                assert list(rest)[-1].choices[0].finish_reason == "length"
+            else:
+                server.popen.terminate()
+                with pytest.raises(openai.APIError, match="shutting down"):
+                    list(rest)
+            assert server.popen.wait(20) == 0
 
 
 def refusal(*arguments):

@@ -90,7 +90,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         assert request.tokens and request.id not in self._sequences
-        rank, unreported = (request.priority, next(self._arrivals)), request.score_from or len(request.tokens)
+        rank = (request.priority, not request.generated, next(self._arrivals))
+        unreported = request.score_from or len(request.tokens)
         sequence = Sequence(request, rank, list(request.tokens), request.source, unreported)
         if (needed := blocks_for(sequence.final_length)) > self._pool.size:
             message = f"the request needs {needed} KV blocks, and the pool has only {self._pool.size}"

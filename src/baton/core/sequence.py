@@ -12,7 +12,7 @@ class Sequence:
     """Tokens, a block table, and how many of the tokens have KV."""
 
     request: Request
-    rank: tuple[int, int]  # priority, then arrival
+    rank: tuple[int, bool, int]  # priority; then answers that are under way before new ones; then arrival
     tokens: list[int]
     source: PrefillSource | None
     unreported: int  # the position of the next token to report: one to score, or the next to generate

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from baton.core.errors import RequestError, check_size
+from baton.core.errors import Code, RequestError, check_size
 from baton.rpc.channels import MAX_REQUEST_BYTES, open_channel, split_addresses
 from baton.rpc.retries import Attempts, Progress, Routers
 from baton.rpc.status import to_request_error
@@ -58,7 +58,7 @@ class RemoteApi:
         attempts, progress = Attempts(self._routers, self._timeout_s), Progress(request)
         while not progress.complete:
             try:
-                with calling(request := progress.request()):
+                with self._calling(request := progress.request()):
                     call = attempts.stub.GenerateStream(request, timeout=attempts.timeout_s)
                     try:
                         async for response in call:
@@ -86,13 +86,24 @@ class RemoteApi:
         self._routers.closed = True
         await asyncio.gather(*(channel.close() for channel in self._channels))
 
+    @contextmanager
+    def _calling(self, request: Message) -> Iterator[None]:
+        try:
+            with calling(request):
+                yield
+        except (asyncio.CancelledError, grpc.aio.UsageError):  # as gRPC tells of a closed channel
+            if not self._routers.closed or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
+            message = "the connection to the router is shutting down; try again"
+            raise RequestError(Code.UNAVAILABLE, message, reason="SHUTTING_DOWN") from None
+
     async def _call(
         self, method: str, request: Message, _answer: type[T], attempts: Attempts[InferenceServiceStub] | None = None
     ) -> T:
         attempts = attempts or Attempts(self._routers, self._timeout_s)
         while True:
             try:
-                with calling(request):
+                with self._calling(request):
                     answer: T = await getattr(attempts.stub, method)(request, timeout=attempts.timeout_s)
                     return answer
             except RequestError as error:

@@ -1,0 +1,67 @@
+"""`baton` processes that start in a moment, being forked from one that has imported torch, and that can be ill."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import time
+
+from tests.system.processes import Process
+
+DEADLY, PARALYSING = 111_111, 222_222  # as priorities, which reach both kinds of worker
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "transformers.models.llama.modeling_llama", "baton.engine.assembly"])
+
+
+def _main(line, log, step_s):
+    from baton.cli.main import main
+    from baton.core.scheduler import Scheduler
+    from baton.engine.runner import LocalRunner
+
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
+    launch, plan_chunk, paralysed = LocalRunner._launch, Scheduler._plan_chunk, threading.Event()
+
+    def ill_plan_chunk(self, step, sequence, token_ids):
+        if sequence.request.priority == DEADLY and sequence.planned >= 40:
+            os._exit(9)
+        if sequence.request.priority == PARALYSING and "--step-timeout=1" in line:
+            paralysed.set()
+        return plan_chunk(self, step, sequence, token_ids)
+
+    def slow_launch(self, step, before):
+        time.sleep(1000 if paralysed.is_set() else step_s)
+        return launch(self, step, before)
+
+    Scheduler._plan_chunk, LocalRunner._launch, sys.argv = ill_plan_chunk, slow_launch, line
+    main()
+
+
+class _Popen:
+    def __init__(self, *arguments):
+        self._process = _context.Process(target=_main, args=arguments, daemon=True)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=60):
+        self._process.join(timeout)
+        assert self.poll() is not None, "the process has not exited"
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self._process.kill()
+
+
+class Forked(Process):
+    """Each of a worker's steps takes `step_s` longer, so that a tiny model's streams last long enough to disturb."""
+
+    def _launch(self, line, step_s=0):
+        return _Popen(line, self._log.name, step_s)

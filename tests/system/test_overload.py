@@ -1,0 +1,102 @@
+"""Queues, priorities and deadlines."""
+
+import contextlib
+import signal
+
+import grpc
+import openai
+import pytest
+
+from baton.client import Client, Code, RequestError, build_request
+from tests.checkpoints import fresh_prompt
+from tests.system.fleet import Fleet, Stream
+from tests.system.forked import Forked
+from tests.system.processes import load_of, wait_until, wait_until_idle
+
+ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def shared_fleet(tiny_model):
+    """One sequence at a time, at no more than 50 tokens a second."""
+    with Fleet(tiny_model, step_s=0.02) as fleet:
+        fleet.worker("decode", "--max-num-seqs=1"), fleet.worker("prefill", "--max-num-batched-tokens=1")
+        fleet.router("--max-queue-time=0", "--max-requests=40"), fleet.router("--max-queue-time=1")
+        yield fleet
+
+
+@pytest.fixture
+def fleet(shared_fleet):
+    yield shared_fleet
+    shared_fleet.wait_until_empty()
+
+
+@contextlib.contextmanager
+def crowd(fleet, count, **options):
+    """Requests that take the decode worker's one place and queue for it, and are then all cancelled at once."""
+    stub = fleet.routers[0].process.stub()
+    calls = [stub.GenerateStream(build_request([5], **ENDLESS | options)) for _ in range(count)]
+    wait_until(lambda: fleet.status_of(fleet.workers[0]).waiting == count - 1, "the queue")
+    try:
+        yield
+    finally:
+        for call in calls:
+            call.cancel()
+
+
+def refusal_of(call, *arguments, **options):
+    with pytest.raises(RequestError) as refusal:
+        call(*arguments, **options)
+    return refusal.value
+
+
+def test_a_request_that_finds_no_room_in_time_is_dropped_with_a_hint(fleet):
+    with Client(fleet.routers[1].address) as client, crowd(fleet, 1):
+        refusal = refusal_of(client.generate, [5], max_tokens=1)
+        assert (refusal.code, refusal.reason, refusal.retry_after_s) == (Code.RESOURCE_EXHAUSTED, "OVERLOADED", 1)
+        wait_until(lambda: not fleet.status_of(fleet.workers[0]).waiting, "it to leave the queue", 5)
+
+
+def test_a_long_queue_refuses_at_once_all_but_the_urgent_whichever_router_filled_it(fleet):
+    with Client(fleet.routers[1].address) as client, Forked("gateway", "--router", fleet.routers[1].address) as gateway:
+        client.generate([5], max_tokens=20, ignore_eos=True)
+        rest = gateway.openai()
+        with crowd(fleet, 30):
+            wait_until(lambda: fleet.status_of(fleet.workers[0], fleet.routers[1]).waiting > 20, "the other's report")
+            assert "would wait about" in refusal_of(client.generate, [5]).message
+            with pytest.raises(openai.RateLimitError) as refusal:
+                rest.completions.create(model="", prompt=[5], stream=True)
+            assert refusal.value.code == "overloaded" and 1 <= int(refusal.value.response.headers["retry-after"]) <= 60
+            assert "found no room" in refusal_of(client.generate, [5], priority=-1).message  # so it was let in
+        wait_until(lambda: not fleet.status_of(fleet.workers[0], fleet.routers[1]).running, "the cancels")
+        assert client.generate([5], max_tokens=1).choices
+
+
+def test_a_router_holds_a_bounded_number_of_requests(fleet):
+    with crowd(fleet, 40), pytest.raises(grpc.RpcError) as refusal:
+        fleet.routers[0].process.stub().Generate(build_request([5]))
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert dict(refusal.value.trailing_metadata())["grpc-retry-pushback-ms"] == "1000"
+
+
+def test_a_request_does_not_overload_itself(fleet):
+    with Client(fleet.routers[1].address) as client:
+        assert len(client.generate([[5], [6], [7]], n=3, max_tokens=15, ignore_eos=True).choices) == 9
+
+
+@pytest.mark.parametrize("timeout_s", [0, 0.3])
+def test_a_request_ends_at_its_own_deadline(fleet, timeout_s):
+    stream = Stream(fleet.client(), [5], **ENDLESS, timeout_s=timeout_s)
+    assert refusal_of(stream.result).code == Code.DEADLINE_EXCEEDED
+
+
+def test_the_workers_drop_expired_work_without_the_router(fleet):
+    (decode, prefill), router = fleet.workers, fleet.routers[0]
+    call = router.process.stub().GenerateStream(build_request(fresh_prompt(1000), max_tokens=1), timeout=2)
+    wait_until(lambda: load_of("prefill", prefill.address).running, "the transfer")
+    router.signal(signal.SIGSTOP)
+    try:  # computing it would take 20 s
+        wait_until_idle("prefill", prefill.address, 10), wait_until_idle("decode", decode.address, 10)
+    finally:
+        router.signal(signal.SIGCONT)
+    assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
