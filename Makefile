@@ -10,7 +10,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(wildcard kernels/csrc/*)
 PROTOS := $(wildcard protos/baton/v1/*.proto)
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
 
-.PHONY: serve test test-install test-interop gpu-check lint format stubs
+.PHONY: serve test test-install test-interop chaos overload gpu-check lint format stubs
 
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -25,6 +25,13 @@ test-install: .venv/.dev
 # Needs the programs that .ci/run installs.
 test-interop: .venv/.dev
 	$(BIN)/pytest -m interop $(ARGS)
+
+# Breaks a fleet of real processes under load, and compares every answer with an undisturbed run's.
+chaos: .venv/.dev
+	$(BIN)/python -m tests.system.chaos $(ARGS)
+
+overload: .venv/.dev
+	$(BIN)/python -m tests.system.overload $(ARGS)
 
 # Installs nothing. Without .venv, $(PYTHON) needs torch, triton, transformers and pytest.
 gpu-check:
