@@ -1,9 +1,13 @@
 """Cuts blocks into checksummed frames, and puts them together again. No I/O."""
 
+import struct
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+import torch
 import xxhash
+from torch import Tensor
 
 from baton.v1.kv_transfer_pb2 import KvFrame, Range
 
@@ -26,32 +30,75 @@ class BlockStore(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
+    @property
+    def device(self) -> torch.device: ...
+
     def read(self, blocks: Sequence[int], layers: slice) -> bytes: ...
 
     def write(self, blocks: Sequence[int], layers: slice, payload: bytes) -> None: ...
 
+    def gather(self, blocks: Sequence[int], layers: slice, out: Tensor) -> None:
+        """`read`, into bytes on the pool's device."""
 
-def cut_frames(store: BlockStore, fingerprint: str, first_block: int, blocks: Sequence[int]) -> Iterator[KvFrame]:
-    """`blocks` are pool ids; the first of them is block `first_block` of its sequence."""
-    blocks_each = max(1, FRAME_BYTES // store.block_bytes)
-    layers_each = max(1, FRAME_BYTES * store.layers // store.block_bytes)
+    def scatter(self, blocks: Sequence[int], layers: slice, payload: Tensor) -> None:
+        """`write`, from bytes on the pool's device."""
+
+
+def plan_frames(
+    store: BlockStore, fingerprint: str, first_block: int, blocks: Sequence[int], most_bytes: int
+) -> Iterator[tuple[KvFrame, Sequence[int]]]:
+    """Headers, each with its blocks. `blocks` are pool ids; the first is block `first_block` of its sequence."""
+    blocks_each = max(1, most_bytes // store.block_bytes)
+    layers_each = max(1, most_bytes * store.layers // store.block_bytes)
     for offset in range(0, len(blocks), blocks_each):
         group = blocks[offset : offset + blocks_each]
         for layer in range(0, store.layers, layers_each):
-            layers = Range(start=layer, end=min(layer + layers_each, store.layers))
-            payload = store.read(group, slice(layers.start, layers.end))
-            yield KvFrame(
+            header = KvFrame(
                 fingerprint=fingerprint,
                 blocks=Range(start=first_block + offset, end=first_block + offset + len(group)),
-                layers=layers,
+                layers=Range(start=layer, end=min(layer + layers_each, store.layers)),
                 heads=Range(start=0, end=store.heads),
-                payload=payload,
-                checksum=xxhash.xxh3_64_intdigest(payload),
             )
+            yield header, group
+
+
+def fill_frame(store: BlockStore, frame: KvFrame, blocks: Sequence[int]) -> None:
+    """Give a header its payload. In place, since protobuf copies a message that is put into another."""
+    frame.payload = payload = store.read(blocks, layers_of(frame))
+    frame.checksum = checksum(frame, payload)
+
+
+def cut_frames(store: BlockStore, fingerprint: str, first_block: int, blocks: Sequence[int]) -> Iterator[KvFrame]:
+    for frame, group in plan_frames(store, fingerprint, first_block, blocks, FRAME_BYTES):
+        fill_frame(store, frame, group)
+        yield frame
+
+
+def layers_of(frame: KvFrame) -> slice:
+    return slice(frame.layers.start, frame.layers.end)
+
+
+def payload_bytes(store: BlockStore, frame: KvFrame) -> int:
+    blocks, layers = frame.blocks.end - frame.blocks.start, frame.layers.end - frame.layers.start
+    return blocks * layers * store.block_bytes // store.layers
+
+
+def checksum(frame: KvFrame, content: bytes) -> int:
+    """It covers the header too, or good bytes could pass for those of other blocks or another model."""
+    bounds = (bound for span in (frame.blocks, frame.layers, frame.heads) for bound in (span.start, span.end))
+    header = struct.pack("<6I", *bounds) + frame.fingerprint.encode()
+    return xxhash.xxh3_64_intdigest(content, seed=xxhash.xxh3_64_intdigest(header))
+
+
+def tokens_checksum(tokens: Sequence[int]) -> int:
+    return xxhash.xxh3_64_intdigest(struct.pack(f"<{len(tokens)}I", *tokens))
 
 
 class Assembler:
-    """Writes frames into reserved blocks. Nothing is written until it has passed every check."""
+    """Writes frames into reserved blocks. Nothing is written until it has passed every check.
+
+    A parcel is written at once too, but its blocks count as received only when the sender has confirmed it.
+    """
 
     def __init__(self, store: BlockStore, fingerprint: str, first_block: int, blocks: Sequence[int]) -> None:
         self.fingerprint = fingerprint
@@ -59,32 +106,64 @@ class Assembler:
         self.received = 0  # whole blocks
         self._store = store
         self._blocks = blocks
+        self._written = 0  # whole blocks, confirmed or not
         self._next_layer = 0
+        self._unconfirmed: deque[int] = deque()  # for each such parcel, what `received` becomes with it
+        self._confirmed = 0
 
     @property
     def complete(self) -> bool:
         return self.received == len(self._blocks)
 
     def accept(self, frame: KvFrame) -> None:
-        store, payload = self._store, frame.payload
+        payload = frame.payload  # each access copies it
+        if self._unconfirmed:
+            raise TransferError("a frame is out of order")
+        self.check(frame, len(payload))
+        self._store.write(self._claim(frame, payload), layers_of(frame), payload)
+        self.received = self._written
+
+    def accept_parcel(self, frame: KvFrame, payload: Tensor, sums: bytes) -> None:
+        self.check(frame, len(payload))
+        self._store.scatter(self._claim(frame, sums), layers_of(frame), payload)
+        self._unconfirmed.append(self._written)
+
+    def confirm(self, parcels: int) -> None:
+        """The sender held this many of the call's parcels until they had been read."""
+        if parcels > self._confirmed + len(self._unconfirmed):
+            raise TransferError("a parcel is confirmed that was never read")
+        while self._confirmed < parcels:
+            self.received = self._unconfirmed.popleft()
+            self._confirmed += 1
+
+    def rewind(self) -> None:
+        """Expect a new call, which begins after the blocks received."""
+        self._written, self._next_layer, self._confirmed = self.received, 0, 0
+        self._unconfirmed.clear()
+
+    def check(self, frame: KvFrame, size: int) -> None:
+        """Refuse a frame unless its header is the next one, and suits a payload of `size` bytes."""
+        store = self._store
         blocks, layers = frame.blocks.end - frame.blocks.start, frame.layers.end - frame.layers.start
         if frame.fingerprint != self.fingerprint:
             raise TransferError("a frame is of another model")
-        if (frame.blocks.start, frame.layers.start) != (self.first_block + self.received, self._next_layer):
+        if (frame.blocks.start, frame.layers.start) != (self.first_block + self._written, self._next_layer):
             raise TransferError("a frame is out of order")
         if not (
-            0 < blocks <= len(self._blocks) - self.received
+            0 < blocks <= len(self._blocks) - self._written
             and 0 < layers <= store.layers - self._next_layer
             and (blocks == 1 or layers == store.layers)
             and (frame.heads.start, frame.heads.end) == (0, store.heads)
-            and len(payload) == blocks * layers * store.block_bytes // store.layers
+            and size == payload_bytes(store, frame)
         ):
             raise TransferError("a frame has the wrong shape")
-        if xxhash.xxh3_64_intdigest(payload) != frame.checksum:
-            raise TransferError("a frame fails its checksum")
 
-        targets = self._blocks[self.received : self.received + blocks]
-        store.write(targets, slice(frame.layers.start, frame.layers.end), payload)
-        self._next_layer = frame.layers.end % store.layers
+    def _claim(self, frame: KvFrame, content: bytes) -> Sequence[int]:
+        """Move past a frame if its checksum is right, and return the blocks that it belongs in."""
+        if checksum(frame, content) != frame.checksum:
+            raise TransferError("a frame fails its checksum")
+        targets = self._blocks[self._written : frame.blocks.end - self.first_block]
+        self._next_layer = frame.layers.end % self._store.layers
         if not self._next_layer:
-            self.received += blocks
+            self._written += len(targets)
+        return targets

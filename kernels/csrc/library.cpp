@@ -5,6 +5,7 @@
 #include <string>
 
 #include "attention.h"
+#include "blocks.h"
 #include "experts.h"
 #include "linear.h"
 #include "pool.h"
@@ -46,6 +47,12 @@ void baton_pool_run(Pool* pool, const Program* program) { pool->run(*program); }
 Program* baton_program_new() { return new Program; }
 void baton_program_free(Program* program) { delete program; }
 
+// On the calling thread alone, so it may run beside a pool's program.
+void baton_program_run(const Program* program) {
+  for (const auto& [tasks, run] : *program)
+    for (int64_t task = 0, count = tasks(); task < count; ++task) run(task);
+}
+
 // False if there is no such kernel, or it has another number of fields.
 bool baton_program_append(Program* program, const char* name, const void* fields, int64_t size) {
   static const std::map<std::string, bool (*)(Program&, const void*, int64_t)> kernels = {
@@ -55,6 +62,7 @@ bool baton_program_append(Program* program, const char* name, const void* fields
       {"embed", append<Embed>},
       {"expert_linear", append<ExpertLinear>},
       {"linear", append<Linear>},
+      {"move_blocks", append<MoveBlocks>},
       {"norm", append<Rowwise<Norm>>},
       {"pack", append<Pack>},
       {"rope_store", append<Rowwise<RopeStore>>},

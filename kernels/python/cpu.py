@@ -69,19 +69,13 @@ class CpuKernels:
             raise MemoryError from error
         return KvCache(torch.frombuffer(memory, dtype=shape.dtype).view(size), shape)
 
-    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
-        layer_count, *rest = _canonical(cache, 0, layers)[0].shape
-        kv = cache.data.new_empty(len(blocks), layer_count, 2, *rest)
-        for target, block in zip(kv, blocks, strict=True):
-            target[:, 0], target[:, 1] = _canonical(cache, block, layers)
-        return kv.flatten(-2)[..., : cache.shape.head_dim].contiguous()
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, out: Tensor | None = None) -> Tensor:
+        kv = cache.data.new_empty(cache.shape.canonical(len(blocks), layers)) if out is None else out
+        self._move_blocks(cache, blocks, layers, kv, inward=False)
+        return kv
 
     def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
-        panels = cache.data.shape[4]
-        for source, block in zip(_pad(kv, -1, panels * _LANES).unflatten(-1, (panels, _LANES)), blocks, strict=True):
-            keys, values = _canonical(cache, block, layers)
-            keys.copy_(source[:, 0])
-            values.copy_(source[:, 1])
+        self._move_blocks(cache, blocks, layers, kv.contiguous(), inward=True)
 
     def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         self._recording = program = Program(self._build)
@@ -175,6 +169,16 @@ class CpuKernels:
         self._call("sample", rows.count, *inputs, *settings, width, tokens, logprobs)
         return tokens, logprobs
 
+    def _move_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor, inward: bool) -> None:
+        """Not on the thread pool, which may be in the middle of a step."""
+        shape, pool = cache.shape, cache.data[layers]
+        assert kv.shape == shape.canonical(len(blocks), layers) and kv.dtype == shape.dtype
+        assert all(0 <= block < pool.shape[2] for block in blocks)
+        sizes = (shape.dtype.itemsize, pool.shape[2], len(pool), shape.heads, shape.head_dim)
+        program = Program(self._build)
+        program.append("move_blocks", pool, *sizes, torch.tensor(blocks, dtype=torch.int32), len(blocks), kv, inward)
+        program.run()
+
     def _call(self, kernel: str, *fields: Field) -> None:
         program = self._recording or Program(self._build)
         program.append(kernel, *fields)
@@ -190,18 +194,6 @@ class CpuKernels:
         alias = buffer.detach()
         weakref.finalize(alias, spare.append, buffer)
         return alias
-
-
-def _pad(tensor: Tensor, dim: int, size: int) -> Tensor:
-    missing = list(tensor.shape)
-    missing[dim] = size - missing[dim]
-    return torch.cat([tensor, tensor.new_zeros(missing)], dim) if missing[dim] else tensor
-
-
-def _canonical(cache: KvCache, block: int, layers: slice) -> tuple[Tensor, Tensor]:
-    """Views of a block's keys and values, both [layer, head, token, dim // 16, dim % 16]."""
-    keys, values = cache.data[layers, :, block].unbind(2)
-    return keys.permute(0, 1, 4, 2, 3), values.permute(0, 1, 3, 2, 4)
 
 
 def _matrix(weight: Matrix) -> tuple[Field, ...]:

@@ -20,6 +20,7 @@ _SIGNATURES = {
     "baton_pool_run": (None, (c_void_p, c_void_p)),
     "baton_program_new": (c_void_p, ()),
     "baton_program_free": (None, (c_void_p,)),
+    "baton_program_run": (None, (c_void_p,)),
     "baton_program_append": (c_bool, (c_void_p, c_char_p, c_char_p, c_int64)),
 }
 
@@ -59,6 +60,10 @@ class Program:
         packed = b"".join(map(self._pack, fields))
         if not self._library.baton_program_append(self.handle, kernel.encode(), packed, len(packed)):
             raise RuntimeError(f"the compiled {kernel} kernel does not match this source; reinstall Baton")
+
+    def run(self) -> None:
+        """On this thread alone."""
+        self._library.baton_program_run(self.handle)
 
     def _pack(self, field: Field) -> bytes:
         if isinstance(field, Tensor):

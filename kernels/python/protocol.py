@@ -70,6 +70,10 @@ class KvShape:
     def block_bytes(self) -> int:
         return self.layers * 2 * self.heads * self.block_tokens * self.head_dim * self.dtype.itemsize
 
+    def canonical(self, blocks: int, layers: slice) -> tuple[int, ...]:
+        """The shape of blocks in transit: [block, layer, key or value, head, token, dim]."""
+        return blocks, len(range(self.layers)[layers]), 2, self.heads, self.block_tokens, self.head_dim
+
 
 @dataclass(frozen=True)
 class KvCache:
@@ -146,11 +150,11 @@ class Kernels(Protocol):
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         """Reserve a pool. On the host, its pages cost nothing until they are written."""
 
-    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
-        """Copy blocks out in canonical order: [block, layer, key or value, head, token, dim]."""
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, out: Tensor | None = None) -> Tensor:
+        """Copy blocks out in canonical order: to the host, or into `out`, which is on the device."""
 
     def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
-        """The inverse of read_blocks."""
+        """The inverse, from the host or the device. Both may run beside a step, and have finished when they return."""
 
     def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         """Return an equivalent of `compute`, which may do nothing but call the operations below."""

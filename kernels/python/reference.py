@@ -45,8 +45,8 @@ class ReferenceKernels:
         size = (blocks, shape.layers, 2, shape.heads, shape.block_tokens, shape.head_dim)
         return KvCache(torch.empty(size, dtype=shape.dtype), shape)
 
-    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
-        return cache.data[list(blocks), layers].contiguous()
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, out: Tensor | None = None) -> Tensor:
+        return torch.index_select(cache.data[:, layers], 0, torch.tensor(blocks), out=out).contiguous()
 
     def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
         cache.data[list(blocks), layers] = kv

@@ -64,12 +64,12 @@ class GpuKernels:
         size = (shape.layers, blocks, 2, shape.heads, shape.block_tokens, shape.head_dim)
         return KvCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
 
-    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice) -> Tensor:
-        first, end, _ = layers.indices(cache.shape.layers)
+    def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, out: Tensor | None = None) -> Tensor:
+        first, _, _ = layers.indices(cache.shape.layers)
         with self._copying():
-            kv = cache.data.new_empty(len(blocks), end - first, *cache.data.shape[2:])
+            kv = cache.data.new_empty(cache.shape.canonical(len(blocks), layers)) if out is None else out
             paging.move_blocks(cache, self._upload(torch.tensor(blocks)), first, kv, inward=False)
-            return kv.to("cpu", non_blocking=True)  # into pinned memory
+            return kv.to("cpu", non_blocking=True) if out is None else out  # the former into pinned memory
 
     def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
         first, _, _ = layers.indices(cache.shape.layers)
@@ -141,7 +141,7 @@ class GpuKernels:
             self._copy_stream.synchronize()
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        return (tensor.pin_memory() if self._copy_stream else tensor).to(self.device, non_blocking=True)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self._copy_stream and tensor.is_cpu else tensor
 
 
 @contextlib.contextmanager

@@ -7,42 +7,76 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TransferRequest(_message.Message):
-    __slots__ = ("fingerprint", "tokens", "first_block", "cache_salt", "priority")
+    __slots__ = ("fingerprint", "tokens", "first_block", "cache_salt", "priority", "heartbeat_ms", "parcel_bytes", "parcels_read")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
+    PARCEL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PARCELS_READ_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     first_block: int
     cache_salt: str
     priority: int
-    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., first_block: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+    heartbeat_ms: int
+    parcel_bytes: int
+    parcels_read: int
+    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., first_block: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., parcel_bytes: _Optional[int] = ..., parcels_read: _Optional[int] = ...) -> None: ...
 
 class TransferResponse(_message.Message):
-    __slots__ = ("frame", "ready_ms")
+    __slots__ = ("frame", "ready_ms", "tokens_checksum", "agent", "parcels_held")
     FRAME_FIELD_NUMBER: _ClassVar[int]
     READY_MS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    PARCELS_HELD_FIELD_NUMBER: _ClassVar[int]
     frame: KvFrame
     ready_ms: float
-    def __init__(self, frame: _Optional[_Union[KvFrame, _Mapping]] = ..., ready_ms: _Optional[float] = ...) -> None: ...
+    tokens_checksum: int
+    agent: NixlAgent
+    parcels_held: int
+    def __init__(self, frame: _Optional[_Union[KvFrame, _Mapping]] = ..., ready_ms: _Optional[float] = ..., tokens_checksum: _Optional[int] = ..., agent: _Optional[_Union[NixlAgent, _Mapping]] = ..., parcels_held: _Optional[int] = ...) -> None: ...
 
 class KvFrame(_message.Message):
-    __slots__ = ("fingerprint", "blocks", "layers", "heads", "payload", "checksum")
+    __slots__ = ("fingerprint", "blocks", "layers", "heads", "payload", "checksum", "parcel")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     blocks: Range
     layers: Range
     heads: Range
     payload: bytes
     checksum: int
-    def __init__(self, fingerprint: _Optional[str] = ..., blocks: _Optional[_Union[Range, _Mapping]] = ..., layers: _Optional[_Union[Range, _Mapping]] = ..., heads: _Optional[_Union[Range, _Mapping]] = ..., payload: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+    parcel: Parcel
+    def __init__(self, fingerprint: _Optional[str] = ..., blocks: _Optional[_Union[Range, _Mapping]] = ..., layers: _Optional[_Union[Range, _Mapping]] = ..., heads: _Optional[_Union[Range, _Mapping]] = ..., payload: _Optional[bytes] = ..., checksum: _Optional[int] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("address", "size")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    address: int
+    size: int
+    def __init__(self, address: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class NixlAgent(_message.Message):
+    __slots__ = ("name", "metadata", "checksum", "gpu")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    metadata: bytes
+    checksum: int
+    gpu: int
+    def __init__(self, name: _Optional[str] = ..., metadata: _Optional[bytes] = ..., checksum: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...
 
 class Range(_message.Message):
     __slots__ = ("start", "end")

@@ -49,6 +49,7 @@ class KvTransferServiceServicer(object):
     def Transfer(self, request_iterator, context):
         """The caller sends one request, reads frames as they are computed, and acknowledges them by closing its side.
         The blocks stay pinned until then, or until the call ends. Another fingerprint is FAILED_PRECONDITION.
+        If frames come as parcels, the caller also sends a receipt for each: a request with only parcels_read.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

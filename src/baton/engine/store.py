@@ -1,11 +1,16 @@
 """The pool's blocks as bytes in canonical order, which is how KV transfer sees them."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from baton.kernels.protocol import Kernels, KvCache
+
+# A payload is only read, so it is not copied just to make it writable.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,22 @@ class PoolStore:
     def block_bytes(self) -> int:
         return self.cache.shape.block_bytes
 
+    @property
+    def device(self) -> torch.device:
+        return self.cache.data.device
+
     def read(self, blocks: Sequence[int], layers: slice) -> bytes:
         return self.kernels.read_blocks(self.cache, blocks, layers).view(torch.uint8).numpy().tobytes()
 
     def write(self, blocks: Sequence[int], layers: slice, payload: bytes) -> None:
+        self.scatter(blocks, layers, torch.frombuffer(payload, dtype=torch.uint8))
+
+    def gather(self, blocks: Sequence[int], layers: slice, out: Tensor) -> None:
+        self.kernels.read_blocks(self.cache, blocks, layers, self._as_kv(out, blocks, layers))
+
+    def scatter(self, blocks: Sequence[int], layers: slice, payload: Tensor) -> None:
+        self.kernels.write_blocks(self.cache, blocks, layers, self._as_kv(payload, blocks, layers))
+
+    def _as_kv(self, payload: Tensor, blocks: Sequence[int], layers: slice) -> Tensor:
         shape = self.cache.shape
-        kv = torch.frombuffer(bytearray(payload), dtype=shape.dtype)
-        kv = kv.view(len(blocks), -1, 2, shape.heads, shape.block_tokens, shape.head_dim)
-        self.kernels.write_blocks(self.cache, blocks, layers, kv)
+        return payload.view(shape.dtype).view(shape.canonical(len(blocks), layers))

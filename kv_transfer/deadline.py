@@ -1,0 +1,36 @@
+"""A deadline for a peer's progress, which does not blame the peer for time that this process stood still."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+HEARTBEATS_PER_DEADLINE = 5
+_TICKS = 10
+
+
+@contextlib.asynccontextmanager
+async def progress_deadline(seconds: float) -> AsyncIterator[Callable[[], None]]:
+    """Raises TimeoutError once the function that it yields has not been called for this long.
+
+    It counts ticks of the event loop instead of reading a clock, so a pause of any length costs one tick.
+    """
+    loop, silent_ticks = asyncio.get_running_loop(), 0
+
+    def progressed() -> None:
+        nonlocal silent_ticks
+        silent_ticks = 0
+
+    def tick() -> None:
+        nonlocal silent_ticks, timer
+        silent_ticks += 1
+        if silent_ticks > _TICKS:
+            timeout.reschedule(loop.time())
+        else:
+            timer = loop.call_later(seconds / _TICKS, tick)
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(seconds / _TICKS, tick)
+        try:
+            yield progressed
+        finally:
+            timer.cancel()

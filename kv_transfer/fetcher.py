@@ -1,0 +1,156 @@
+"""The decode worker's end of KvTransferService.Transfer."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from baton.kv_transfer.deadline import HEARTBEATS_PER_DEADLINE, progress_deadline
+from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
+from baton.kv_transfer.heap import keep_frames_on_the_heap
+from baton.kv_transfer.nixl_agent import NixlError
+from baton.kv_transfer.parcels import Parcels, open_parcels
+from baton.kv_transfer.peers import Peer, Peers
+from baton.rpc.config import WorkerConfig
+from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent, TransferRequest, TransferResponse
+
+log = logging.getLogger(__name__)
+
+NIXL_RETRY_S = 30.0
+
+_METHOD = "/baton.v1.KvTransferService/Transfer"
+_Call = grpc.aio.StreamStreamCall[TransferRequest, bytes]
+
+
+class Fetcher:
+    def __init__(self, store: BlockStore, config: WorkerConfig) -> None:
+        self._patience_s = config.peer_timeout
+        self._parcels = open_parcels(store, config)
+        self._peers = Peers()
+        keep_frames_on_the_heap()
+
+    async def fetch(self, address: str, request: TransferRequest, into: Assembler, timeout_s: float | None) -> float:
+        """Returns the milliseconds that moving the blocks added to computing them.
+
+        Only this task writes the blocks, between awaits. So once it has ended or been cancelled, nothing does.
+        """
+        with self._peers.calling(address) as peer:
+            try:
+                async with progress_deadline(self._patience_s) as progressed:
+                    fetch = _Fetch(peer, request, into, timeout_s, self._patience_s, progressed)
+                    return await fetch.run(self._parcels if time.monotonic() >= peer.no_nixl_until else None)
+            except TimeoutError as error:
+                peer.silent = True
+                raise TransferError(f"nothing arrived for {self._patience_s:g} s") from error
+
+    async def close(self) -> None:
+        await self._peers.close()
+        if self._parcels:
+            await self._parcels.close()
+
+
+class _Fetch:
+    """One call, and if NIXL fails, a second for the rest."""
+
+    def __init__(
+        self,
+        peer: Peer,
+        request: TransferRequest,
+        into: Assembler,
+        timeout_s: float | None,
+        patience_s: float,
+        progressed: Callable[[], None],
+    ) -> None:
+        self._peer = peer
+        self._request = request
+        self._into = into
+        self._timeout_s = timeout_s
+        self._patience_s = patience_s
+        self._progressed = progressed
+        self._began = time.monotonic()
+        self._ready_ms = 0.0  # of the current call's last frame
+
+    async def run(self, parcels: Parcels | None) -> float:
+        computing_ms = 0.0
+        try:
+            await self._call(parcels)
+        except NixlError as error:
+            self._peer.no_nixl_until = time.monotonic() + NIXL_RETRY_S
+            self._log_transport(without_nixl=str(error))
+            computing_ms = self._ready_ms
+            self._into.rewind()
+            await self._call(None)
+        return max(0.0, (time.monotonic() - self._began) * 1000 - computing_ms - self._ready_ms)
+
+    async def _call(self, parcels: Parcels | None) -> None:
+        request = TransferRequest()
+        request.CopyFrom(self._request)
+        request.first_block += self._into.received
+        request.heartbeat_ms = round(min(60, self._patience_s / HEARTBEATS_PER_DEADLINE) * 1000)
+        request.parcel_bytes = parcels.staging.slot_bytes if parcels else 0
+        left_s = None if self._timeout_s is None else self._began + self._timeout_s - time.monotonic()
+        # Not through the stub, which would log a traceback for a damaged message and hand us None.
+        call: _Call = self._peer.channel.stream_stream(_METHOD, TransferRequest.SerializeToString)(timeout=left_s)
+        try:
+            await call.write(request)
+            await self._receive(call, parcels)
+            await call.done_writing()
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:  # the latter if it ended before a write
+            raise TransferError(await call.details() or "the stream ended early") from error
+        except BaseException:
+            call.cancel()
+            raise
+        asyncio.get_running_loop().call_later(self._patience_s, call.cancel)  # no token waits for the call's status
+
+    async def _receive(self, call: _Call, parcels: Parcels | None) -> None:
+        expected_tokens, source, parcels_read = tokens_checksum(self._request.tokens), NixlAgent(), 0
+        while not self._into.complete:
+            response = await _read(call)
+            self._progressed()
+            self._into.confirm(response.parcels_held)
+            if not response.HasField("frame"):
+                continue
+            if response.tokens_checksum != expected_tokens:
+                raise TransferError("a frame is of other tokens")
+            self._ready_ms = max(0.0, response.ready_ms)
+            if parcels and response.frame.HasField("parcel"):
+                source = response.agent if response.HasField("agent") else source
+                await self._unpack(parcels, source, response.frame)
+                await call.write(TransferRequest(parcels_read=(parcels_read := parcels_read + 1)))
+            else:
+                self._into.accept(response.frame)
+        if parcels:
+            self._log_transport(without_nixl=None if parcels_read else "it does not offer NIXL")
+
+    async def _unpack(self, parcels: Parcels, source: NixlAgent, frame: KvFrame) -> None:
+        seconds = self._patience_s / 2  # which leaves the other half to find out whether gRPC still works
+        try:
+            async with progress_deadline(seconds):
+                await parcels.unpack(source, frame, self._into)
+        except TimeoutError as error:
+            raise NixlError(f"a NIXL read stalled for {seconds:g} s") from error
+        except TransferError as error:
+            raise NixlError(f"a NIXL read failed: {error}") from error
+        self._progressed()
+
+    def _log_transport(self, without_nixl: str | None) -> None:
+        """Only when it changes."""
+        peer = self._peer
+        if without_nixl and peer.uses_nixl is not False:
+            log.warning("KV from %s comes over gRPC: %s", peer.address, without_nixl)
+        elif not without_nixl and not peer.uses_nixl:
+            log.info("KV from %s comes through NIXL", peer.address)
+        peer.uses_nixl = not without_nixl
+
+
+async def _read(call: _Call) -> TransferResponse:
+    message = await call.read()
+    if not isinstance(message, bytes):
+        raise TransferError("the stream ended early")
+    try:
+        return TransferResponse.FromString(message)
+    except DecodeError as error:
+        raise TransferError("a message is malformed") from error

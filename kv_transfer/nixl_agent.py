@@ -1,0 +1,141 @@
+"""The only module that calls NIXL. Its calls may block, and an agent takes one at a time."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
+
+import xxhash
+from torch import Tensor
+
+from baton.core.errors import StartupError, first_line
+from baton.kv_transfer.frames import TransferError
+from baton.v1.kv_transfer_pb2 import NixlAgent
+
+MOST_REMOTES = 64  # beyond those being read from
+
+_PROGRESS_SLEEP_US = 100_000  # unless traffic wakes the thread
+_POLL_S = 0.00005
+_ENVIRONMENT = {
+    "NIXL_LOG_LEVEL": "FATAL",  # we report its errors ourselves
+    "UCX_DEBUG_SIGNO": "0",  # or UCX takes over SIGHUP
+    "UCX_TCP_CONN_NB": "y",  # or one unreachable peer holds up the reads from all others
+}
+
+
+class NixlError(TransferError):
+    """Parcels cannot be had, but payloads may be."""
+
+
+@dataclass(frozen=True)
+class Read:
+    remote: str
+    handle: int
+
+
+class Agent:
+    """Offers `memory` to other agents, and reads from theirs into it."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._nixl = nixl = _import_nixl()
+        name, gpu = f"baton-{uuid.uuid4().hex}", memory.device.index if memory.is_cuda else None
+        with _as_nixl_error():
+            # Not nixl.nixl_agent: that wrapper fixes the delay at 0, which spins on a core for ever.
+            config = nixl.nixlAgentConfig()
+            config.useProgThread, config.pthrDelay = True, _PROGRESS_SLEEP_US
+            self._agent = nixl.nixlAgent(name, config)
+            self._agent.createBackend("UCX", {})
+            region = (memory.data_ptr(), len(memory), gpu or 0, "")
+            self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), [region]), [])
+            metadata = self._agent.getLocalMD()
+        self.description = NixlAgent(name=name, metadata=metadata, checksum=xxhash.xxh3_64_intdigest(metadata), gpu=gpu)
+        self._memory = memory  # it must outlive the agent
+        self._remotes: dict[str, int] = {}  # each one's reads in flight; the least recently used first
+
+    def start_read(self, source: NixlAgent, address: int, into: Tensor) -> Read:
+        """Until `has_ended` says so or raises, `into` may be written at any moment: NIXL cannot cancel a read."""
+        if source.name not in self._remotes:
+            self._meet(source)
+        self._remotes[source.name] = self._remotes.pop(source.name) + 1
+        read = Read(source.name, 0)
+        try:
+            with _as_nixl_error():
+                local = self._span(self.description, into.data_ptr(), len(into))
+                remote = self._span(source, address, len(into))
+                read = Read(source.name, self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, source.name))
+                self._agent.postXferReq(read.handle)
+        except NixlError:
+            self._end(read, failed=True)
+            raise
+        return read
+
+    def has_ended(self, read: Read, wait_s: float) -> bool:
+        until = time.monotonic() + wait_s
+        try:
+            with _as_nixl_error():
+                while self._agent.getXferStatus(read.handle) == self._nixl.NIXL_IN_PROG:
+                    if time.monotonic() >= until:
+                        return False
+                    time.sleep(_POLL_S)
+        except NixlError:
+            self._end(read, failed=True)
+            raise
+        self._end(read, failed=False)
+        return True
+
+    def _meet(self, source: NixlAgent) -> None:
+        if xxhash.xxh3_64_intdigest(source.metadata) != source.checksum:
+            raise NixlError("its NIXL metadata fails its checksum")
+        if source.name.encode() not in source.metadata:  # or we would load an agent that we could never forget
+            raise NixlError("its NIXL metadata is of another agent")
+        for oldest in [name for name, reads in self._remotes.items() if not reads][::-1][MOST_REMOTES - 1 :]:
+            self._forget(oldest)
+        with _as_nixl_error():
+            self._agent.loadRemoteMD(source.metadata)
+        self._remotes[source.name] = 0
+
+    def _end(self, read: Read, failed: bool) -> None:
+        if read.handle:
+            with contextlib.suppress(NixlError), _as_nixl_error():
+                self._agent.releaseXferReq(read.handle)
+        self._remotes[read.remote] -= 1
+        if failed and not self._remotes[read.remote]:
+            self._forget(read.remote)  # so that the next read connects afresh
+
+    def _forget(self, name: str) -> None:
+        del self._remotes[name]
+        with contextlib.suppress(NixlError), _as_nixl_error():  # NIXL drops a disconnected agent by itself
+            self._agent.invalidateRemoteMD(name)
+
+    def _span(self, owner: NixlAgent, address: int, size: int) -> object:
+        segment = self._segment(owner.gpu if owner.HasField("gpu") else None)
+        return self._nixl.nixlXferDList(segment, [(address, size, owner.gpu)])
+
+    def _segment(self, gpu: int | None) -> object:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
+
+
+def _import_nixl() -> ModuleType:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        import nixl
+    except ImportError as error:
+        if error.name != "nixl":
+            raise NixlError(first_line(error)) from error
+        raise StartupError(
+            "--kv-transport nixl needs the nixl package; add Baton's [nixl] extra: pip install '.[nixl]'"
+        ) from error
+    module: ModuleType = nixl
+    return module
+
+
+@contextlib.contextmanager
+def _as_nixl_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors have no other base in common
+        raise NixlError(first_line(error)) from error

@@ -1,0 +1,134 @@
+"""The prefill worker's end of KvTransferService.Transfer."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+from baton.core.errors import Code, RequestError, invalid
+from baton.kv_transfer.deadline import HEARTBEATS_PER_DEADLINE, progress_deadline
+from baton.kv_transfer.frames import FRAME_BYTES, BlockStore, fill_frame, plan_frames, tokens_checksum
+from baton.kv_transfer.heap import keep_frames_on_the_heap
+from baton.kv_transfer.parcels import Parcels, open_parcels
+from baton.rpc.config import WorkerConfig
+from baton.rpc.status import Context
+from baton.v1.kv_transfer_pb2 import TransferRequest, TransferResponse
+
+T = TypeVar("T")
+_Parts = Iterable[tuple[TransferResponse, Sequence[int]]]  # responses with only a header so far, and their blocks
+
+_PARCELS_AHEAD = 3  # of their receipts, for one call
+_LEAST_HEARTBEAT_S = 0.05
+
+
+class Supplier:
+    def __init__(self, store: BlockStore, config: WorkerConfig) -> None:
+        self._store = store
+        self._patience_s = config.peer_timeout
+        self._parcels = open_parcels(store, config)
+        keep_frames_on_the_heap()
+
+    def sender(self, context: Context) -> "Sender":
+        return Sender(context, self._store, self._parcels, self._patience_s)
+
+    async def close(self) -> None:
+        if self._parcels:
+            await self._parcels.close()
+
+
+class Sender:
+    """One call."""
+
+    def __init__(self, context: Context, store: BlockStore, parcels: Parcels | None, patience_s: float) -> None:
+        self._context = context
+        self._store = store
+        self._parcels = parcels
+        self._patience_s = patience_s
+        self._heartbeat_s = patience_s / HEARTBEATS_PER_DEADLINE
+        self._began = time.monotonic()
+        self._ready: asyncio.Queue[tuple[Sequence[int] | RequestError, float]] = asyncio.Queue()
+        self._lent: deque[Tensor] = deque()  # the slots of parcels that await their receipts
+        self._parcels_held = 0  # until their receipts came
+
+    async def read_request(self) -> TransferRequest:
+        request = await self._in_time(self._context.read())
+        return request if isinstance(request, TransferRequest) else TransferRequest()
+
+    def offer(self, blocks: Sequence[int] | RequestError) -> None:
+        """The sequence's next blocks are ready, or never will be."""
+        self._ready.put_nowait((blocks, (time.monotonic() - self._began) * 1000))
+
+    async def send(self, request: TransferRequest, total_blocks: int) -> None:
+        """Returns once the caller has acknowledged them all."""
+        if request.heartbeat_ms:  # it is the caller's deadline that they must meet, and that may differ from ours
+            self._heartbeat_s = max(_LEAST_HEARTBEAT_S, request.heartbeat_ms / 1000)
+        parcels = self._parcels if request.parcel_bytes else None
+        most_bytes = min(request.parcel_bytes, parcels.staging.slot_bytes) if parcels else FRAME_BYTES
+        tokens, offered = tokens_checksum(request.tokens), 0
+        while offered < total_blocks:
+            blocks, ready_ms = await self._with_heartbeats(self._ready.get)
+            if isinstance(blocks, RequestError):
+                raise blocks
+            unwanted = max(0, request.first_block - offered)
+            plan = plan_frames(self._store, request.fingerprint, offered + unwanted, blocks[unwanted:], most_bytes)
+            parts = (
+                (TransferResponse(frame=header, ready_ms=ready_ms, tokens_checksum=tokens), group)
+                for header, group in plan
+            )
+            await (self._send_parcels(parcels, parts) if parcels else self._send_payloads(parts))
+            offered += len(blocks)
+        await self._in_time(self._context.read())
+
+    async def _send_payloads(self, parts: _Parts) -> None:
+        for response, blocks in parts:
+            fill_frame(self._store, response.frame, blocks)
+            await self._write(response)
+
+    async def _send_parcels(self, parcels: Parcels, parts: _Parts) -> None:
+        staging = parcels.staging
+        try:
+            for response, blocks in parts:
+                # A call never waits for a slot while it holds one, so calls cannot deadlock each other.
+                while self._lent and (len(self._lent) == _PARCELS_AHEAD or staging.exhausted):
+                    staging.give_back(await self._read_receipt())
+                if not self._lent and not self._parcels_held:
+                    response.agent.CopyFrom(parcels.description)
+                self._lent.append(await self._with_heartbeats(staging.take))
+                parcels.pack(response.frame, blocks, self._lent[-1])
+                await self._write(response)
+            while self._lent:
+                staging.give_back(await self._read_receipt())
+                await self._write(TransferResponse())
+        finally:
+            while self._lent:  # the caller may still be reading these, but they will never be confirmed
+                staging.give_back(self._lent.pop())
+
+    async def _read_receipt(self) -> Tensor:
+        """Returns the slot that it frees."""
+        receipt = await self._in_time(self._context.read())
+        if not isinstance(receipt, TransferRequest) or receipt.parcels_read != self._parcels_held + 1:
+            raise invalid("parcels_read", f"must be {self._parcels_held + 1} in the next receipt")
+        self._parcels_held += 1
+        return self._lent.popleft()
+
+    async def _write(self, response: TransferResponse) -> None:
+        response.parcels_held = self._parcels_held
+        await self._in_time(self._context.write(response))
+
+    async def _with_heartbeats(self, wait: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                async with asyncio.timeout(self._heartbeat_s):
+                    return await wait()
+            except TimeoutError:
+                await self._write(TransferResponse())
+
+    async def _in_time(self, operation: Awaitable[T]) -> T:
+        try:
+            async with progress_deadline(self._patience_s):
+                return await operation
+        except TimeoutError as error:
+            raise RequestError(Code.DEADLINE_EXCEEDED, f"the caller was silent for {self._patience_s:g} s") from error
