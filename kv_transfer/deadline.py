@@ -15,6 +15,7 @@ async def progress_deadline(seconds: float) -> AsyncIterator[Callable[[], None]]
     It counts ticks of the event loop instead of reading a clock, so a pause of any length costs one tick.
     """
     loop, silent_ticks = asyncio.get_running_loop(), 0
+    timer: asyncio.TimerHandle
 
     def progressed() -> None:
         nonlocal silent_ticks

@@ -4,25 +4,27 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from baton.kv_transfer.deadline import HEARTBEATS_PER_DEADLINE, progress_deadline
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
 from baton.kv_transfer.heap import keep_frames_on_the_heap
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.parcels import Parcels, open_parcels
+from baton.kv_transfer.parsing import parse_response
 from baton.kv_transfer.peers import Peer, Peers
 from baton.rpc.config import WorkerConfig
-from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent, TransferRequest, TransferResponse
+from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent, TransferRequest
 
 log = logging.getLogger(__name__)
 
 NIXL_RETRY_S = 30.0
 
-_METHOD = "/baton.v1.KvTransferService/Transfer"
-_Call = grpc.aio.StreamStreamCall[TransferRequest, bytes]
+_PATH = "/baton.v1.KvTransferService/Transfer"
+_Method: TypeAlias = "grpc.aio.StreamStreamMultiCallable[TransferRequest, bytes]"
+_Call: TypeAlias = "grpc.aio.StreamStreamCall[TransferRequest, bytes]"
 
 
 class Fetcher:
@@ -92,8 +94,9 @@ class _Fetch:
         request.heartbeat_ms = round(min(60, self._patience_s / HEARTBEATS_PER_DEADLINE) * 1000)
         request.parcel_bytes = parcels.staging.slot_bytes if parcels else 0
         left_s = None if self._timeout_s is None else self._began + self._timeout_s - time.monotonic()
-        # Not through the stub, which would log a traceback for a damaged message and hand us None.
-        call: _Call = self._peer.channel.stream_stream(_METHOD, TransferRequest.SerializeToString)(timeout=left_s)
+        # Not through the stub, since we parse the responses ourselves.
+        method: _Method = self._peer.channel.stream_stream(_PATH, lambda message: message.SerializeToString())
+        call = method(timeout=left_s)
         try:
             await call.write(request)
             await self._receive(call, parcels)
@@ -108,7 +111,9 @@ class _Fetch:
     async def _receive(self, call: _Call, parcels: Parcels | None) -> None:
         expected_tokens, source, parcels_read = tokens_checksum(self._request.tokens), NixlAgent(), 0
         while not self._into.complete:
-            response = await _read(call)
+            if not isinstance(message := await call.read(), bytes):
+                raise TransferError("the stream ended early")
+            response, payload = parse_response(message)
             self._progressed()
             self._into.confirm(response.parcels_held)
             if not response.HasField("frame"):
@@ -121,7 +126,7 @@ class _Fetch:
                 await self._unpack(parcels, source, response.frame)
                 await call.write(TransferRequest(parcels_read=(parcels_read := parcels_read + 1)))
             else:
-                self._into.accept(response.frame)
+                self._into.accept(response.frame, payload)
         if parcels:
             self._log_transport(without_nixl=None if parcels_read else "it does not offer NIXL")
 
@@ -144,13 +149,3 @@ class _Fetch:
         elif not without_nixl and not peer.uses_nixl:
             log.info("KV from %s comes through NIXL", peer.address)
         peer.uses_nixl = not without_nixl
-
-
-async def _read(call: _Call) -> TransferResponse:
-    message = await call.read()
-    if not isinstance(message, bytes):
-        raise TransferError("the stream ended early")
-    try:
-        return TransferResponse.FromString(message)
-    except DecodeError as error:
-        raise TransferError("a message is malformed") from error

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.v1.kv_transfer_pb2 import KvFrame, Range
 
-FRAME_BYTES = 1 << 20  # a frame exceeds this only if one layer of one block does
+FRAME_BYTES = 5 << 18  # a frame exceeds this only if one layer of one block does
 
 
 class TransferError(Exception):
@@ -35,7 +35,7 @@ class BlockStore(Protocol):
 
     def read(self, blocks: Sequence[int], layers: slice) -> bytes: ...
 
-    def write(self, blocks: Sequence[int], layers: slice, payload: bytes) -> None: ...
+    def write(self, blocks: Sequence[int], layers: slice, payload: bytes | memoryview) -> None: ...
 
     def gather(self, blocks: Sequence[int], layers: slice, out: Tensor) -> None:
         """`read`, into bytes on the pool's device."""
@@ -83,7 +83,7 @@ def payload_bytes(store: BlockStore, frame: KvFrame) -> int:
     return blocks * layers * store.block_bytes // store.layers
 
 
-def checksum(frame: KvFrame, content: bytes) -> int:
+def checksum(frame: KvFrame, content: bytes | memoryview) -> int:
     """It covers the header too, or good bytes could pass for those of other blocks or another model."""
     bounds = (bound for span in (frame.blocks, frame.layers, frame.heads) for bound in (span.start, span.end))
     header = struct.pack("<6I", *bounds) + frame.fingerprint.encode()
@@ -115,8 +115,8 @@ class Assembler:
     def complete(self) -> bool:
         return self.received == len(self._blocks)
 
-    def accept(self, frame: KvFrame) -> None:
-        payload = frame.payload  # each access copies it
+    def accept(self, frame: KvFrame, detached_payload: memoryview | None = None) -> None:
+        payload = detached_payload or frame.payload
         if self._unconfirmed:
             raise TransferError("a frame is out of order")
         self.check(frame, len(payload))
@@ -158,7 +158,7 @@ class Assembler:
         ):
             raise TransferError("a frame has the wrong shape")
 
-    def _claim(self, frame: KvFrame, content: bytes) -> Sequence[int]:
+    def _claim(self, frame: KvFrame, content: bytes | memoryview) -> Sequence[int]:
         """Move past a frame if its checksum is right, and return the blocks that it belongs in."""
         if checksum(frame, content) != frame.checksum:
             raise TransferError("a frame fails its checksum")

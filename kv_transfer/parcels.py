@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _READS_PER_PEER = 2  # so a frozen peer cannot tie up every slot
 _EAGER_S = 0.002  # NIXL's thread waits this long for a read to end, since the event loop's timers are too coarse
-_SLOWEST_POLL_S = 0.1
+_FASTEST_POLL_S, _SLOWEST_POLL_S = 0.001, 0.1
 
 
 class Parcels:
@@ -93,9 +93,10 @@ class Parcels:
 
         loop = asyncio.get_running_loop()
         if read := await loop.run_in_executor(self._thread, start):
-            began = loop.time()
+            pause_s = _FASTEST_POLL_S
             while not await loop.run_in_executor(self._thread, self._agent.has_ended, read, 0):
-                await asyncio.sleep(min(_SLOWEST_POLL_S, 0.001 + (loop.time() - began) / 10))
+                await asyncio.sleep(pause_s)
+                pause_s = min(_SLOWEST_POLL_S, pause_s * 1.1)
 
 
 def open_parcels(store: BlockStore, config: WorkerConfig) -> Parcels | None:
@@ -106,4 +107,6 @@ def open_parcels(store: BlockStore, config: WorkerConfig) -> Parcels | None:
         return Parcels(store)
     except NixlError as error:
         log.warning("NIXL cannot start, so KV moves over gRPC: %s; NIXL_LOG_LEVEL=WARN tells more", error)
-        return None
+    except torch.OutOfMemoryError:
+        log.warning("NIXL's staging memory does not fit, so KV moves over gRPC; lower --gpu-memory-utilization")
+    return None

@@ -17,7 +17,7 @@ class Staging:
     def __init__(self, store: BlockStore) -> None:
         self.slot_bytes = max(_SLOT_BYTES[store.device.type], store.block_bytes // store.layers)
         self.memory = torch.empty(SLOTS * self.slot_bytes, dtype=torch.uint8, device=store.device)
-        self._free = list(self.memory.split(self.slot_bytes))
+        self._free: list[Tensor] = list(self.memory.split(self.slot_bytes))
         self._vacancies = asyncio.Semaphore(SLOTS)
         self._stream = torch.cuda.Stream(priority=-1) if self.memory.is_cuda else None  # beside the steps
 

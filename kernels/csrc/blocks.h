@@ -2,27 +2,57 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "simd.h"
 
 namespace baton {
 
-// Interleaving an array's halves rotates the bits of each index by one, so four rounds swap row and column.
-// Compilers turn a round into vector shuffles, on any instruction set.
+// Sixteen bytes, which every instruction set can interleave in one step.
+using Halves = uint16_t __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+
+BATON_INLINE void interleave(Halves a, Halves b, Halves* to) {
+  to[0] = Halves{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+  to[1] = Halves{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+}
+
+BATON_INLINE void interleave(Words a, Words b, Words* to) {
+  to[0] = Words{a[0], b[0], a[1], b[1]};
+  to[1] = Words{a[2], b[2], a[3], b[3]};
+}
+
+// Transposes kLanes by kLanes numbers, in tiles that fit in registers. Interleaving a tile's upper half with its
+// lower rotates the bits of each number's index by one, so a few rounds swap row and column.
 template <class T>
-BATON_INLINE void transpose(T* square) {
-  constexpr int kHalf = kLanes * kLanes / 2;
-  const auto interleave = [](const T* __restrict from, T* __restrict to) {
-    for (int i = 0; i < kHalf; ++i) to[2 * i] = from[i], to[2 * i + 1] = from[kHalf + i];
-  };
-  alignas(64) T other[2 * kHalf];
-  for (int pair = 0; pair < 2; ++pair) interleave(square, other), interleave(other, square);
+BATON_INLINE void transpose(T* to, int64_t to_stride, const T* from, int64_t from_stride) {
+  using Row = std::conditional_t<sizeof(T) == 2, Halves, Words>;
+  constexpr int kSide = sizeof(Row) / sizeof(T), kRounds = kSide == 8 ? 3 : 2;
+  for (int top = 0; top < kLanes; top += kSide) {
+    for (int left = 0; left < kLanes; left += kSide) {
+      Row tile[kRounds + 1][kSide];
+      BATON_UNROLL for (int i = 0; i < kSide; ++i) tile[0][i] = read<Row>(from + (top + i) * from_stride + left);
+      BATON_UNROLL for (int round = 0; round < kRounds; ++round) {
+        BATON_UNROLL for (int i = 0; i < kSide / 2; ++i)
+          interleave(tile[round][i], tile[round][kSide / 2 + i], tile[round + 1] + 2 * i);
+      }
+      BATON_UNROLL for (int i = 0; i < kSide; ++i)
+        std::memcpy(to + (left + i) * to_stride + top, &tile[kRounds][i], sizeof(Row));
+    }
+  }
+}
+
+template <class T>
+BATON_INLINE void copy_square(T* to, int64_t to_stride, const T* from, int64_t from_stride, bool transposed) {
+  if (transposed) return transpose(to, to_stride, from, from_stride);
+  BATON_UNROLL for (int row = 0; row < kLanes; ++row)
+    std::memcpy(to + row * to_stride, from + row * from_stride, kLanes * sizeof(T));
 }
 
 // A task is one head of one layer of one block. Numbers are moved as bits.
 struct MoveBlocks {
-  void* pool;  // [layers][heads][pool_blocks], from the first layer that moves
-  int64_t item_bytes, pool_blocks, layers, heads, head_dim;
+  void* pool;  // [layer][heads][pool_blocks]
+  int64_t item_bytes, pool_blocks, first_layer, layers, heads, head_dim;
   const int32_t* blocks;
   int64_t count;
   void* kv;  // [count][layers][key, value][heads][token][head_dim]
@@ -37,23 +67,22 @@ struct MoveBlocks {
 
   template <class T>
   T* in_pool(int64_t task) const {
-    const int64_t place = task % (layers * heads) * pool_blocks + blocks[task / (layers * heads)];
+    const int64_t head = first_layer * heads + task % (layers * heads);
+    const int64_t place = head * pool_blocks + blocks[task / (layers * heads)];
     return static_cast<T*>(pool) + place * 2 * squares() * kLanes * kLanes;
   }
 
   template <class T>
   void move(int64_t task) const {
     T* square = in_pool<T>(task);
-    const T* ahead = in_pool<T>(std::min(task + 1, tasks() - 1));  // on another page, where no processor looks
+    // Each task is on another page, where no processor looks ahead. So fetch the next one, and find a later one's page.
+    const T* ahead = in_pool<T>(std::min(task + 1, tasks() - 1));
+    __builtin_prefetch(in_pool<T>(std::min(task + 4, tasks() - 1)));
     for (int64_t part = 0; part < 2; ++part) {
       T* rows = static_cast<T*>(kv) + ((task / heads * 2 + part) * heads + task % heads) * kLanes * head_dim;
       for (int64_t dim = 0; dim < head_dim; dim += kLanes, square += kLanes * kLanes, ahead += kLanes * kLanes) {
         for (size_t i = 0; i < kLanes * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
-        if (head_dim - dim >= kLanes) {
-          move_square(square, rows + dim, kLanes, part == 0);
-        } else {
-          move_square(square, rows + dim, head_dim - dim, part == 0);
-        }
+        move_square(square, rows + dim, head_dim - dim, part == 0);
       }
     }
   }
@@ -61,27 +90,18 @@ struct MoveBlocks {
   // Keys are stored [dimension][token] and values [token][dimension]. Dimensions past `width` are zero in the pool.
   template <class T>
   BATON_INLINE void move_square(T* square, T* rows, int64_t width, bool is_key) const {
-    alignas(64) T held[kLanes * kLanes];
-    const int64_t stride = head_dim;
-    if (inward) {
-      if (width < kLanes) std::memset(held, 0, sizeof held);
-      for (int token = 0; token < kLanes; ++token)
-        std::memcpy(held + token * kLanes, rows + token * stride, width * sizeof(T));
-      if (is_key) transpose(held);
-      copy_square(square, held);
-    } else {
-      copy_square(held, square);
-      if (is_key) transpose(held);
-      for (int token = 0; token < kLanes; ++token)
-        std::memcpy(rows + token * stride, held + token * kLanes, width * sizeof(T));
+    if (width >= kLanes) {
+      if (inward) return copy_square(square, kLanes, rows, head_dim, is_key);
+      return copy_square(rows, head_dim, square, kLanes, is_key);
     }
-  }
-
-  // Row by row, since one memcpy of this size becomes a string instruction, which is slow to start.
-  template <class T>
-  static BATON_INLINE void copy_square(T* to, const T* from) {
-    BATON_UNROLL for (int row = 0; row < kLanes; ++row)
-      std::memcpy(to + row * kLanes, from + row * kLanes, kLanes * sizeof(T));
+    T padded[kLanes * kLanes] = {};
+    if (inward) {
+      for (int token = 0; token < kLanes; ++token) std::copy_n(rows + token * head_dim, width, padded + token * kLanes);
+      copy_square(square, kLanes, padded, kLanes, is_key);
+    } else {
+      copy_square(padded, kLanes, square, kLanes, is_key);
+      for (int token = 0; token < kLanes; ++token) std::copy_n(padded + token * kLanes, width, rows + token * head_dim);
+    }
   }
 };
 

@@ -47,10 +47,12 @@ void baton_pool_run(Pool* pool, const Program* program) { pool->run(*program); }
 Program* baton_program_new() { return new Program; }
 void baton_program_free(Program* program) { delete program; }
 
-// On the calling thread alone, so it may run beside a pool's program.
-void baton_program_run(const Program* program) {
-  for (const auto& [tasks, run] : *program)
-    for (int64_t task = 0, count = tasks(); task < count; ++task) run(task);
+// On the calling thread, so it may run beside a pool's program. False if it has another number of fields.
+bool baton_move_blocks(const void* fields, int64_t size) {
+  if (size != sizeof(MoveBlocks)) return false;
+  const auto kernel = read<MoveBlocks>(fields);
+  for (int64_t task = 0; task < kernel.tasks(); ++task) kernel.run(task);
+  return true;
 }
 
 // False if there is no such kernel, or it has another number of fields.
@@ -62,7 +64,6 @@ bool baton_program_append(Program* program, const char* name, const void* fields
       {"embed", append<Embed>},
       {"expert_linear", append<ExpertLinear>},
       {"linear", append<Linear>},
-      {"move_blocks", append<MoveBlocks>},
       {"norm", append<Rowwise<Norm>>},
       {"pack", append<Pack>},
       {"rope_store", append<Rowwise<RopeStore>>},

@@ -1,5 +1,6 @@
 """The native CPU back end: lays out weights and the cache for the C++ kernels, and records calls to them."""
 
+import array
 import math
 import mmap
 import weakref
@@ -10,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from baton.kernels.native import Field, Program, ThreadPool
+from baton.kernels.native import Field, Program, ThreadPool, move_blocks
 from baton.kernels.protocol import (
     Activation,
     Attention,
@@ -171,13 +172,20 @@ class CpuKernels:
 
     def _move_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor, inward: bool) -> None:
         """Not on the thread pool, which may be in the middle of a step."""
-        shape, pool = cache.shape, cache.data[layers]
-        assert kv.shape == shape.canonical(len(blocks), layers) and kv.dtype == shape.dtype
-        assert all(0 <= block < pool.shape[2] for block in blocks)
-        sizes = (shape.dtype.itemsize, pool.shape[2], len(pool), shape.heads, shape.head_dim)
-        program = Program(self._build)
-        program.append("move_blocks", pool, *sizes, torch.tensor(blocks, dtype=torch.int32), len(blocks), kv, inward)
-        program.run()
+        shape, pool_blocks, ids = cache.shape, cache.data.shape[2], array.array("i", blocks)
+        assert kv.shape == shape.canonical(len(ids), layers) and kv.dtype == shape.dtype and kv.is_contiguous()
+        assert all(0 <= block < pool_blocks for block in ids)
+        first, end, _ = layers.indices(shape.layers)
+        pool = (
+            cache.data.data_ptr(),
+            shape.dtype.itemsize,
+            pool_blocks,
+            first,
+            end - first,
+            shape.heads,
+            shape.head_dim,
+        )
+        move_blocks(self._build, *pool, *ids.buffer_info(), kv.data_ptr(), inward)
 
     def _call(self, kernel: str, *fields: Field) -> None:
         program = self._recording or Program(self._build)

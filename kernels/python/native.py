@@ -20,7 +20,7 @@ _SIGNATURES = {
     "baton_pool_run": (None, (c_void_p, c_void_p)),
     "baton_program_new": (c_void_p, ()),
     "baton_program_free": (None, (c_void_p,)),
-    "baton_program_run": (None, (c_void_p,)),
+    "baton_move_blocks": (c_bool, (c_char_p, c_int64)),
     "baton_program_append": (c_bool, (c_void_p, c_char_p, c_char_p, c_int64)),
 }
 
@@ -46,6 +46,13 @@ def builds() -> list[str]:
     return ["avx2", "portable"] if _path("avx2") and _library("portable").baton_cpu_has_avx2() else ["portable"]
 
 
+def move_blocks(build: str, *fields: int) -> None:
+    """Not a Program, whose making would cost as much as copying a frame. `fields` are those of MoveBlocks."""
+    packed = struct.pack(f"{len(fields)}q", *fields)
+    if not _library(build).baton_move_blocks(packed, len(packed)):
+        raise RuntimeError("the compiled block copy does not match this source; reinstall Baton")
+
+
 class Program:
     """A list of kernel calls. It keeps alive the memory that they point to."""
 
@@ -60,10 +67,6 @@ class Program:
         packed = b"".join(map(self._pack, fields))
         if not self._library.baton_program_append(self.handle, kernel.encode(), packed, len(packed)):
             raise RuntimeError(f"the compiled {kernel} kernel does not match this source; reinstall Baton")
-
-    def run(self) -> None:
-        """On this thread alone."""
-        self._library.baton_program_run(self.handle)
 
     def _pack(self, field: Field) -> bytes:
         if isinstance(field, Tensor):

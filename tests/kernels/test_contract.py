@@ -151,6 +151,18 @@ def test_blocks_written_are_the_blocks_read(kernels):
     assert torch.equal(kernels.read_blocks(cache, [3, 8], slice(1, 3)), kv.flip(0))
 
 
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (22, torch.float16), (40, torch.float32)])
+def test_blocks_pass_through_memory_on_the_device_and_disturb_no_others(kernels, head_dim, dtype):
+    kernels, shape = getattr(kernels, "kernels", kernels), KvShape(4, 3, 16, head_dim, dtype)
+    cache, pool = kernels.kv_cache(shape, 5), torch.randn(shape.canonical(5, slice(None))).to(dtype)
+    kernels.write_blocks(cache, range(5), slice(None), pool)
+    staged = torch.zeros(shape.canonical(2, slice(1, 3)), dtype=dtype, device=kernels.device)
+    kernels.read_blocks(cache, [4, 0], slice(1, 3), staged)
+    kernels.write_blocks(cache, [1, 3], slice(2, 4), staged)
+    pool[[1, 3], 2:4] = pool[[4, 0], 1:3]
+    assert torch.equal(kernels.read_blocks(cache, range(5), slice(None)), pool)
+
+
 def test_a_captured_computation_follows_its_buffers(kernels):
     kernels = getattr(kernels, "kernels", kernels)
     x, count, ones = (tensor.to(kernels.device) for tensor in (torch.zeros(20, 32), integers(0), torch.ones(32)))

@@ -5,6 +5,7 @@ from baton.engine.store import PoolStore
 from baton.kernels.protocol import KvShape
 from baton.kv_transfer import frames
 from baton.kv_transfer.frames import Assembler, TransferError, cut_frames
+from baton.v1.kv_transfer_pb2 import KvFrame, Range
 from tests.kernels.backends import backend
 
 SHAPE = KvShape(layers=5, heads=2, block_tokens=16, head_dim=22, dtype=torch.float16)
@@ -51,3 +52,20 @@ def test_a_bad_frame_writes_nothing_and_earlier_blocks_are_kept(monkeypatch, cau
     with pytest.raises(TransferError, match=cause):
         assembler.accept(bad)
     assert assembler.received == 1 and target.read([4], EVERY_LAYER) == before
+
+
+@pytest.mark.parametrize(
+    "disguise", [{"blocks": Range(start=0, end=1)}, {"fingerprint": "model"}], ids=["other blocks", "another model"]
+)
+def test_a_header_damaged_into_the_expected_one_fails_the_checksum(disguise):
+    made_for = ("model", 1) if "blocks" in disguise else ("other", 0)
+    (frame,) = cut_frames(store("portable"), *made_for, [0])
+    frame.ClearField(*disguise)
+    frame.MergeFrom(KvFrame(**disguise))
+    with pytest.raises(TransferError, match="checksum"):
+        Assembler(store("portable"), "model", 0, [3]).accept(frame)
+
+
+def test_a_confirmation_of_what_was_never_read_is_refused():
+    with pytest.raises(TransferError, match="never read"):
+        Assembler(store("portable"), "model", 0, [3]).confirm(1)

@@ -39,7 +39,9 @@ _BARE = "bare gRPC frames"
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m baton.bench.transfer", description=__doc__)
     parser.add_argument("--first-token", metavar="MODEL", help=f"serve this, and time {_PROMPT_TOKENS}-token prompts")
-    parser.add_argument("--transport", choices=["grpc", "nixl"], action="append", help="default: all that are installed")
+    parser.add_argument(
+        "--transport", choices=["grpc", "nixl"], action="append", help="default: all that are installed"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="how many times to measure each, after a warm-up")
     args = parser.parse_args()
     if args.rounds < 1:
@@ -125,7 +127,8 @@ def _raw_socket(address: tuple[str, int]) -> None:
 
 
 async def _bare_frames(channel: grpc.aio.Channel) -> None:
-    async for _ in channel.unary_stream("/Bare/Frames")(b""):
+    frames: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream("/Bare/Frames")
+    async for _ in frames(b""):
         pass
 
 

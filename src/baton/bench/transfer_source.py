@@ -68,8 +68,8 @@ def serve(parent: Connection, transport: str) -> None:
     async def run() -> None:
         service, server, listener = _Service(transport), Server("127.0.0.1", 0), socket.create_server(("127.0.0.1", 0))
         add_KvTransferServiceServicer_to_server(service, server.grpc)
-        bare = {"Frames": grpc.unary_stream_rpc_method_handler(service.bare_frames)}
-        server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", bare)])
+        bare: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_stream_rpc_method_handler(service.bare_frames)
+        server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", {"Frames": bare})])
         threading.Thread(target=service.raw_socket, args=(listener,), daemon=True).start()
         await server.start([])
         parent.send((server.address, listener.getsockname()))

@@ -39,7 +39,7 @@ class PoolStore:
     def read(self, blocks: Sequence[int], layers: slice) -> bytes:
         return self.kernels.read_blocks(self.cache, blocks, layers).view(torch.uint8).numpy().tobytes()
 
-    def write(self, blocks: Sequence[int], layers: slice, payload: bytes) -> None:
+    def write(self, blocks: Sequence[int], layers: slice, payload: bytes | memoryview) -> None:
         self.scatter(blocks, layers, torch.frombuffer(payload, dtype=torch.uint8))
 
     def gather(self, blocks: Sequence[int], layers: slice, out: Tensor) -> None:

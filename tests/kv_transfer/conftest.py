@@ -1,0 +1,101 @@
+import asyncio
+import contextlib
+import functools
+import inspect
+import os
+from unittest import mock
+
+import pytest
+import torch
+import uvloop
+
+from baton.kv_transfer.ends import Fetcher
+from baton.kv_transfer.peers import Peers
+from baton.rpc.config import WorkerConfig
+from tests.kv_transfer.rig import HandOff
+from tests.kv_transfer.source import Source, pool
+
+# On one host UCX reads a peer's memory directly. Over TCP it needs the peer's help, so a read can stall.
+TRANSPORTS = {"grpc": {}, "nixl": {}, "nixl-tcp": {"UCX_TLS": "tcp"}}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Coroutine tests share one event loop, since they share fetchers."""
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+        pyfuncitem.funcargs["runner"].run(test(**arguments))
+        return True
+
+
+@pytest.fixture(scope="package", autouse=True)
+def runner():
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        yield runner
+
+
+@pytest.fixture(scope="package")
+def sources():
+    """All at once, since each takes seconds to load."""
+    kinds = {
+        "patient": ("nixl",),
+        "impatient": ("nixl", 0, 0.5),
+        "without nixl": ("grpc",),
+        "first boot": ("nixl",),
+        "second boot": ("nixl", 1),
+    }
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(Source(*settings)) for name, settings in kinds.items()}
+
+
+@pytest.fixture(scope="package")
+def source(sources):
+    return sources["patient"].listen()
+
+
+@pytest.fixture(scope="package")
+def impatient_source(sources):
+    return sources["impatient"].listen()
+
+
+@pytest.fixture(scope="package")
+def store():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # its idle threads would spin on the sources' cores
+    yield pool("reference")  # whose layout is not the sources'
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="package")
+def fetchers(runner, sources, store):
+    fetchers = {}
+    for name, variables in TRANSPORTS.items():
+        with mock.patch.dict(os.environ, variables, UCX_NET_DEVICES="lo"):
+            fetchers[name] = Fetcher(store, WorkerConfig(name.partition("-")[0], peer_timeout=60))
+    yield fetchers
+    for fetcher in fetchers.values():
+        runner.run(fetcher.close())
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def fetcher(runner, fetchers, transport, store):
+    """It remembers no earlier test's peers, whose ports may come round again."""
+    store.cache.data.zero_()
+    yield (fetcher := fetchers[transport])
+    runner.run(fetcher._peers.close())
+    fetcher._peers = Peers()
+
+
+@pytest.fixture
+def impatient(fetcher, monkeypatch):
+    monkeypatch.setattr(fetcher, "_patience_s", 0.5)
+
+
+@pytest.fixture
+def hand_off(fetcher, store):
+    return functools.partial(HandOff, fetcher, store)

@@ -1,0 +1,122 @@
+"""A prefill worker without an engine, as a process. A request's cache_salt says how its blocks become ready."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import grpc
+import psutil
+import torch
+
+from baton.core.errors import Code, RequestError
+from baton.engine.store import PoolStore
+from baton.kernels.protocol import KvShape
+from baton.kv_transfer.ends import Supplier
+from baton.rpc.channels import open_channel
+from baton.rpc.config import WorkerConfig
+from baton.rpc.endpoints import Server
+from baton.rpc.status import reporting_errors
+from baton.v1.kv_transfer_pb2_grpc import add_KvTransferServiceServicer_to_server
+from tests.kernels.backends import backend
+
+SHAPE = KvShape(layers=12, heads=4, block_tokens=16, head_dim=72, dtype=torch.float16)
+POOL_BLOCKS = 160  # more than a connection buffers, or a call's parcels hold
+EVERY_LAYER = slice(0, SHAPE.layers)
+LATE_S = 1.2
+
+
+def pool(kernels_name, seed=None):
+    """Empty, or random. A seed gives the same blocks in any layout."""
+    kernels = backend(kernels_name, threads=1)
+    store = PoolStore(kernels, kernels.kv_cache(SHAPE, POOL_BLOCKS))
+    store.cache.data.zero_()
+    if seed is not None:
+        words = torch.empty(POOL_BLOCKS * SHAPE.block_bytes // 8, dtype=torch.int64)
+        words.random_(generator=torch.Generator().manual_seed(seed))
+        store.scatter(range(POOL_BLOCKS), EVERY_LAYER, words.view(torch.uint8))
+    return store
+
+
+class Source(contextlib.AbstractContextManager):
+    """It loads at once, and listens when told to."""
+
+    def __init__(self, transport, seed=0, peer_timeout=60):
+        line = [sys.executable, "-m", __name__, transport, str(seed), str(peer_timeout)]
+        environment = os.environ | {"UCX_NET_DEVICES": "lo"}
+        self.popen = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+        self.address = None
+
+    def __exit__(self, *_):
+        with self.popen:
+            self.popen.kill()
+
+    def listen(self, port=0):
+        print(port, file=self.popen.stdin, flush=True)
+        self.address = next(line for line in self.popen.stdout if line.startswith("127.0.0.1:")).strip()
+        return self
+
+    def freeze(self):
+        self.popen.send_signal(signal.SIGSTOP)
+        while psutil.Process(self.popen.pid).status() != psutil.STATUS_STOPPED:
+            os.sched_yield()
+
+    def thaw(self):
+        self.popen.send_signal(signal.SIGCONT)
+
+    async def state(self):
+        async with open_channel(self.address) as channel:
+            return json.loads(await channel.unary_unary("/Source/State")(b""))
+
+
+def slots_taken(end):
+    staging = end._parcels and end._parcels.staging
+    return len(staging.memory) // staging.slot_bytes - len(staging._free) if staging else 0
+
+
+class _Service:
+    def __init__(self, transport, seed, peer_timeout):
+        self._supplier = Supplier(pool("portable", int(seed)), WorkerConfig(transport, float(peer_timeout)))
+        self._calls = 0
+
+    async def Transfer(self, _requests, context):
+        async with reporting_errors(context):
+            sender = self._supplier.sender(context)
+            request = await sender.read_request()
+            blocks = range(len(request.tokens) // SHAPE.block_tokens)
+            # A block at a time, so that each is a frame of its own.
+            chunks = [blocks] if request.cache_salt == "at once" else [[block] for block in blocks]
+            if request.cache_salt == "fails":
+                chunks[2:] = [RequestError(Code.RESOURCE_EXHAUSTED, "the pool is full")]
+            if request.cache_salt == "late":
+                asyncio.get_running_loop().call_later(LATE_S, sender.offer, chunks.pop())
+            for chunk in chunks:
+                sender.offer(chunk)
+            self._calls += 1
+            try:
+                await sender.send(request, len(blocks))
+            finally:
+                self._calls -= 1
+
+    async def state(self, _request, _context):
+        return json.dumps({"calls": self._calls, "slots": slots_taken(self._supplier)}).encode()
+
+
+async def _serve():
+    torch.set_num_threads(1)
+    service = _Service(*sys.argv[1:])
+    server = Server("127.0.0.1", int(sys.stdin.readline()))
+    add_KvTransferServiceServicer_to_server(service, server.grpc)
+    methods = {"State": grpc.unary_unary_rpc_method_handler(service.state)}
+    server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Source", methods)])
+    await server.start([])
+    print(server.address, flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve())
