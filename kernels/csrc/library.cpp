@@ -5,6 +5,7 @@
 #include <string>
 
 #include "attention.h"
+#include "blocks.h"
 #include "experts.h"
 #include "linear.h"
 #include "pool.h"
@@ -45,6 +46,14 @@ void baton_pool_run(Pool* pool, const Program* program) { pool->run(*program); }
 
 Program* baton_program_new() { return new Program; }
 void baton_program_free(Program* program) { delete program; }
+
+// On the calling thread, so it may run beside a pool's program. False if it has another number of fields.
+bool baton_move_blocks(const void* fields, int64_t size) {
+  if (size != sizeof(MoveBlocks)) return false;
+  const auto kernel = read<MoveBlocks>(fields);
+  for (int64_t task = 0; task < kernel.tasks(); ++task) kernel.run(task);
+  return true;
+}
 
 // False if there is no such kernel, or it has another number of fields.
 bool baton_program_append(Program* program, const char* name, const void* fields, int64_t size) {
