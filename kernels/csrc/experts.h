@@ -7,7 +7,6 @@
 #include <numeric>
 #include <vector>
 
-#include "linear.h"
 #include "sample.h"
 
 namespace baton {
@@ -55,15 +54,16 @@ struct Sort {
   }
 };
 
-// Linear, with each expert's own weights for its stretch of the rows.
+// Linear or PackedLinear, with each expert's own weights for its stretch of the rows.
+template <class Product>
 struct ExpertLinear {
-  Linear linear;
+  Product linear;
   const void* const* panels;  // [experts]
   const int32_t* starts;      // [experts + 1]
   int64_t experts;
 
   int64_t tasks_of(int64_t expert) const {
-    return linear.column_tasks() * ceil_div(starts[expert + 1] - starts[expert], Linear::kTaskRows);
+    return linear.column_tasks() * ceil_div(starts[expert + 1] - starts[expert], Product::kTaskRows);
   }
 
   int64_t tasks() const {
@@ -75,8 +75,8 @@ struct ExpertLinear {
   void run(int64_t task) const {
     int64_t expert = 0;
     while (task >= tasks_of(expert)) task -= tasks_of(expert++);
-    Linear own = linear;
-    own.panels = panels[expert];
+    Product own = linear;
+    own.point_at(panels[expert]);
     own.run_within(starts[expert], starts[expert + 1], task);
   }
 };

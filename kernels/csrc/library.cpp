@@ -8,6 +8,7 @@
 #include "blocks.h"
 #include "experts.h"
 #include "linear.h"
+#include "packed.h"
 #include "pool.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -62,11 +63,15 @@ bool baton_program_append(Program* program, const char* name, const void* fields
       {"attend", append<Attend>},
       {"combine", append<Rowwise<Combine>>},
       {"embed", append<Embed>},
-      {"expert_linear", append<ExpertLinear>},
+      {"expert_linear", append<ExpertLinear<Linear>>},
       {"linear", append<Linear>},
       {"norm", append<Rowwise<Norm>>},
       {"pack", append<Pack>},
+      {"packed_embed", append<PackedEmbed>},
+      {"packed_expert_linear", append<ExpertLinear<PackedLinear>>},
+      {"packed_linear", append<PackedLinear>},
       {"rope_store", append<Rowwise<RopeStore>>},
+      {"round", append<Rowwise<Round>>},
       {"route", append<Rowwise<Route>>},
       {"sample", append<Sample>},
       {"select", append<Rowwise<Select>>},

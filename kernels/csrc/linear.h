@@ -25,6 +25,7 @@ struct Linear {
   int64_t tasks() const { return column_tasks() * ceil_div(*rows, kTaskRows); }
 
   void run(int64_t task) const { run_within(0, *rows, task); }
+  void point_at(const void* weights) { panels = weights; }
 
   // One of the tasks that make up the rows from `begin` to `end`.
   void run_within(int64_t begin, int64_t end, int64_t task) const {

@@ -1,4 +1,4 @@
-// Vector registers and storage types: the only file that knows an instruction set.
+// Vector registers and storage types: with integers.h, the only file that knows an instruction set.
 //
 // Every operation here is exactly rounded, so a lane's result does not depend on the register's
 // width. Work whose order matters is written over kLanes logical lanes, whatever that width is.
@@ -31,7 +31,7 @@ using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
 struct BF16 { uint16_t bits; };
 struct F16 { uint16_t bits; };
 
-// How a buffer's numbers are stored. cpu.py holds the same codes.
+// How a buffer's numbers are stored. native.py holds the same codes.
 enum class Storage : int64_t { f32, f16, bf16 };
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

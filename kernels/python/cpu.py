@@ -11,7 +11,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from baton.kernels.native import Field, Program, ThreadPool, move_blocks
+from baton.kernels.cpu_packed import input_order, pack_panels, packed_fields
+from baton.kernels.native import STORAGE, Field, Program, ThreadPool, move_blocks
 from baton.kernels.protocol import (
     Activation,
     Attention,
@@ -25,12 +26,12 @@ from baton.kernels.protocol import (
     SamplingRows,
     cache_for_float32,
 )
+from baton.kernels.quantized import STRIDE, Packing, Quantized
 from baton.kernels.shared_memory import SharedMemory
 
 T = TypeVar("T")
 
 _LANES = 16
-_STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 class CpuKernels:
@@ -56,10 +57,22 @@ class CpuKernels:
 
         def pack(region: memoryview) -> None:
             weight, packed = load().to(dtype).contiguous(), torch.frombuffer(region, dtype=dtype)
-            self._call("pack", weight, _STORAGE[dtype], depth, columns, packed)
+            self._call("pack", weight, STORAGE[dtype], depth, columns, packed)
 
         region = self._shared.place(panels * _LANES * depth * dtype.itemsize, pack)
-        return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth, bias)
+        return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth, dtype, bias)
+
+    def packed_matrix(
+        self,
+        columns: int,
+        depth: int,
+        dtype: torch.dtype,
+        packing: Packing,
+        load: Callable[[], Quantized],
+        bias: Tensor | None = None,
+    ) -> Matrix:
+        region = self._shared.place(packing.size(columns, depth), lambda region: pack_panels(load(), packing, region))
+        return Matrix(torch.frombuffer(region, dtype=torch.uint8), columns, depth, dtype, bias, packing)
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         assert shape.block_tokens == _LANES and shape.dtype != torch.bfloat16
@@ -95,13 +108,17 @@ class CpuKernels:
     def embed(
         self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
     ) -> Tensor:
-        out, storage = self._activations(len(ids), table.depth), _STORAGE[table.data.dtype]
-        self._call("embed", count, ids, table.data, storage, table.depth, float(scale), residual, out)
+        out = self._activations(len(ids), table.depth)
+        if table.packing:
+            self._call("packed_embed", count, ids, *packed_fields(table), float(scale), residual, out)
+        else:
+            self._call("embed", count, ids, table.data, STORAGE[table.dtype], table.depth, float(scale), residual, out)
         return out
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._activations(len(x), weight.columns)
-        self._call("linear", count, x, *_matrix(weight), residual, out)
+        kernel = "packed_linear" if weight.packing else "linear"
+        self._call(kernel, *self._operands(x, weight, count), residual, out)
         return out
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -136,8 +153,8 @@ class CpuKernels:
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
         out = self._activations(len(x), weights[0].columns)
         panels = torch.tensor([weight.data.data_ptr() for weight in weights])  # the shared memory outlives any program
-        linear = (routes.count, x, *_matrix(weights[0]), None, out)
-        self._call("expert_linear", *linear, panels, routes.starts, len(weights))
+        kernel = "packed_expert_linear" if weights[0].packing else "expert_linear"
+        self._call(kernel, *self._operands(x, weights[0], routes.count), None, out, panels, routes.starts, len(weights))
         return out
 
     def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -187,6 +204,15 @@ class CpuKernels:
         )
         move_blocks(self._build, *pool, *ids.buffer_info(), kv.data_ptr(), inward)
 
+    def _operands(self, x: Tensor, weight: Matrix, count: Tensor) -> tuple[Field, ...]:
+        """The first fields of Linear, or of PackedLinear."""
+        if not weight.packing:
+            return count, x, weight.data, STORAGE[weight.dtype], weight.depth, weight.columns, weight.bias
+        strides = -(-weight.depth // STRIDE)
+        levels, steps = self._activations(len(x), strides * STRIDE // 2), self._activations(len(x), strides)
+        self._call("round", count, x, input_order(weight), weight.depth, levels, steps)
+        return count, levels, steps, *packed_fields(weight), weight.bias
+
     def _call(self, kernel: str, *fields: Field) -> None:
         program = self._recording or Program(self._build)
         program.append(kernel, *fields)
@@ -204,10 +230,6 @@ class CpuKernels:
         return alias
 
 
-def _matrix(weight: Matrix) -> tuple[Field, ...]:
-    return weight.data, _STORAGE[weight.data.dtype], weight.depth, weight.columns, weight.bias
-
-
 def _normaliser(norm: Norm | None) -> tuple[Field, ...]:
     return (norm.weight, norm.bias, float(norm.epsilon)) if norm else (None, None, None)
 
@@ -217,4 +239,4 @@ def _paged(queries: Tensor, cache: KvCache, layer: int, rows: Rows) -> tuple[Fie
     shape = cache.shape
     where = (rows.positions, rows.table_starts, rows.block_tables)
     sizes = (cache.data.shape[2], queries.shape[1] // shape.head_dim, shape.heads, shape.head_dim)
-    return (*where, cache.data[layer], _STORAGE[shape.dtype], *sizes)
+    return (*where, cache.data[layer], STORAGE[shape.dtype], *sizes)

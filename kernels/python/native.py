@@ -7,11 +7,13 @@ import struct
 import weakref
 from ctypes import c_bool, c_char_p, c_int64, c_void_p
 
+import torch
 from torch import Tensor
 
 from baton.kernels.shared_memory import SharedMemory
 
 Field = Tensor | int | float | None
+STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # Storage in simd.h
 
 _SIGNATURES = {
     "baton_cpu_has_avx2": (c_bool, ()),

@@ -12,6 +12,8 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from baton.kernels.quantized import Packing, Quantized
+
 T = TypeVar("T")
 Activation = Literal["silu", "gelu"]  # gelu in its tanh form
 
@@ -23,7 +25,9 @@ class Matrix:
     data: Tensor
     columns: int
     depth: int
+    dtype: torch.dtype  # of its numbers; or if it is packed, of those of the model's other weights
     bias: Tensor | None = None  # [columns]
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +148,17 @@ class Kernels(Protocol):
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
     ) -> Matrix:
         """Take in a weight. `load` is not called if another worker on this host has already done so."""
+
+    def packed_matrix(
+        self,
+        columns: int,
+        depth: int,
+        dtype: torch.dtype,
+        packing: Packing,
+        load: Callable[[], Quantized],
+        bias: Tensor | None = None,
+    ) -> Matrix:
+        """Likewise, a quantized one. It stays packed, and serves wherever another matrix does."""
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 

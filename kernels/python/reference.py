@@ -23,6 +23,7 @@ from baton.kernels.protocol import (
     SamplingRows,
     cache_for_float32,
 )
+from baton.kernels.quantized import Packing, Quantized
 
 T = TypeVar("T")
 
@@ -39,7 +40,19 @@ class ReferenceKernels:
     def matrix(
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
     ) -> Matrix:
-        return Matrix(load().to(dtype), columns, depth, bias)
+        return Matrix(load().to(dtype), columns, depth, dtype, bias)
+
+    def packed_matrix(
+        self,
+        columns: int,
+        depth: int,
+        dtype: torch.dtype,
+        packing: Packing,
+        load: Callable[[], Quantized],
+        bias: Tensor | None = None,
+    ) -> Matrix:
+        packing.pack(load(), data := torch.empty(packing.size(columns, depth), dtype=torch.uint8))
+        return Matrix(data, columns, depth, dtype, bias, packing)
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         size = (blocks, shape.layers, 2, shape.heads, shape.block_tokens, shape.head_dim)
@@ -57,10 +70,10 @@ class ReferenceKernels:
     def embed(
         self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
     ) -> Tensor:
-        return _plus(table.data[ids[:count]].float() * scale, residual)
+        return _plus(_dense(table, ids[:count]) * scale, residual)
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
-        return _plus(F.linear(x[:count], weight.data.float(), weight.bias), residual)
+        return _plus(F.linear(x[:count], _dense(weight), weight.bias), residual)
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
         return _plus(_normalise(x[:count], norm), residual)
@@ -86,7 +99,7 @@ class ReferenceKernels:
         out = x.new_empty(int(routes.count), weights[0].columns)
         for weight, (start, end) in zip(weights, itertools.pairwise(routes.starts.tolist()), strict=True):
             if start < end:
-                out[start:end] = F.linear(x[start:end], weight.data.float())
+                out[start:end] = F.linear(x[start:end], _dense(weight))
         return out
 
     def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -145,6 +158,12 @@ class ReferenceKernels:
             noise = _gumbel([int(counter) for counter in counters], order[: len(scaled)])
             tokens[row, 0] = order[(scaled + noise).argmax()]
         return tokens, logits.log_softmax(1).gather(1, tokens.long()).nan_to_num(-9999).clamp(min=-9999)
+
+
+def _dense(weight: Matrix, chosen: Tensor | None = None) -> Tensor:
+    if weight.packing:
+        return weight.packing.unpack(weight.data, weight.columns, weight.depth, chosen).dense()
+    return (weight.data if chosen is None else weight.data[chosen]).float()
 
 
 def _plus(x: Tensor, residual: Tensor | None) -> Tensor:

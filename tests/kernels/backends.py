@@ -57,6 +57,10 @@ class FromHost:
     def matrix(self, columns, depth, dtype, load, bias=None):
         return self.kernels.matrix(columns, depth, torch.float32 if self._widen else dtype, load, moved(bias, GPU))
 
+    def packed_matrix(self, columns, depth, dtype, packing, load, bias=None):
+        dtype = torch.float32 if self._widen else dtype
+        return self.kernels.packed_matrix(columns, depth, dtype, packing, load, moved(bias, GPU))
+
     def write_blocks(self, *arguments):
         self.kernels.write_blocks(*arguments)
 

@@ -31,9 +31,18 @@ def oracle_logits(name, tokens):
 class Model:
     """`tamper` may change the spec and the weights after they are loaded."""
 
-    def __init__(self, name, kernels, dtype="float32", with_head=True, max_model_len=1024, tamper=lambda *both: both):
+    def __init__(
+        self,
+        name,
+        kernels,
+        dtype="float32",
+        with_head=True,
+        max_model_len=1024,
+        quantization="",
+        tamper=lambda *both: both,
+    ):
         config = read_config(folder := open_model(ModelSource(str(name))))
-        dtype = (files := WeightFiles(folder, config)).dtype(dtype)
+        dtype = (files := WeightFiles(folder, config, quantization)).dtype(dtype)
         loaded = files.load(kernels, SharedMemory(create_file()), dtype, with_head, lambda: None)
         spec, weights = tamper(config.spec.within(max_model_len), loaded.weights)
         self._decoder = Decoder(spec, weights, kernels, max_model_len)

@@ -11,11 +11,12 @@ import triton
 from torch import Tensor
 
 from baton.kernels.gpu import cache as paging
-from baton.kernels.gpu import dense, interpreter, matmul, routing, rowwise, sampling
+from baton.kernels.gpu import dense, interpreter, matmul, packed, routing, rowwise, sampling
 from baton.kernels.gpu.attention import PagedAttention
 from baton.kernels.gpu.chip import Chip
 from baton.kernels.gpu.slabs import Slabs
 from baton.kernels.protocol import Activation, KvCache, KvShape, Matrix, Norm, Routes
+from baton.kernels.quantized import Packing, Quantized
 
 T = TypeVar("T")
 
@@ -55,7 +56,20 @@ class GpuKernels:
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
     ) -> Matrix:
         data = self._slabs.empty(columns, depth, dtype).copy_(load())
-        return Matrix(data, columns, depth, None if bias is None else bias.to(dtype))
+        return Matrix(data, columns, depth, dtype, None if bias is None else bias.to(dtype))
+
+    def packed_matrix(
+        self,
+        columns: int,
+        depth: int,
+        dtype: torch.dtype,
+        packing: Packing,
+        load: Callable[[], Quantized],
+        bias: Tensor | None = None,
+    ) -> Matrix:
+        packing.pack(load(), staged := torch.empty(packing.size(columns, depth), dtype=torch.uint8))
+        data = self._slabs.empty(1, len(staged), torch.uint8)[0].copy_(staged)
+        return Matrix(data, columns, depth, dtype, None if bias is None else bias.to(dtype), packing)
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
@@ -98,10 +112,12 @@ class GpuKernels:
     def embed(
         self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
     ) -> Tensor:
+        if table.packing:
+            return packed.embed(table, ids, count, scale, residual)
         return rowwise.gather(table.data, ids, count, scale, residual)
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.exact:
+        if self.exact or weight.packing:
             return matmul.multiply(self._chip, x, weight, count, residual)
         return self._dense(x, weight.data, weight.bias, residual)
 
@@ -120,8 +136,7 @@ class GpuKernels:
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
         addresses = tuple(weight.data.data_ptr() for weight in weights)
         if addresses not in self._expert_offsets:  # never during a capture, which comes after a first run
-            unit = 16 * weights[0].data.itemsize  # every weight is aligned to a multiple of this
-            offsets = [(address - addresses[0]) // unit for address in addresses]
+            offsets = [(address - addresses[0]) // 64 for address in addresses]  # every weight is aligned to that
             self._expert_offsets[addresses] = torch.tensor(offsets, device=self.device)
         return matmul.multiply(self._chip, x, weights[0], routes.starts, offsets=self._expert_offsets[addresses])
 

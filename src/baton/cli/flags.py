@@ -162,6 +162,20 @@ _ENGINE = [
         choices=["auto", "bfloat16", "float16", "float32"],
     ),
     Flag(
+        "quantization",
+        "int8 or int4 rounds the weights as they are loaded; a quantized checkpoint needs no flag",
+        also="-q",
+        type=values.quantization,
+        metavar="SCHEME",
+    ),
+    Flag(
+        "kv-cache-dtype",
+        "int8 halves the cache and the transfers; fp8 is taken to mean it",
+        "auto",
+        type=values.spelled(fp8="int8", fp8_e4m3="int8", fp8_e5m2="int8"),
+        choices=["auto", "int8"],
+    ),
+    Flag(
         "kernels",
         "auto is the fastest that runs here",
         "auto",

@@ -61,6 +61,14 @@ def length_or_auto(text: str) -> int | None:
     return None if text in ("auto", "-1") else size(text)
 
 
+def quantization(text: str) -> str | None:
+    """Beside ours, vLLM's names for the checkpoints that Baton reads."""
+    ready_made = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf", "fp8")
+    if text.lower() not in ("none", "int8", "int4", *ready_made):
+        raise ArgumentTypeError(f"Baton lacks {text!r}; it has int8 and int4, and reads {', '.join(ready_made)}")
+    return None if text.lower() == "none" else text.lower()
+
+
 def address(text: str) -> str:
     if not re.fullmatch(r"\S+:\d{1,5}", text) or text.startswith(("http://", "https://")):
         raise ArgumentTypeError(f"{text!r} is not the HOST:PORT of a gRPC service")

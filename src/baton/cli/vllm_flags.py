@@ -18,8 +18,7 @@ _REFUSED = {
     "middleware": "",
     "uds": "",
     "root-path": "/",
-    "quantization*": "none",
-    "q": "none",
+    "quantization-*": "none",
     "lora-modules": "",
     "default-mm-loras": "",
     "skip-tokenizer-init": "false",
@@ -51,7 +50,7 @@ _IGNORED_VALUES = """
     block-size chat-template-content-format code-revision cohere-format collect-detailed-traces config-format
     *cp-kv-cache-* cpu-offload-* cudagraph-capture-sizes custom-histogram-buckets device-ids
     device-memory-utilization disable-access-log-for-endpoints  dp-* elastic-ep-* expert-placement-strategy
-    fingerprint-* h11-* ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype*
+    fingerprint-* h11-* ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype-*
     kv-cache-metrics-sample kv-offloading-* log-config-file log-level lora-* mamba-* master-* max-*lora*
     max-cudagraph-capture-size max-log-len max-logprobs max-long-partial-prefills max-num-active-seqs
     max-num-partial-prefills max-num-queued-* max-num-scheduled-tokens max-seq-len-to-capture media-io-kwargs model-impl

@@ -23,9 +23,9 @@ from baton.kernels.shared_memory import SharedMemory
 from baton.models.config import ModelConfig, read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
+from baton.models.plan import weight_bytes as estimate_weight_bytes
 from baton.models.spec import ModelSpec
 from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
-from baton.models.weights import parameter_count
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,14 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     model = read_config(folder := open_model(config))
     tokenizer = load_tokenizer(folder, model)
     kernels, kernels_name = choose_kernels(config, config.threads or host.usable_cores(), shared)
-    estimate, files = _estimate(config, model, kernels, shared), WeightFiles(folder, model)
+    estimate, files = _estimate(config, model, kernels, shared), WeightFiles(folder, model, config.quantization or "")
+    if config.quantization and not files.bits:
+        raise StartupError(
+            f"--quantization {config.quantization} is for a checkpoint in that format, and this one is not quantized; "
+            "use int8 or int4"
+        )
+    for note in files.notes if shared.index == 0 else ():
+        log.warning("%s", note)
     dtype, quiet = _weights_dtype(config, model, files, kernels), shared.index > 0 or None
     with (
         tqdm(total=files.tensors, desc="Loading weights", unit="tensor", leave=False, disable=quiet) as bar,
@@ -67,9 +74,10 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
         max_model_len=sizes.max_model_len,
     )
     _explain_context(config, model.spec, sizes.max_model_len)
+    kept = " and ".join(f"int{bits}" for bits in sorted(files.bits))
     log.info(
         "loaded %s: %s weights, %s, KV cache for %d tokens (up to %s)",
-        *(config.model, str(dtype).removeprefix("torch."), kernels_name),
+        *(config.model, kept or str(dtype).removeprefix("torch."), kernels_name),
         *(sizes.blocks * BLOCK_TOKENS, sizing.readable(sizes.blocks * store.block_bytes)),
     )
     grammars = Grammars(tokenizer, spec.vocab_size, read_eos_tokens(folder, model, tokenizer))
@@ -79,7 +87,8 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
 def _estimate(config: EngineConfig, model: ModelConfig, kernels: Kernels, shared: SharedMemory) -> sizing.Sizes:
     """From the config alone, so that a model which is too big is refused before it is downloaded."""
     spec, dtype = model.spec, torch.float32 if config.dtype == "float32" else torch.float16
-    block_bytes, weight_bytes = kv_shape(spec, dtype).block_bytes, parameter_count(spec, model.naming) * dtype.itemsize
+    block_bytes = kv_shape(spec, dtype).block_bytes
+    weight_bytes = estimate_weight_bytes(model, config.quantization or "", dtype.itemsize)
     if memory := devices.gpu_memory(kernels.device):
         return sizing.fit_gpu(config, spec.max_positions, block_bytes, "the weights", weight_bytes, memory)
     weight_bytes *= 1 if isinstance(kernels, CpuKernels) else shared.workers

@@ -46,7 +46,7 @@ class Blueprint:
 
     @property
     def kv_shape(self) -> KvShape:
-        return kv_shape(self.spec, self.kernels.cache_dtype(self.weights.embedding.data.dtype))
+        return kv_shape(self.spec, self.kernels.cache_dtype(self.weights.embedding.dtype))
 
     @property
     def max_step_tokens(self) -> int:

@@ -11,6 +11,8 @@ class EngineConfig(ModelSource):
 
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
     max_model_len: int | None = None

@@ -17,11 +17,14 @@ _MAPPED_BYTES = 64 << 20
 
 
 class Checkpoint:
+    """See `Tensors`."""
+
     def __init__(self, files: Sequence[Path], index: dict[str, str]) -> None:
         """Where `index` names a tensor's file, any copy in another is passed over."""
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         self._open: tuple[Path, Any] | None = None
         self._bytes_read = 0
+        self.notes: list[str] = []
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
@@ -50,6 +53,9 @@ class Checkpoint:
         self.dtype(name)
         if (stored := self._headers[name][1]) != shape:
             raise StartupError(f"the tensor {name} has shape {list(stored)}, but config.json implies {list(shape)}")
+
+    def packing(self, name: str) -> None:
+        """Nothing is quantized."""
 
     def read(self, name: str) -> Tensor:
         file = self._headers[name][0]

@@ -32,6 +32,7 @@ class ModelConfig:
     naming: Naming
     settings: dict[str, Any]  # config.json, with any overrides
     original: Any  # transformers' own
+    stored_bits: int = 0  # of the layers' weights, if the checkpoint is quantized
 
 
 def read_config(folder: ModelFolder) -> ModelConfig:

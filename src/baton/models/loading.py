@@ -11,10 +11,14 @@ from torch import Tensor
 
 from baton.core.errors import StartupError
 from baton.kernels.protocol import Kernels, Matrix
+from baton.kernels.quantized import Packing, Quantized
 from baton.kernels.shared_memory import SharedMemory
-from baton.models.checkpoint import Checkpoint
+from baton.models import quantizing
 from baton.models.config import ModelConfig
 from baton.models.folder import ModelFolder
+from baton.models.formats import open_tensors
+from baton.models.plan import Plan
+from baton.models.tensors import Tensors
 from baton.models.weights import Inventory, Shapes, Weights
 
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -29,10 +33,10 @@ class LoadedWeights:
 class WeightFiles:
     """A model's checkpoint, downloaded if need be, and known to hold just the tensors that its config implies."""
 
-    def __init__(self, folder: ModelFolder, config: ModelConfig) -> None:
+    def __init__(self, folder: ModelFolder, config: ModelConfig, quantization: str = "") -> None:
         spec, naming = config.spec, config.naming
         self._config = config
-        self._checkpoint = checkpoint = Checkpoint(*folder.weight_files(naming.spare))
+        self._checkpoint = checkpoint = open_tensors(folder, config)
         found = [prefix for prefix in naming.prefixes if f"{prefix}{naming.embedding}.weight" in checkpoint.names]
         self._prefix = (found or naming.prefixes)[0]
         self._embedding = f"{self._prefix}{naming.embedding}.weight"
@@ -49,6 +53,15 @@ class WeightFiles:
                 f"the checkpoint holds {min(extra)}, which config.json has no place for; is it this model's?"
             )
         self.tensors = len(inventory.shapes)
+        self._plan = Plan(config, inventory.matrices, checkpoint.packing, quantization)
+        self.notes = list(checkpoint.notes)
+        if count := self._plan.rounded_again:
+            self.notes.append(f"{count} matrices have parts in differing orders or groups, and are converted to int8")
+
+    @property
+    def bits(self) -> set[int]:
+        """Those of the matrices that are kept quantized."""
+        return {packing.bits for packing in self._plan.packings.values() if packing}
 
     def load(
         self,
@@ -60,18 +73,21 @@ class WeightFiles:
     ) -> LoadedWeights:
         if shared.agree(lambda: self._checkpoint.stamp) != self._checkpoint.stamp:
             raise StartupError("the model's files have changed since the server started; restart it to serve them")
-        reader = _Reader(self._config, self._prefix, self._checkpoint, kernels, shared, dtype, on_tensor)
+        reader = _Reader(self._config, self._prefix, self._checkpoint, self._plan, kernels, shared, dtype, on_tensor)
         weights = reader.walk()
         # Some checkpoints store a tied head as well. As in transformers, one that differs is used.
         head = self._head
-        if head and reader.digest(f"{head}.weight") == reader.digests[self._embedding]:
+        alike = head and self._plan.packings[f"{head}.weight",] == self._plan.packings[self._embedding,]
+        if head and reader.digest(f"{head}.weight") == reader.digests[self._embedding] and alike:
             del reader.digests[f"{head}.weight"]
             head = None
         # The head comes last, so that workers with and without it place the rest alike in shared memory.
         if with_head:
             vocab_size = self._config.spec.vocab_size
             weights = replace(weights, head=reader.table(head, vocab_size) if head else weights.embedding)
-        return LoadedWeights(weights, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values())))
+        packed = [packing for packing in self._plan.packings.values() if packing]
+        how = repr((quantizing.VERSION, packed)).encode() if packed else b""
+        return LoadedWeights(weights, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values()) + how))
 
     def dtype(self, wanted: str, narrow_to: torch.dtype = torch.float16) -> torch.dtype:
         """What --dtype means for this checkpoint."""
@@ -88,7 +104,8 @@ class _Reader(Inventory):
         self,
         config: ModelConfig,
         prefix: str,
-        checkpoint: Checkpoint,
+        checkpoint: Tensors,
+        plan: Plan,
         kernels: Kernels,
         shared: SharedMemory,
         dtype: torch.dtype,
@@ -98,6 +115,7 @@ class _Reader(Inventory):
         self._dtype = dtype
         self.digests: dict[str, bytes] = {}
         self._checkpoint = checkpoint
+        self._plan = plan
         self._kernels = kernels
         self._shared = shared
         self._on_tensor = on_tensor
@@ -111,14 +129,36 @@ class _Reader(Inventory):
     def _vector(self, parts: Shapes) -> Tensor:
         for name in parts:
             self.digest(name)
-        return torch.cat([self._checkpoint.read(name).float() for name in parts]).to(self._kernels.device)
+        return torch.cat([_dense(self._checkpoint.read(name)).float() for name in parts]).to(self._kernels.device)
 
     def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
-        def load() -> Tensor:
-            tensors = [tensor.T if transposed else tensor for tensor in map(self._checkpoint.read, parts)]
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-
         for name in parts:
             self.digest(name)
         outputs, inputs = zip(*(shape[::-1] if transposed else shape for shape in parts.values()), strict=True)
-        return self._kernels.matrix(sum(outputs), inputs[0], self._dtype, load, bias)
+        size = (sum(outputs), inputs[0], self._dtype)
+
+        def load() -> Tensor:
+            tensors = [_dense(self._read(name, transposed)) for name in parts]
+            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+        if not (packing := self._plan.packings[tuple(parts)]):
+            return self._kernels.matrix(*size, load, bias)
+
+        def load_packed() -> Quantized:
+            return quantizing.join([self._read_packed(name, transposed, packing) for name in parts])
+
+        return self._kernels.packed_matrix(*size, packing, load_packed, bias)
+
+    def _read(self, name: str, transposed: bool) -> Tensor | Quantized:
+        weight = self._checkpoint.read(name)
+        return weight.T if transposed and isinstance(weight, Tensor) else weight
+
+    def _read_packed(self, name: str, transposed: bool, packing: Packing) -> Quantized:
+        weight, own = self._read(name, transposed), self._checkpoint.packing(name)
+        if isinstance(weight, Quantized) and own and quantizing.common_packing([own, packing]) == packing:
+            return quantizing.widen(weight, own, packing)
+        return quantizing.quantize(_dense(weight), packing, self._kernels.device)
+
+
+def _dense(weight: Tensor | Quantized) -> Tensor:
+    return weight.dense() if isinstance(weight, Quantized) else weight

@@ -1,6 +1,5 @@
 """The decoder's weights, and which tensors of a checkpoint make up each."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,6 +40,7 @@ class Inventory:
 
     def __init__(self, spec: ModelSpec, naming: Naming, prefix: str = "") -> None:
         self.shapes: Shapes = {}
+        self.matrices: list[tuple[str, ...]] = []  # the tensors of each
         self._spec = spec
         self._names = naming
         self._prefix = prefix
@@ -67,7 +67,8 @@ class Inventory:
     def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
         """The parts' outputs, end to end."""
         self.shapes |= parts
-        return Matrix(torch.empty(0), 0, 0)
+        self.matrices.append(tuple(parts))
+        return Matrix(torch.empty(0), 0, 0, torch.float32)
 
     def _layer(self, at: str, layer: LayerSpec) -> Layer:
         spec, names, hidden = self._spec, self._names, self._spec.hidden_size
@@ -105,10 +106,3 @@ class Inventory:
         }
         biases = self._vector({f"{at}{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
         return self._matrix(parts, transposed, biases)
-
-
-def parameter_count(spec: ModelSpec, naming: Naming) -> int:
-    (inventory := Inventory(spec, naming)).walk()
-    return sum(map(math.prod, inventory.shapes.values())) + (
-        0 if spec.tied_head else spec.vocab_size * spec.hidden_size
-    )

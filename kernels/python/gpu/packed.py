@@ -1,0 +1,77 @@
+"""Quantized weights stay packed in memory, and become numbers in registers."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.protocol import Matrix
+from baton.kernels.quantized import STRIDE
+
+_PIECE = 256  # of a row, for one program
+_PADDING = tl.constexpr(STRIDE)
+
+
+@triton.jit
+def unpack(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    columns: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
+    """[columns, COUNT] weights in float32, from the input `first` on. `columns` and `live` are [columns, 1]."""
+    codes: tl.constexpr = 32 // BITS
+    padded: tl.constexpr = (DEPTH + _PADDING - 1) // _PADDING * _PADDING
+    starts = (first + tl.arange(0, COUNT // codes) * codes)[None, :]  # of each word
+    live &= starts < DEPTH
+    word = tl.load(words + columns * (padded // codes) + starts // codes, live, 0)
+    group = columns * ((DEPTH + GROUP - 1) // GROUP) + starts // GROUP
+    scale = tl.load(scales + group, live, 0).to(tl.float32)
+    within = tl.arange(0, codes)[None, None, :]
+    code = (word[:, :, None] >> (within % 2 * 16 + within // 2 * BITS)) & ((1 << BITS) - 1)
+    if zeros is None:
+        code -= 1 << (BITS - 1)
+    else:
+        code -= tl.load(zeros + group, live, 0).to(tl.int32)[:, :, None]
+    return tl.reshape(code.to(tl.float32) * scale[:, :, None], [columns.shape[0], COUNT])
+
+
+@triton.jit
+def _embed(
+    count: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    ids: tl.tensor,
+    scale: tl.float32,
+    residual: tl.tensor,
+    out: tl.tensor,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE
+    if row >= tl.load(count):
+        return
+    column, inputs = tl.load(ids + row + tl.zeros([1, 1], tl.int32)).to(tl.int64), first + tl.arange(0, PIECE)[None, :]
+    x = unpack(words, scales, zeros, column, column >= 0, first, DEPTH, BITS, GROUP, PIECE) * scale
+    if residual is not None:
+        x += tl.load(residual + row * DEPTH + inputs, inputs < DEPTH)
+    tl.store(out + row * DEPTH + inputs, x, inputs < DEPTH)
+
+
+def embed(table: Matrix, ids: Tensor, count: Tensor, scale: float, residual: Tensor | None) -> Tensor:
+    packing = table.packing
+    assert packing
+    out = table.data.new_empty(len(ids), table.depth, dtype=table.dtype)
+    _embed[len(ids), triton.cdiv(table.depth, _PIECE)](
+        *(count, *packing.parts(table.data, table.columns, table.depth)[:3], ids, float(scale), residual, out),
+        *(table.depth, packing.bits, packing.group, _PIECE),
+    )
+    return out

@@ -1,0 +1,82 @@
+"""Rounds weights to integers, and joins quantized ones.
+
+Every worker must come to the same codes, whatever its processor. So only exactly rounded operations are used here, and
+the one sum is of whole numbers.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.quantized import Packing, Quantized
+
+VERSION = 1  # part of the fingerprint: raise it with any change to a code
+INT8 = Packing(8, 32)
+INT4 = Packing(4, 32, symmetric=False)
+
+_CHUNK = 1 << 16  # weights at a time on a CPU, so that they stay in its cache
+# Clipping a group's extremes gives the rest finer steps. These shares of its range are tried.
+_RANGES = {8: (1.0,), 4: (1.0, 0.96, 0.92, 0.88)}
+_LEAST_SCALE = 2.0**-24  # float16's
+
+
+def quantize(weight: Tensor, packing: Packing, device: torch.device | None = None) -> Quantized:
+    """To INT8 or INT4. The work is done on `device`."""
+    columns, depth = weight.shape
+    groups = -(-depth // packing.group)
+    codes = torch.empty(columns, groups * packing.group, dtype=torch.uint8)
+    scales, zeros = (torch.empty(columns, groups, dtype=dtype) for dtype in (torch.float16, torch.uint8))
+    step = max(1, (_CHUNK << 8 * bool(device and device.type == "cuda")) // depth)
+    for start in range(0, columns, step):
+        chunk = F.pad(weight[start : start + step].to(device).float(), (0, -depth % packing.group))
+        rounded = _round(chunk.unflatten(1, (groups, -1)), packing)
+        for whole, part in zip((codes, scales, zeros), rounded, strict=True):
+            whole[start : start + step] = part.flatten(1)
+    return Quantized(codes[:, :depth], scales, zeros, packing.group)
+
+
+def _round(groups: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
+    top = 2**packing.bits - 1
+    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    if packing.symmetric:
+        scale = _storable(torch.maximum(-low, high) * (2 / (top - 1)))
+        zero = torch.full_like(scale, (top + 1) // 2)
+    else:
+        full, middle = (high - low) * (1 / top), (high + low) * 0.5
+        scales = torch.stack([_storable(full * share) for share in _RANGES[packing.bits]])
+        zeros = (top / 2 - middle / scales).round().clamp(0, top)
+        steps = groups / scales
+        misses = (steps.round().clamp_(-zeros, top - zeros).sub_(steps)).mul_(scales / scales[0] * 128).round_()
+        best = misses.square_().sum(-1, keepdim=True).argmin(0, keepdim=True)
+        scale, zero = scales.gather(0, best)[0], zeros.gather(0, best)[0]
+    return (groups / scale).round_().add_(zero).clamp_(0, top), scale, zero
+
+
+def _storable(scale: Tensor) -> Tensor:
+    return scale.clamp(_LEAST_SCALE, torch.finfo(torch.float16).max).half().float()
+
+
+def common_packing(packings: Sequence[Packing]) -> Packing | None:
+    """One that holds the values of them all, if any does."""
+    if len({(packing.group, packing.order) for packing in packings}) > 1:
+        return None
+    first, scale_types, bits = packings[0], {p.scale_type for p in packings}, {p.bits for p in packings}
+    scale_type = first.scale_type if len(scale_types) == 1 else torch.float32
+    return Packing(max(bits), first.group, scale_type, all(p.symmetric for p in packings), first.order)
+
+
+def widen(weight: Quantized, own: Packing, wanted: Packing) -> Quantized:
+    """The same values, under a packing from `common_packing`."""
+    shift = 2 ** (wanted.bits - 1) - 2 ** (own.bits - 1)
+    scales = weight.scales.to(wanted.scale_type)
+    return Quantized(weight.codes + shift, scales, weight.zeros + shift, weight.group, weight.order)
+
+
+def join(parts: Sequence[Quantized]) -> Quantized:
+    """Their columns, end to end."""
+    codes, scales, zeros = (
+        torch.cat(each) for each in zip(*((p.codes, p.scales, p.zeros) for p in parts), strict=True)
+    )
+    return Quantized(codes, scales, zeros, parts[0].group, parts[0].order)
