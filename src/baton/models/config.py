@@ -51,7 +51,7 @@ def read_config(folder: ModelFolder) -> ModelConfig:
         is_bare_key = isinstance(error, KeyError) and " " not in str(error)
         cause = f"it lacks {error}" if is_bare_key else first_line(error.__cause__ or error).strip('"')
         raise StartupError(f"the config.json of {folder.name} cannot be served: {cause}") from error
-    return ModelConfig(spec, family.naming, settings, original)
+    return ModelConfig(spec, family.naming, settings, original, folder.stored_bits)
 
 
 def _find_family(folder: ModelFolder, model_type: object) -> Family:

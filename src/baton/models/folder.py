@@ -39,6 +39,7 @@ class ModelFolder:
     on_hub: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
     other_tokenizer: "ModelFolder | None" = None
+    stored_bits: int = 0  # of the layers' weights, if the files tell of it and the config does not
 
     def read_json(self, file: str) -> dict[str, Any]:
         """A settings file's content; empty if the model has no such file."""
