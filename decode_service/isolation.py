@@ -13,12 +13,13 @@ _LONGEST_RESPITE_S = 1
 
 
 class Isolation:
-    """Suspects take turns, whichever routers they come from. After each, the others run for as long as it did."""
+    """Suspects take turns, whichever routers they come from. After each, the others get as long, up to 1 s."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._turn = asyncio.Lock()
         self._suspect: int | None = None
+        self._respite_until = 0.0
         self._events: asyncio.Queue[Cleared | Token] = asyncio.Queue()
 
     def hear(self, event: Cleared | Token) -> None:
@@ -29,6 +30,7 @@ class Isolation:
         """To be cancelled if the job ends."""
         request = job.request
         async with self._turn:
+            await asyncio.sleep(self._respite_until - time.monotonic())
             began, self._suspect, self._events = time.monotonic(), request.id, asyncio.Queue()
             self._engine.reserve(request.id)
             try:
@@ -41,4 +43,4 @@ class Isolation:
             finally:
                 self._suspect = None
                 self._engine.reserve(None)
-            await asyncio.sleep(min(_LONGEST_RESPITE_S, time.monotonic() - began))
+                self._respite_until = (now := time.monotonic()) + min(_LONGEST_RESPITE_S, now - began)

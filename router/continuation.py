@@ -1,5 +1,7 @@
 """One choice's tokens so far: all that it takes to go on from them on any worker."""
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +12,7 @@ from baton.v1.worker_pb2 import SequenceToken, StartSequence
 DEATHS_TO_SUSPECT = 2
 # A worker may have run a few tokens past the log when it died. It doubles with each further death.
 _ALONE_TOKENS = 16
+_TOGETHER_S = 0.1  # deaths this close are taken for one
 
 
 @dataclass(eq=False)
@@ -26,6 +29,9 @@ class Continuation:
     deaths: int = 0  # of workers that it was on
     suspect: bool = False
     alone_until: int = 0  # while it has a worker to itself, the number of generated tokens that will clear it
+    _sent_at: float = 0
+    _died_at: float = -math.inf
+    _doubtful: bool = False
 
     @property
     def alone_tokens(self) -> int:
@@ -52,7 +58,14 @@ class Continuation:
             self.generated.append(token.token)
             self.suspect &= len(self.generated) != self.alone_until
 
-    def survive(self, death: bool) -> None:
-        """Its worker has died, or only left."""
-        self.deaths += death
-        self.suspect |= death and self.deaths >= DEATHS_TO_SUSPECT
+    def depart(self, overdue: bool) -> None:
+        """It is being sent to a worker, which may be `overdue` with its heartbeat."""
+        self.alone_until, self._sent_at, self._doubtful = 0, time.monotonic(), overdue
+
+    def survive(self, death: bool, last_heard_at: float) -> None:
+        """Its worker has died, or only left. When a host fails, it may go from one dead worker to another unread."""
+        now = time.monotonic()
+        unread = last_heard_at < self._sent_at and (self._doubtful or now - self._died_at < _TOGETHER_S)
+        if death and not unread:
+            self.deaths, self._died_at = self.deaths + 1, now
+            self.suspect |= self.deaths >= DEATHS_TO_SUSPECT

@@ -95,8 +95,13 @@ class Fleet:
         decode = [worker for worker in decode if worker.identity.numerics == needs.numerics] or decode
         if not decode:
             return None
+        decode = [worker for worker in decode if not self.is_overdue(worker)] or decode
         prefill = [w for w in self._prefill if not w.leaving and w.identity.max_model_len >= demand.tokens]
         return place(demand, self.config.split, decode, prefill)
+
+    def is_overdue(self, worker: Worker) -> bool:
+        """It has missed two heartbeats, so it may be about to be given up."""
+        return time.monotonic() - worker.heard_at > self.config.peer_timeout / 2
 
     def note_choice(self, berth: Berth) -> None:
         self._decode[berth.decode] = self._decode.pop(berth.decode)

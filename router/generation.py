@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Sequence
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack, aclosing, suppress
 
 from baton.core.errors import RequestError, expired, invalid
 from baton.router.beam_search import BeamSearch
@@ -15,6 +15,8 @@ from baton.router.trip import Trip
 from baton.router.validation import ValidRequest
 from baton.router.vocabulary import Vocabulary
 from baton.v1 import inference_pb2 as pb
+
+_TIMER_SLACK_S = 0.002  # timers may fire this early, and no trip may start once they are closed
 
 
 class Trips(ExitStack):
@@ -57,24 +59,27 @@ class Generation:
         """Each response holds all the tokens that were waiting."""
         try:
             with self._trips:
+                if deadline := self._terms.deadline:  # for a client that has stopped reading
+                    timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._trips.close)
+                    self._trips.callback(timer.cancel)
                 async with aclosing(self._source.tokens()) as batches:
                     if not self._unfinished:
                         yield self._respond([])
                     while self._unfinished:
-                        yield self._respond(await self._in_time(anext(batches)))
+                        yield self._respond(await self._in_time(batches))
         except RequestError as error:
             if error.field != "grammar":
                 raise
             raise error.about(self._request.grammar_field) from error
 
-    async def _in_time(self, tokens: Awaitable[Tokens]) -> Tokens:
+    async def _in_time(self, batches: AsyncGenerator[Tokens, None]) -> Tokens:
         if not (deadline := self._terms.deadline):
-            return await tokens
-        try:
-            async with asyncio.timeout(deadline - time.monotonic()):
-                return await tokens
-        except TimeoutError:
-            raise expired() from None
+            return await anext(batches)
+        if (left_s := deadline - time.monotonic()) > _TIMER_SLACK_S:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left_s):
+                    return await anext(batches)
+        raise expired()
 
     def _catch_up(self, index: int, generated: Sequence[int]) -> None:
         """Write what the client has again, and throw it away: that leaves the same text held back."""

@@ -100,8 +100,9 @@ class Router:
             deadline = time.monotonic() + request.timeout_s
         if self.requests >= self.fleet.config.max_requests:
             raise overloaded(f"the router already has its limit of {self.requests} requests")
-        check_queue(self.fleet, self.fleet.place(Demand(1, priority=request.priority), Needs()))
-        return Terms(self.fleet, deadline, request.resume.fingerprint)
+        if not (terms := Terms(self.fleet, deadline, request.resume)).under_way:
+            check_queue(self.fleet, self.fleet.place(Demand(1, priority=request.priority), Needs()))
+        return terms
 
     def _check_model(self, name: str) -> None:
         if name and name not in self.text.names:

@@ -8,6 +8,7 @@ from baton.core.errors import Code, RequestError, overloaded
 from baton.core.placement import Demand
 from baton.router.fleet import Berth, Fleet, Needs
 from baton.router.workers import DecodeWorker
+from baton.v1.inference_pb2 import Resume
 from baton.v1.worker_pb2 import StartSequence
 
 
@@ -18,11 +19,11 @@ def check_queue(fleet: Fleet, berth: Berth | None) -> None:
 
 
 class Terms:
-    def __init__(self, fleet: Fleet, deadline: float | None, fingerprint: str) -> None:
+    def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume) -> None:
         self.fleet = fleet
         self.deadline = deadline  # by time.monotonic
-        self.fingerprint = fingerprint  # fixed by the first token
-        self.begun = False  # whether there has been one. From then on, no queue may refuse the request
+        self.fingerprint = resume.fingerprint  # fixed by the first token
+        self.under_way = bool(resume.choices or resume.echoed_tokens)  # from then on, no queue may refuse the request
         self._numerics = ""
         self._workers: dict[DecodeWorker, None] = {}
         self._refusal: RequestError | None = None
@@ -36,7 +37,7 @@ class Terms:
         berth = self.fleet.place(demand, Needs(length, fingerprint, self._numerics))
         if berth:
             try:
-                check_queue(self.fleet, None if self._workers else berth)
+                check_queue(self.fleet, None if self._workers or self.under_way else berth)
             except RequestError as refusal:
                 self._refusal = refusal
                 raise
@@ -59,8 +60,8 @@ class Terms:
         """The first sequence queues on behalf of the rest, which may have to wait for it."""
         if self.deadline:
             start.timeout_ms = max(1, math.ceil((self.deadline - time.monotonic()) * 1000))
-        if not self._started:
+        if not (self._started or self.under_way):
             start.max_queue_ms, self._started = math.ceil(self.fleet.config.max_queue_time * 1000), True
 
-    def begin(self, worker: DecodeWorker) -> None:
-        self.begun, self.fingerprint, self._numerics = True, worker.fingerprint, worker.identity.numerics
+    def note_token(self, worker: DecodeWorker) -> None:
+        self.under_way, self.fingerprint, self._numerics = True, worker.fingerprint, worker.identity.numerics

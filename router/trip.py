@@ -131,7 +131,7 @@ class Trip(AbstractContextManager["Trip"]):
             if prefill and prefill.connected and not start.alone_tokens:
                 start.prefill_address = prefill.address
                 start.min_transfer_blocks = min_transfer_blocks(self._terms.fleet.config.split)
-            continuation.alone_until = 0
+            continuation.depart(overdue=self._terms.fleet.is_overdue(decode))
             sequence_id = decode.start(start, functools.partial(self._hear, stay, continuation))
             self._sent[continuation] = functools.partial(decode.cancel, sequence_id)
 
@@ -151,17 +151,16 @@ class Trip(AbstractContextManager["Trip"]):
         if isinstance(news, Lost) and news.died and continuation.is_alone:
             continuation.receiver(_conviction(stay.berth.decode.address))
         elif isinstance(news, Lost):
-            continuation.survive(news.died)
+            continuation.survive(news.died, stay.berth.decode.heard_at)
             self.start(continuation)
-        elif news.code is Code.RESOURCE_EXHAUSTED and self._terms.begun:
+        elif news.code is Code.RESOURCE_EXHAUSTED and self._terms.under_way:
             self._unsent[continuation] = None
             self._later = self._later or asyncio.create_task(self._wait_for_room())
         else:
             continuation.receiver(news)
 
     def _hear_token(self, stay: Stay, continuation: Continuation, token: SequenceToken) -> None:
-        if not self._terms.begun:
-            self._terms.begin(stay.berth.decode)
+        self._terms.note_token(stay.berth.decode)
         if token.HasField("provenance"):
             stay.filled()
         continuation.log(token)

@@ -1,6 +1,7 @@
 """A worker as a router has it, for as long as one call to it lasts."""
 
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,6 +38,7 @@ class Worker(WorkerView):
         self.connected = True
         self.draining = False  # by its own account
         self.retired = False  # its name no longer leads to it
+        self.heard_at = time.monotonic()
         self.holds = 0  # trips that may yet need it
         self._cache_number: int | None = None
 
@@ -47,7 +49,7 @@ class Worker(WorkerView):
     def hear(self, report: WorkerReport) -> bool:
         """False if a cache event is missing."""
         self.report(wire.decode_values(Load, report.load), wire.decode_values(Pace, report.pace))
-        self.draining = report.draining
+        self.draining, self.heard_at = report.draining, time.monotonic()
         for event in report.cache:
             if self._cache_number not in (None, event.number - 1):
                 return False

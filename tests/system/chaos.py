@@ -15,6 +15,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import psutil
+
 from tests.checkpoints import TINY_TOKENS, save_tiny_model
 from tests.system.fleet import DOWN, Fleet, Stream, substance
 from tests.system.processes import wait_until
@@ -40,7 +42,7 @@ FAULTS = [
 
 
 class Wire:
-    """A TCP proxy before a prefill worker. `trap` is called once, with bytes of KV, and returns those to pass on."""
+    """A TCP proxy before a prefill worker. `trap` is called once, with bytes of KV and their taker's address, and returns those to pass on."""
 
     def __init__(self, worker):
         self.trap = None
@@ -70,10 +72,14 @@ class Wire:
                 with self._lock:
                     trap = self.trap if carries_kv.is_set() and len(data) > 8000 else None
                     self.trap = None if trap else self.trap
-                return trap(data) if trap else data
+                return trap(data, caller.getpeername()) if trap else data
 
             threading.Thread(target=_pump, args=[caller, worker, up], daemon=True).start()
             _pump(worker, caller, down)
+
+
+def _ports_of(member):
+    return [connection.laddr.port for connection in psutil.Process(member.process.popen.pid).net_connections()]
 
 
 def _pump(source, target, edit):
@@ -171,7 +177,10 @@ class Chaos:
         turn = self._client._routers.current if role == "router" else self._turns[harm, role] % 2
         victim = members[turn]
 
-        def strike(data=b""):
+        def strike(data=b"", taker=None):
+            nonlocal victim
+            if taker and role == "decode":
+                victim = next(m for m in members if taker[1] in _ports_of(m))
             self._latest = f"{harm} {role}"
             if number := {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "restart": signal.SIGTERM}.get(harm):
                 victim.signal(number)

@@ -162,3 +162,15 @@ def test_an_inexact_fleet_loses_and_repeats_no_token_and_keeps_to_the_grammar(ti
         counted, listed = counted.result(), listed.result()
         assert re.fullmatch("(a1b2c3){60}", counted.choices[0].text) and len(json.loads(listed.choices[0].text)) == 80
         assert counted.routes[0].failovers + listed.routes[0].failovers > 0
+
+
+def test_workers_that_freeze_together_make_no_suspects(tiny_model):
+    with Fleet(tiny_model) as fleet:
+        *doomed, _ = (fleet.worker("decode") for _ in range(4))
+        fleet.router()
+        streams = [Stream(client, fresh_prompt(20), **LONG | {"max_tokens": 900}) for client in [fleet.client()] * 12]
+        for stream in streams:
+            stream.reach(1)
+        for worker in doomed:
+            worker.signal(signal.SIGSTOP)
+        assert {stream.result().routes[0].failovers for stream in streams} == {0, 1}

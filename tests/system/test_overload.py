@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from baton.client import Client, Code, RequestError, build_request
+from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import fresh_prompt
 from tests.system.fleet import Fleet, Stream
 from tests.system.forked import Forked
@@ -20,7 +21,10 @@ ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 def shared_fleet(tiny_model):
     """One sequence at a time, at no more than 50 tokens a second."""
     with Fleet(tiny_model, step_s=0.02) as fleet:
-        fleet.worker("decode", "--max-num-seqs=1"), fleet.worker("prefill", "--max-num-batched-tokens=1")
+        (
+            fleet.worker("decode", "--max-num-seqs=1"),
+            fleet.worker("prefill", "--max-num-batched-tokens=1", "--peer-timeout=60"),
+        )
         fleet.router("--max-queue-time=0", "--max-requests=40"), fleet.router("--max-queue-time=1")
         yield fleet
 
@@ -90,13 +94,34 @@ def test_a_request_ends_at_its_own_deadline(fleet, timeout_s):
     assert refusal_of(stream.result).code == Code.DEADLINE_EXCEEDED
 
 
-def test_the_workers_drop_expired_work_without_the_router(fleet):
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_a_worker_drops_expired_work_without_its_caller(fleet, role):
     (decode, prefill), router = fleet.workers, fleet.routers[0]
+    worker, caller = (decode, router) if role == "decode" else (prefill, decode)
     call = router.process.stub().GenerateStream(build_request(fresh_prompt(1000), max_tokens=1), timeout=2)
     wait_until(lambda: load_of("prefill", prefill.address).running, "the transfer")
-    router.signal(signal.SIGSTOP)
-    try:  # computing it would take 20 s
-        wait_until_idle("prefill", prefill.address, 10), wait_until_idle("decode", decode.address, 10)
+    caller.signal(signal.SIGSTOP)
+    try:
+        wait_until_idle(role, worker.address, 10)  # computing it would take 20 s
     finally:
-        router.signal(signal.SIGCONT)
+        caller.signal(signal.SIGCONT)
     assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    fleet.wait_until_whole()
+
+
+def test_no_queue_refuses_a_stream_that_is_resumed(fleet):
+    resumed = pb.GenerateRequest(tokens={"ids": [5]}, resume={"choices": {0: {"ids": [6]}}})
+    with Client(fleet.routers[1].address) as client:
+        client.generate([5], max_tokens=20, ignore_eos=True)
+        with crowd(fleet, 30):
+            stream = Stream(client, resumed, seed=1, max_tokens=2)
+            stream.join(2)
+            assert stream.is_alive() and fleet.status_of(fleet.workers[0]).waiting == 30
+        assert stream.result().usage.completion_tokens == 2
+
+
+def test_choices_that_have_ended_count_against_nobody(fleet):
+    with Client(fleet.routers[1].address) as client:
+        stream = Stream(client, [5], n=30, max_tokens=10, ignore_eos=True)
+        stream.reach(280)
+        assert client.generate([5], max_tokens=1).choices and stream.result()

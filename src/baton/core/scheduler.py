@@ -129,7 +129,7 @@ class Scheduler:
 
     def admit(self) -> None:
         """Hand out blocks, to running sequences first. Called between plans, it starts hand-offs mid-step."""
-        self._crowded = True
+        self._crowded = self._reserved_for is None
         if self._reserved_for is not None:
             self._admit_alone(self._reserved_for)
             return

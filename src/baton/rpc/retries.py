@@ -1,5 +1,6 @@
 """How a client's call outlives its router: where and when to try again, and what to ask for. No I/O."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -12,7 +13,8 @@ Stub = TypeVar("Stub")
 _RECONNECT_S = 1.5  # longer than a channel's back-off, within which a router that is back looks unreachable
 _RESUME_S = 30
 _PAUSE_S = 0.1
-_OF_ONE_ROUTER = ("UNREACHABLE", "SHUTTING_DOWN", "NO_WORKER")  # reasons that another router may not have
+_GONE = ("UNREACHABLE", "SHUTTING_DOWN")
+_OF_ONE_ROUTER = (*_GONE, "NO_WORKER", "WORKER_LOST")  # reasons that another router may not have
 
 
 class Routers(Generic[Stub]):
@@ -33,8 +35,9 @@ class Attempts(Generic[Stub]):
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._patient = patient
         self._begun = False
-        self._failures = 0
-        self._failing_since = 0.0
+        self._failures = 0  # in a row. An attempt that lasted was being served, so the count starts again
+        self._spare = 3  # but only so often, in case the call itself is what ends routers
+        self._failing_since = self._tried_at = time.monotonic()
 
     @property
     def stub(self) -> Stub:
@@ -54,12 +57,14 @@ class Attempts(Generic[Stub]):
         if routers.closed or not (error.reason in _OF_ONE_ROUTER or (self._begun and error.reason == "OVERLOADED")):
             raise error
         self._index = routers.current = (self._index + 1) % len(routers.stubs)
-        self._failing_since, self._failures = self._failing_since if self._failures else now, self._failures + 1
-        if self._failures < len(routers.stubs):
-            return 0
-        patience_s = _RESUME_S if self._begun else _RECONNECT_S * (self._patient and error.reason == "UNREACHABLE")
-        pause_s = max(_PAUSE_S, min(error.retry_after_s, _RESUME_S / 4))
-        if now + pause_s > min(self._failing_since + patience_s, self._deadline or float("inf")):
+        lost = error.reason == "WORKER_LOST"  # the router has done the waiting
+        if not self._failures or (now - self._tried_at > _RECONNECT_S and error.reason in _GONE and self._spare):
+            self._failing_since, self._failures, self._spare = now, 0, self._spare - bool(self._failures)
+        self._failures += 1
+        pause_s = 0 if self._failures < len(routers.stubs) else max(_PAUSE_S, min(error.retry_after_s, _RESUME_S / 4))
+        patience_s = _RESUME_S if self._begun else _RECONNECT_S * (self._patient and error.reason in _GONE)
+        self._tried_at = now + pause_s
+        if pause_s and (lost or self._tried_at > min(self._failing_since + patience_s, self._deadline or math.inf)):
             raise error
         return pause_s
 
