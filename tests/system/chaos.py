@@ -42,7 +42,7 @@ FAULTS = [
 
 
 class Wire:
-    """A TCP proxy before a prefill worker. `trap` is called once, with bytes of KV and their taker's address, and returns those to pass on."""
+    """A TCP proxy before a prefill worker. `trap` is called once, with bytes of KV and their taker, and edits them."""
 
     def __init__(self, worker):
         self.trap = None
