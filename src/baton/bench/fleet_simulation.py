@@ -130,9 +130,11 @@ def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Ou
 
     for number, arrival in enumerate(trace):
         clock.after(arrival.at_s / scenario.speed, partial(arrive, number))
+    workers = [*prefill.values(), *decode.values()]
+    for second, worker in itertools.product(range(int(trace[-1].at_s / scenario.speed)), workers):
+        clock.after(second, worker.report)  # heartbeats
     clock.run()
 
-    workers = [*prefill.values(), *decode.values()]
     computed = sum(worker.rows for worker in workers) - sum(arrival.answer_tokens - 1 for arrival in trace)
     return Outcome(trips, 1 - computed / sum(arrival.prompt_tokens for arrival in trace), workers)
 

@@ -85,6 +85,23 @@ class Worker:
         self.scheduler.end_hand_off(request_id, received)
         self._work()
 
+    def report(self) -> None:
+        self._report_is_due = False
+        load, pace, changes = (
+            self.scheduler.load(),
+            self.meter.pace(self.clock.now),
+            self.scheduler.take_cache_changes(),
+        )
+        stored = [key for key, cached in changes.items() if cached]
+        removed = [key for key, cached in changes.items() if not cached]
+
+        def deliver() -> None:
+            for view in self.views:
+                view.report(load, pace)
+                view.change_cache(stored, removed)
+
+        self.clock.after(MESSAGE_S, deliver)
+
     def _work(self) -> None:
         if self._stepping:
             self.scheduler.admit()
@@ -95,7 +112,7 @@ class Worker:
             self._handle(event)
         if not self._report_is_due:
             self._report_is_due = True
-            self.clock.after(_REPORT_S, self._report)
+            self.clock.after(_REPORT_S, self.report)
 
     def _commit(self, step: Step, seconds: float) -> None:
         rows, samples = len(step.token_ids), len(step.sample_rows)
@@ -112,7 +129,7 @@ class Worker:
                 listener = self._jobs[event.request_id].listener
                 if event.finish:
                     self._forget(event.request_id)
-                self._report()
+                self.report()
                 self.clock.after(MESSAGE_S, partial(listener, event))
             case Token():
                 pass
@@ -135,23 +152,6 @@ class Worker:
         del self._jobs[request_id]
         if (admitted_at := self._admitted_at.pop(request_id, None)) is not None:
             self.meter.stay(self.clock.now, self.clock.now - admitted_at)
-
-    def _report(self) -> None:
-        self._report_is_due = False
-        load, pace, changes = (
-            self.scheduler.load(),
-            self.meter.pace(self.clock.now),
-            self.scheduler.take_cache_changes(),
-        )
-        stored = [key for key, cached in changes.items() if cached]
-        removed = [key for key, cached in changes.items() if not cached]
-
-        def deliver() -> None:
-            for view in self.views:
-                view.report(load, pace)
-                view.change_cache(stored, removed)
-
-        self.clock.after(MESSAGE_S, deliver)
 
 
 class _Transfer:

@@ -2,11 +2,13 @@
 
 import enum
 import statistics
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
+from baton.core.pace import Pace
 from baton.core.view import WorkerView
 
 D = TypeVar("D", bound=WorkerView)
@@ -15,12 +17,14 @@ P = TypeVar("P", bound=WorkerView)
 # Under `auto`, fewer uncached blocks than this are computed by the decode worker: they delay its streams by about
 # one step of a full batch, and save the request a queue and a transfer.
 AUTO_MIN_BLOCKS = 4
-# A prompt computed by a decode worker also stalls streams that have not arrived yet. This many are assumed.
-_LATER_STREAMS = 2
+# Computing a prompt also holds up requests that have not arrived yet. This many are assumed.
+_LATER_REQUESTS = 2
 # Sharing a worker with one more sequence costs about a token's work in each step of an answer this long.
 _ANSWER_TOKENS = 128
 # A transfer that hides behind computing still takes room in a second pool. It counts as this share of computing.
 _LEAST_TRANSFER_SHARE = 0.1
+# A pace depends on the prompts that it was measured on, so a worker counts as usual unless it is this many times slower.
+_PACE_NOISE = 2
 _UNMEASURED_TOKEN_S = 0.001  # it only ranks workers; no request is refused on its strength
 
 
@@ -72,17 +76,25 @@ def min_transfer_blocks(split: Split) -> int:
 
 def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P]) -> Placement[D, P]:
     """Among equals, the first wins."""
-    measured = [worker.pace.token_s for worker in (*decode, *prefill) if worker.pace.token_s]
-    usual_s = statistics.median(measured) if measured else _UNMEASURED_TOKEN_S
-    suppliers = {} if split is Split.NEVER else _quickest(demand, prefill, usual_s)
-    options = [_weigh(demand, split, worker, suppliers.get(worker.fingerprint), usual_s) for worker in decode]
-    _, _, worker, reason, has = min(options, key=lambda option: option[:2])
+    keys, usual = array("Q", demand.keys), _usual_pace(decode, prefill)
+    holdings, offers = _holdings(keys, decode), {}
+    if prefill and split is not Split.NEVER:
+        offers = _best_offers(keys, prefill, _usual_pace(prefill, decode), max(pull for _, _, pull in holdings))
 
-    _, supplier, supplier_has = suppliers[worker.fingerprint] if reason in _OFFERED else (0, None, 0)
-    wait_s = max(_wait_s(worker), _wait_s(supplier) if supplier and reason is Reason.SPLIT else 0)
-    last_priority = worker.load.last_priority
-    passes_the_queue = last_priority is not None and demand.priority < last_priority
-    return Placement(worker, reason, 0 if passes_the_queue else wait_s, has, supplier, supplier_has)
+    def rank(holding: tuple[D, int, int]) -> tuple[bool, float]:
+        worker, has, pull = holding
+        cost_s, _ = _route(demand, split, worker, pull, offers.get(worker.fingerprint), usual)
+        return _is_full(worker, demand.tokens - has * BLOCK_TOKENS), cost_s
+
+    worker, has, _ = min(holdings, key=rank)
+    offer = offers.get(worker.fingerprint)
+    _, reason = _route(demand, split, worker, has, offer, usual)
+    wait_s = max(_wait_s(worker), _wait_s(offer.worker) if offer and reason is Reason.SPLIT else 0)
+    if worker.load.last_priority is not None and demand.priority < worker.load.last_priority:
+        wait_s = 0  # it passes the queue
+    if offer and reason in _OFFERED:
+        return Placement(worker, reason, wait_s, has, offer.worker, offer.has)
+    return Placement(worker, reason, wait_s, has)
 
 
 class Pledge:
@@ -92,19 +104,20 @@ class Pledge:
         decode, prefill = placement.decode, placement.prefill if placement.reason is Reason.SPLIT else None
         self._decode: WorkerView = decode
         self._sequences = demand.sequences
+        self._keys = array("Q", demand.keys)
         local = 0 if prefill else demand.tokens - placement.decode_has * BLOCK_TOKENS
-        self._work: list[tuple[WorkerView, Sequence[int], int]] = [(decode, demand.keys[placement.decode_has :], local)]
-        if prefill:
-            lacking = demand.keys[placement.prefill_has :]
-            self._work.append((prefill, lacking, len(lacking) * BLOCK_TOKENS))
+        self._work: list[tuple[WorkerView, int]] = [(decode, local)]
         decode.sequences.add(demand.sequences)
-        for worker, keys, tokens in self._work:
-            worker.expect(keys, tokens)
+        decode.expect(self._keys, placement.decode_has, local)
+        if prefill:
+            remote = (len(demand.keys) - placement.prefill_has) * BLOCK_TOKENS
+            self._work.append((prefill, remote))
+            prefill.expect(self._keys, placement.prefill_has, remote)
 
     def filled(self) -> None:
         while self._work:
-            worker, keys, tokens = self._work.pop()
-            worker.stop_expecting(keys, tokens)
+            worker, tokens = self._work.pop()
+            worker.stop_expecting(self._keys, tokens)
 
     def end(self) -> None:
         self.filled()
@@ -112,43 +125,83 @@ class Pledge:
         self._sequences = 0
 
 
-def _quickest(demand: Demand, prefill: Sequence[P], usual_s: float) -> dict[str, tuple[float, P, int]]:
-    """For each fingerprint: how soon the blocks can be ready, where, and how many are there already."""
-    best: dict[str, tuple[float, P, int]] = {}
-    for worker in prefill:
-        has = worker.blocks_of(demand.keys)
-        ready_s = (worker.backlog.value + (len(demand.keys) - has) * BLOCK_TOKENS) * (worker.pace.token_s or usual_s)
-        if worker.fingerprint not in best or ready_s < best[worker.fingerprint][0]:
-            best[worker.fingerprint] = (ready_s, worker, has)
-    return best
+@dataclass(frozen=True)
+class _Offer(Generic[P]):
+    worker: P
+    has: int
+    cost_s: float
 
 
-def _weigh(
-    demand: Demand, split: Split, worker: D, supplier: tuple[float, P, int] | None, usual_s: float
-) -> tuple[bool, float, D, Reason, int]:
-    """Whether the prompt would have to wait for room here, and its cost; then how it would be served."""
-    has, pace, streams = worker.blocks_of(demand.keys), worker.pace, worker.sequences.value
-    lacking, token_s = demand.tokens - has * BLOCK_TOKENS, pace.token_s or usual_s
-    compute_s = lacking * token_s
-    cost_s = compute_s * (1 + streams)
-    if split is Split.NEVER:
-        reason = Reason.SPLIT_OFF
-    elif not supplier:
-        reason = Reason.NO_PREFILL_WORKER
-    elif demand.scored:
-        reason = Reason.PROMPT_LOGPROBS
-    elif len(demand.keys) - has < (least := min_transfer_blocks(split)):
-        reason = Reason.SHORT_PROMPT if len(demand.keys) < least else Reason.CACHED
-    else:
-        transfer_s = max(lacking * pace.transfer_token_s, compute_s * _LEAST_TRANSFER_SHARE)
-        split_s = supplier[0] + transfer_s + pace.step_s
-        if split is Split.ALWAYS or split_s <= cost_s + compute_s * _LATER_STREAMS:
-            reason, cost_s = Reason.SPLIT, split_s
-        else:
-            reason, cost_s = Reason.LOCAL_IS_FASTER, cost_s + compute_s * _LATER_STREAMS
-    cost_s += (worker.backlog.value + streams * _ANSWER_TOKENS) * token_s + _room_wait_s(worker)
-    full = streams >= worker.room.sequences or worker.load.held_blocks + blocks_for(lacking) > worker.room.blocks
-    return full, cost_s, worker, reason, has
+def _holdings(keys: "array[int]", workers: Sequence[D]) -> list[tuple[D, int, int]]:
+    """Each worker, how many of the blocks it has, and how many of those pull the prompt there."""
+    holdings, has = [], 0
+    for worker in workers:
+        has = worker.blocks_of(keys, guess=has)  # most have the same system prompt, and no more
+        holdings.append((worker, has, worker.pull(keys, has)))
+    return holdings
+
+
+def _best_offers(keys: "array[int]", prefill: Sequence[P], usual: Pace, decode_has: int) -> dict[str, _Offer[P]]:
+    """One for each fingerprint. It costs the time until the blocks are ready, and more if a decode worker has them."""
+    best: dict[str, tuple[float, _Offer[P]]] = {}
+    for worker, has, pull in _holdings(keys, prefill):
+        block_s = BLOCK_TOKENS * _steadied(worker.pace.token_s, usual.token_s)
+        queue_s = worker.backlog.value * (worker.pace.token_s or usual.token_s)
+        rank = queue_s + (len(keys) - pull) * block_s * (1 + _LATER_REQUESTS)
+        if worker.fingerprint not in best or rank < best[worker.fingerprint][0]:
+            blocks = len(keys) - has + max(0, decode_has - has) * _LATER_REQUESTS
+            best[worker.fingerprint] = rank, _Offer(worker, has, queue_s + blocks * block_s)
+    return {fingerprint: offer for fingerprint, (_, offer) in best.items()}
+
+
+def _route(
+    demand: Demand, split: Split, worker: WorkerView, has: int, offer: _Offer[P] | None, usual: Pace
+) -> tuple[float, Reason]:
+    """What the prompt costs with this decode worker, and how it would be served."""
+    pace, streams, lacking = worker.pace, worker.sequences.value, demand.tokens - has * BLOCK_TOKENS
+    token_s = _steadied(pace.token_s, usual.token_s)
+    load_s = (worker.backlog.value + streams * _ANSWER_TOKENS) * token_s + _room_wait_s(worker)
+    local_s = load_s + lacking * token_s * (1 + streams + _LATER_REQUESTS)
+    if not offer:
+        return local_s, Reason.SPLIT_OFF if split is Split.NEVER else Reason.NO_PREFILL_WORKER
+    if demand.scored:
+        return local_s, Reason.PROMPT_LOGPROBS
+    if len(demand.keys) - has < (least := min_transfer_blocks(split)):
+        return local_s, Reason.SHORT_PROMPT if len(demand.keys) < least else Reason.CACHED
+    transfer_s = lacking * max(
+        _steadied(pace.transfer_token_s, usual.transfer_token_s), token_s * _LEAST_TRANSFER_SHARE
+    )
+    split_s = load_s + offer.cost_s + transfer_s + usual.step_s
+    if split_s <= local_s or split is Split.ALWAYS:
+        return split_s, Reason.SPLIT
+    return local_s, Reason.LOCAL_IS_FASTER
+
+
+def _usual_pace(peers: Sequence[WorkerView], others: Sequence[WorkerView]) -> Pace:
+    paces = [worker.pace for worker in peers]
+    token_s = _median([pace.token_s for pace in paces]) or _median([worker.pace.token_s for worker in others])
+    return Pace(
+        token_s=token_s or _UNMEASURED_TOKEN_S,
+        step_s=_median([pace.step_s for pace in paces]),
+        transfer_token_s=_median([pace.transfer_token_s for pace in paces]),
+    )
+
+
+def _median(seconds: list[float]) -> float:
+    """Of those that were measured."""
+    return statistics.median_low(list(filter(None, seconds)) or [0])
+
+
+def _steadied(own_s: float, usual_s: float) -> float:
+    """One that looked faster would get every prompt of an idle fleet. If it is, its shorter queue will earn it more."""
+    return own_s if own_s > usual_s * _PACE_NOISE else usual_s
+
+
+def _is_full(worker: WorkerView, lacking: int) -> bool:
+    load, room = worker.load, worker.room
+    return (
+        load.crowded or worker.sequences.value >= room.sequences or load.held_blocks + blocks_for(lacking) > room.blocks
+    )
 
 
 def _room_wait_s(worker: WorkerView) -> float:

@@ -1,11 +1,16 @@
 """What one router knows of one worker: its last report, and what the router has since asked of it."""
 
 import bisect
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from baton.core.pace import Pace
 from baton.core.request import Load
+
+# A prefix stops drawing prompts to a worker once they have brought this many times its length. Copying it to the next
+# worker then adds at most an eighth to their work.
+_DRAW_LIMIT = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class WorkerView:
         self.backlog = _Tally()  # prompt tokens yet to be computed
         self.sequences = _Tally()
         self.cached: set[int] = set()  # block keys
-        self._expected: set[int] = set()  # those of prompts on their way
+        self._expected: list[array[int]] = []  # the keys of each prompt on its way, sorted
+        self._drawn: dict[int, int] = {}  # for the last key of a cached prefix, the blocks placed to continue it
 
     def report(self, load: Load, pace: Pace) -> None:
         self.load, self.pace = load, pace
@@ -51,24 +57,47 @@ class WorkerView:
         self.sequences.report(load.running + load.waiting)
 
     def change_cache(self, stored: Iterable[int], removed: Iterable[int]) -> None:
-        self.cached.difference_update(removed)
+        for key in removed:
+            self.cached.discard(key)
+            self._drawn.pop(key, None)
         self.cached.update(stored)
 
-    def blocks_of(self, keys: Sequence[int]) -> int:
-        """How many of a prompt's first blocks it has, or soon will. Caches drop a prompt's end first."""
-        cached, expected = self.cached, self._expected
+    def blocks_of(self, keys: "array[int]", guess: int = 0) -> int:
+        """How many of a prompt's first blocks it has, or soon will. A right guess saves a search."""
+        cached, has = self.cached, guess
+        # Caches drop a prompt's end first, so what they have of one is a prefix.
+        if has and keys[has - 1] not in cached:
+            has = bisect.bisect_left(keys, True, 0, has - 1, key=lambda key: key not in cached)
+        elif has < len(keys) and keys[has] in cached:
+            has = bisect.bisect_left(keys, True, has + 1, key=lambda key: key not in cached)
+        if self._expected:
+            at = bisect.bisect_left(self._expected, keys)
+            for neighbour in self._expected[max(0, at - 1) : at + 1]:
+                has = _in_common(keys, neighbour, has)
+        return has
 
-        def lacks(key: int) -> bool:
-            return key not in cached and key not in expected
+    def pull(self, keys: Sequence[int], has: int) -> int:
+        """How many of those blocks are a reason to come here.
 
-        if not keys or lacks(keys[0]):
-            return 0
-        return bisect.bisect_left(keys, True, key=lacks)
+        A conversation continues from a new place each time, and keeps its pull. A system prompt loses it, or it would
+        gather every conversation in one pool while the others stay empty.
+        """
+        return 0 if has and self._drawn.get(keys[has - 1], 0) > _DRAW_LIMIT * has else has
 
-    def expect(self, keys: Sequence[int], tokens: int) -> None:
-        self._expected.update(keys)
+    def expect(self, keys: "array[int]", has: int, tokens: int) -> None:
+        bisect.insort(self._expected, keys)
         self.backlog.add(tokens)
+        if has and (last := keys[has - 1]) in self.cached:
+            self._drawn[last] = self._drawn.get(last, 0) + len(keys) - has
 
-    def stop_expecting(self, keys: Sequence[int], tokens: int) -> None:
-        self._expected.difference_update(keys)
+    def stop_expecting(self, keys: "array[int]", tokens: int) -> None:
+        del self._expected[bisect.bisect_left(self._expected, keys)]
         self.backlog.add(-tokens)
+
+
+def _in_common(keys: Sequence[int], others: Sequence[int], least: int) -> int:
+    """The length of the prefix that two prompts share, or `least` if that is more."""
+    most = min(len(keys), len(others))
+    if most <= least or keys[least] != others[least]:
+        return least
+    return bisect.bisect_left(range(most), True, least, key=lambda index: keys[index] != others[index])
