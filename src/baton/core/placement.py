@@ -3,7 +3,7 @@
 import enum
 import statistics
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -23,7 +23,7 @@ _LATER_REQUESTS = 2
 _ANSWER_TOKENS = 128
 # A transfer that hides behind computing still takes room in a second pool. It counts as this share of computing.
 _LEAST_TRANSFER_SHARE = 0.1
-# A pace depends on the prompts that it was measured on, so a worker counts as usual unless it is this many times slower.
+# A pace depends on the prompts that it was measured on, so it counts as usual unless it is this many times slower.
 _PACE_NOISE = 2
 _UNMEASURED_TOKEN_S = 0.001  # it only ranks workers; no request is refused on its strength
 
@@ -84,9 +84,9 @@ def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P
     def rank(holding: tuple[D, int, int]) -> tuple[bool, float]:
         worker, has, pull = holding
         cost_s, _ = _route(demand, split, worker, pull, offers.get(worker.fingerprint), usual)
-        return _is_full(worker, demand.tokens - has * BLOCK_TOKENS), cost_s
+        return _is_full(demand, worker, has), cost_s
 
-    worker, has, _ = min(holdings, key=rank)
+    worker, has, _ = min(_contenders(demand, holdings, usual), key=rank)
     offer = offers.get(worker.fingerprint)
     _, reason = _route(demand, split, worker, has, offer, usual)
     wait_s = max(_wait_s(worker), _wait_s(offer.worker) if offer and reason is Reason.SPLIT else 0)
@@ -141,6 +141,19 @@ def _holdings(keys: "array[int]", workers: Sequence[D]) -> list[tuple[D, int, in
     return holdings
 
 
+def _contenders(demand: Demand, holdings: list[tuple[D, int, int]], usual: Pace) -> Iterator[tuple[D, int, int]]:
+    """To save time: none can beat an earlier worker with room, the usual pace, the same pull and no more load."""
+    loads: dict[tuple[str, int], tuple[int, int]] = {}
+    for worker, has, pull in holdings:
+        kind, streams, backlog = (worker.fingerprint, pull), worker.sequences.value, worker.backlog.value
+        if (earlier := loads.get(kind)) and earlier[0] <= streams and earlier[1] <= backlog:
+            continue
+        yield worker, has, pull
+        slow_link = worker.pace.transfer_token_s > usual.transfer_token_s * _PACE_NOISE
+        if not (slow_link or worker.pace.token_s > usual.token_s * _PACE_NOISE or _is_full(demand, worker, has)):
+            loads[kind] = streams, backlog
+
+
 def _best_offers(keys: "array[int]", prefill: Sequence[P], usual: Pace, decode_has: int) -> dict[str, _Offer[P]]:
     """One for each fingerprint. It costs the time until the blocks are ready, and more if a decode worker has them."""
     best: dict[str, tuple[float, _Offer[P]]] = {}
@@ -168,10 +181,8 @@ def _route(
         return local_s, Reason.PROMPT_LOGPROBS
     if len(demand.keys) - has < (least := min_transfer_blocks(split)):
         return local_s, Reason.SHORT_PROMPT if len(demand.keys) < least else Reason.CACHED
-    transfer_s = lacking * max(
-        _steadied(pace.transfer_token_s, usual.transfer_token_s), token_s * _LEAST_TRANSFER_SHARE
-    )
-    split_s = load_s + offer.cost_s + transfer_s + usual.step_s
+    transfer_token_s = max(_steadied(pace.transfer_token_s, usual.transfer_token_s), token_s * _LEAST_TRANSFER_SHARE)
+    split_s = load_s + offer.cost_s + lacking * transfer_token_s + usual.step_s
     if split_s <= local_s or split is Split.ALWAYS:
         return split_s, Reason.SPLIT
     return local_s, Reason.LOCAL_IS_FASTER
@@ -197,11 +208,9 @@ def _steadied(own_s: float, usual_s: float) -> float:
     return own_s if own_s > usual_s * _PACE_NOISE else usual_s
 
 
-def _is_full(worker: WorkerView, lacking: int) -> bool:
-    load, room = worker.load, worker.room
-    return (
-        load.crowded or worker.sequences.value >= room.sequences or load.held_blocks + blocks_for(lacking) > room.blocks
-    )
+def _is_full(demand: Demand, worker: WorkerView, has: int) -> bool:
+    blocks = worker.load.held_blocks + blocks_for(demand.tokens) - has
+    return worker.load.crowded or worker.sequences.value >= worker.room.sequences or blocks > worker.room.blocks
 
 
 def _room_wait_s(worker: WorkerView) -> float:

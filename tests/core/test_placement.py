@@ -1,0 +1,248 @@
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from baton.core.blocks import BLOCK_TOKENS, prompt_keys
+from baton.core.pace import Pace
+from baton.core.placement import Demand, Pledge, Reason, Split, place
+from baton.core.request import Load
+from baton.core.view import Room, WorkerView
+
+PACE = Pace(token_s=0.001, step_s=0.01, stay_s=5)
+
+
+def worker(cached=None, *, fingerprint="a", pace=PACE, blocks=10_000, sequences=64, **load):
+    view = WorkerView(fingerprint, Room(blocks, sequences))
+    view.report(Load(**load), pace)
+    view.change_cache(cached.keys if cached else (), ())
+    return view
+
+
+def prompt(*runs, **settings):
+    """Each run is a token and how many blocks of it."""
+    tokens = [token for token, blocks in runs for _ in range(blocks * BLOCK_TOKENS)] + [0]
+    return Demand(len(tokens), prompt_keys(tokens, ""), **settings)
+
+
+def pledge(demand, decode, prefill=()):
+    placement = place(demand, Split.AUTO, decode, prefill)
+    return placement, Pledge(demand, placement)
+
+
+def serve(demand, decode, prefill=()):
+    """To the end, leaving the blocks cached and the chosen workers last in their lists."""
+    placement, promise = pledge(demand, decode, prefill)
+    for chosen, peers in (placement.decode, decode), (placement.prefill, prefill):
+        if chosen:
+            chosen.change_cache(demand.keys, ())
+            peers.append(peers.pop(peers.index(chosen)))
+    promise.end()
+    return placement
+
+
+LONG = prompt((1, 128))
+
+
+@pytest.mark.parametrize(
+    ("demand", "split", "cached", "suppliers", "reason", "offered"),
+    [
+        (LONG, Split.AUTO, None, 1, Reason.SPLIT, True),
+        (LONG, Split.AUTO, LONG, 1, Reason.CACHED, True),
+        (LONG, Split.NEVER, None, 1, Reason.SPLIT_OFF, False),
+        (LONG, Split.ALWAYS, None, 0, Reason.NO_PREFILL_WORKER, False),
+        (prompt((1, 128), scored=True), Split.ALWAYS, None, 1, Reason.PROMPT_LOGPROBS, False),
+        (prompt((1, 2)), Split.AUTO, None, 1, Reason.SHORT_PROMPT, False),
+        (prompt((1, 2)), Split.ALWAYS, None, 1, Reason.SPLIT, True),
+        (prompt(), Split.ALWAYS, None, 1, Reason.SHORT_PROMPT, False),
+        (prompt((1, 128), (2, 8)), Split.AUTO, LONG, 1, Reason.LOCAL_IS_FASTER, False),
+    ],
+)
+def test_the_reason_is_given(demand, split, cached, suppliers, reason, offered):
+    placement = place(demand, split, [worker(cached)], [worker() for _ in range(suppliers)])
+    assert (placement.reason, placement.prefill is not None) == (reason, offered)
+
+
+@pytest.mark.parametrize(("decode_s", "prefill_s"), [(0, 0), (0.001, 0), (0, 0.001), (0.001, 0.001), (0.001, 0.002)])
+def test_an_idle_pair_splits_a_long_prompt(decode_s, prefill_s):
+    decode, prefill = worker(pace=Pace(decode_s, 0.01)), worker(pace=Pace(prefill_s))
+    assert place(LONG, Split.AUTO, [decode], [prefill]).reason is Reason.SPLIT
+
+
+def test_streams_are_spared_a_second_prompt_though_the_prefill_worker_is_busy():
+    decode, prefill = [worker(running=2)], [worker()]
+    assert [pledge(prompt((token, 128)), decode, prefill)[0].reason for token in (1, 2)] == [Reason.SPLIT] * 2
+
+
+@pytest.mark.parametrize(
+    ("decode", "prefill"),
+    [(worker(), worker(backlog_tokens=50_000)), (worker(pace=Pace(0.001, transfer_token_s=0.01)), worker())],
+    ids=["a long queue", "a slow link"],
+)
+def test_a_split_that_costs_too_much_is_only_made_on_demand(decode, prefill):
+    assert place(LONG, Split.AUTO, [decode], [prefill]).reason is Reason.LOCAL_IS_FASTER
+    assert place(LONG, Split.ALWAYS, [decode], [prefill]).reason is Reason.SPLIT
+
+
+def test_a_prefill_worker_does_not_redo_much_of_what_a_decode_worker_has():
+    holder, turn = worker(LONG), prompt((1, 128), (2, 128))
+    placement = place(turn, Split.AUTO, [worker(), holder], [worker()])
+    assert (placement.decode, placement.reason) == (holder, Reason.LOCAL_IS_FASTER)
+    placement = place(turn, Split.AUTO, [worker(), holder], [worker(), supplier := worker(LONG)])
+    assert (placement.decode, placement.prefill, placement.reason) == (holder, supplier, Reason.SPLIT)
+
+
+def test_kv_is_only_paired_within_a_fingerprint():
+    foreign, own = worker(LONG, fingerprint="b"), worker()
+    assert place(LONG, Split.ALWAYS, [worker()], [foreign, own]).prefill is own
+    assert place(LONG, Split.ALWAYS, [worker()], [foreign]).reason is Reason.NO_PREFILL_WORKER
+
+
+@pytest.mark.parametrize("suppliers", [0, 4])
+@pytest.mark.parametrize("shared_blocks", [0, 32])
+def test_a_burst_does_not_herd(suppliers, shared_blocks):
+    system = prompt((1, shared_blocks))
+    decode, prefill = ([worker(None if index else system) for index in range(count)] for count in (4, suppliers))
+    placements = [pledge(prompt((1, shared_blocks), (2 + i, 32)), decode, prefill)[0] for i in range(40)]
+    for chosen in Counter(p.decode for p in placements), Counter(p.prefill for p in placements if p.prefill):
+        assert max(chosen.values(), default=0) <= 14
+
+
+def test_a_prompt_follows_its_prefix_before_any_report_tells_of_it():
+    decode = [worker(), worker()]
+    first, _ = pledge(LONG, decode)
+    second, _ = pledge(prompt((1, 128), (2, 4)), decode[::-1])
+    assert (second.decode, second.decode_has) == (first.decode, 128)
+
+
+@pytest.mark.parametrize("suppliers", [0, 4])
+def test_a_system_prompt_does_not_gather_an_idle_fleets_conversations(suppliers):
+    decode, prefill = [worker() for _ in range(4)], [worker() for _ in range(suppliers)]
+    for token in range(2, 102):
+        serve(prompt((1, 16), (token, 32)), decode, prefill)
+    sizes = [len(view.cached) for view in decode + prefill]
+    assert max(sizes) < 1.5 * min(sizes)
+
+
+def test_a_conversation_stays_however_long_it_grows():
+    decode, runs = [worker() for _ in range(4)], [(token, 8) for token in range(1, 40)]
+    assert len({serve(prompt(*runs[:turns]), decode).decode for turns in range(1, len(runs))}) == 1
+
+
+def test_short_questions_stay_with_their_document():
+    decode = [worker() for _ in range(4)]
+    assert len({serve(prompt((1, 256), (token, 2)), decode).decode for token in range(2, 50)}) == 1
+
+
+def test_noise_in_paces_leaves_idle_workers_taking_turns():
+    decode = [worker(pace=Pace(token_s, token_s * 10)) for token_s in (0.0003, 0.001, 0.0012, 0.0018)]
+    assert set(Counter(serve(prompt((token, 32)), decode).decode for token in range(1, 21)).values()) == {5}
+
+
+def test_a_much_slower_worker_is_passed_over():
+    slow, usual = worker(pace=Pace(token_s=0.01)), worker()
+    assert place(LONG, Split.AUTO, [slow, usual], []).decode is usual
+    assert place(LONG, Split.ALWAYS, [worker()], [slow, usual]).prefill is usual
+
+
+def test_a_cached_prefix_is_worth_a_short_queue_but_not_a_long_one():
+    for backlog, waits in (3000, True), (30_000, False):
+        holder = worker(LONG, backlog_tokens=backlog)
+        assert (place(LONG, Split.AUTO, [worker(), holder], []).decode is holder) == waits
+        assert (place(LONG, Split.AUTO, [worker()], [worker(), holder]).prefill is holder) == waits
+
+
+@pytest.mark.parametrize(
+    "state", [{"sequences": 1, "running": 1}, {"held_blocks": 10_000}, {"crowded": True, "waiting": 1, "running": 8}]
+)
+def test_room_comes_before_a_cached_prefix(state):
+    roomy = worker()
+    assert place(LONG, Split.AUTO, [worker(LONG, **state), roomy], []).decode is roomy
+
+
+def test_the_wait_is_that_for_earlier_prompts_or_for_room():
+    assert place(LONG, Split.AUTO, [worker()], [worker()]).wait_s == 0
+    assert place(LONG, Split.AUTO, [worker(backlog_tokens=3000)], []).wait_s == pytest.approx(3)
+    assert place(LONG, Split.ALWAYS, [worker()], [worker(backlog_tokens=4000)]).wait_s == pytest.approx(4)
+    assert place(LONG, Split.AUTO, [worker(running=8, waiting=16, crowded=True)], []).wait_s == pytest.approx(10)
+
+
+def test_no_wait_is_foreseen_without_a_measurement():
+    unmeasured = worker(pace=Pace(), backlog_tokens=10**6, running=8, waiting=800, crowded=True)
+    assert place(LONG, Split.AUTO, [unmeasured], []).wait_s == 0
+
+
+def test_a_better_priority_passes_the_queue():
+    busy = [worker(backlog_tokens=3000, last_priority=0)]
+    assert [place(prompt((1, 8), priority=p), Split.AUTO, busy, []).wait_s > 0 for p in (-1, 0)] == [False, True]
+
+
+def test_placing_changes_nothing():
+    decode, prefill, demand = [worker(), worker(LONG)], [worker(), worker(LONG)], prompt((1, 128), (2, 2000))
+    assert len({place(demand, Split.AUTO, decode, prefill) for _ in range(3)}) == 1
+
+
+def test_the_shortlist_of_a_large_fleet_holds_its_best_worker(monkeypatch):
+    rng, caches = random.Random(0), [None, prompt((1, 16)), prompt((1, 126))]
+
+    def any_worker():
+        pace = Pace(rng.choice([0, 0.001, 0.001, 0.005]), 0.01, 5, rng.choice([0, 0.0001, 0.0001, 0.002]))
+        load = {"running": rng.randrange(4), "backlog_tokens": rng.choice([0, 300]), "crowded": rng.random() < 0.2}
+        return worker(rng.choice(caches), fingerprint=rng.choice("ab"), pace=pace, **load)
+
+    fleets = [([any_worker() for _ in range(20)], [any_worker() for _ in range(rng.randrange(3))]) for _ in range(200)]
+    shortlisted = [place(LONG, Split.AUTO, *fleet) for fleet in fleets]
+    monkeypatch.setattr("baton.core.placement._contenders", lambda demand, holdings, usual: holdings)
+    assert shortlisted == [place(LONG, Split.AUTO, *fleet) for fleet in fleets]
+
+
+def test_a_pledge_counts_the_prompt_until_it_is_filled_and_the_sequences_until_they_end():
+    decode, prefill, demand = worker(), worker(), prompt((1, 128), sequences=3)
+
+    def counts():
+        return prefill.backlog.value, prefill.blocks_of(demand.keys), decode.sequences.value
+
+    _, promise = pledge(demand, [decode], [prefill])
+    assert counts() == (2048, 128, 3)
+    promise.filled()
+    assert counts() == (0, 0, 3)
+    promise.end()
+    promise.end()
+    assert counts() == (0, 0, 0)
+
+
+def test_a_prefix_is_expected_until_the_last_of_its_prompts_leaves():
+    view = worker()
+    (_, first), (_, second) = pledge(LONG, [view]), pledge(LONG, [view])
+    first.end()
+    assert view.blocks_of(LONG.keys) == 128
+    second.end()
+    assert view.blocks_of(LONG.keys) == 0
+
+
+def test_a_view_counts_its_own_work_once_and_other_routers_work_too():
+    view = worker(running=5)
+    pledge(prompt((1, 8), sequences=2), [view])
+    assert view.sequences.value == 7
+    view.report(Load(running=7), PACE)
+    assert view.sequences.value == 7
+    view.report(Load(), PACE)  # sent before the request arrived
+    assert view.sequences.value == 2
+
+
+def test_a_view_finds_the_longest_prefix_whatever_the_guess():
+    rng = random.Random(0)
+
+    def keys():
+        return prompt(*((rng.randint(1, 2), rng.randint(0, 3)) for _ in range(4))).keys
+
+    for _ in range(300):
+        view, wanted, cached, expected = worker(), keys(), keys(), [keys() for _ in range(rng.randint(0, 5))]
+        kept = rng.randint(0, len(cached))
+        view.change_cache(cached, ())
+        view.change_cache((), cached[kept:])
+        for other in expected:
+            view.expect(array("Q", other), 0, 0)
+        longest = len(set(wanted) & set(cached[:kept]).union(*expected))
+        assert {view.blocks_of(wanted, guess) for guess in range(len(wanted) + 1)} == {longest}
