@@ -168,6 +168,14 @@ def test_the_wait_is_that_for_earlier_prompts_or_for_room():
     assert place(LONG, Split.AUTO, [worker(running=8, waiting=16, crowded=True)], []).wait_s == pytest.approx(10)
 
 
+def test_the_wait_shrinks_as_a_long_prompt_is_computed():
+    view = worker()
+    pledge(prompt((2, 5000)), [view])
+    assert place(LONG, Split.AUTO, [view], []).wait_s == pytest.approx(80, abs=0.01)
+    view.report(Load(running=1, backlog_tokens=1000), PACE)
+    assert place(LONG, Split.AUTO, [view], []).wait_s == pytest.approx(1)
+
+
 def test_no_wait_is_foreseen_without_a_measurement():
     unmeasured = worker(pace=Pace(), backlog_tokens=10**6, running=8, waiting=800, crowded=True)
     assert place(LONG, Split.AUTO, [unmeasured], []).wait_s == 0

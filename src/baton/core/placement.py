@@ -221,4 +221,4 @@ def _room_wait_s(worker: WorkerView) -> float:
 
 def _wait_s(worker: WorkerView) -> float:
     """Waiting for room and waiting for earlier prompts overlap."""
-    return max(_room_wait_s(worker), worker.backlog.value * worker.pace.token_s)
+    return max(_room_wait_s(worker), worker.least_backlog() * worker.pace.token_s)

@@ -36,6 +36,10 @@ class _Tally:
         self._unreported = max(0, self._unreported + amount)
         self.value = max(self._own, self._reported + self._unreported)
 
+    def value_without(self, own: int) -> int:
+        """If that much of this router's part may be done already."""
+        return max(self._own - own, self._reported + self._unreported)
+
 
 class WorkerView:
     """Work counts from the moment that it is placed, or a burst would all go to the worker that looked idle."""
@@ -49,6 +53,7 @@ class WorkerView:
         self.sequences = _Tally()
         self.cached: set[int] = set()  # block keys
         self._expected: list[array[int]] = []  # the keys of each prompt on its way, sorted
+        self._expected_tokens: list[int] = []  # what each of them leaves to be computed here
         self._drawn: dict[int, int] = {}  # for the last key of a cached prefix, the blocks placed to continue it
 
     def report(self, load: Load, pace: Pace) -> None:
@@ -86,13 +91,19 @@ class WorkerView:
 
     def expect(self, keys: "array[int]", has: int, tokens: int) -> None:
         bisect.insort(self._expected, keys)
+        self._expected_tokens.append(tokens)
         self.backlog.add(tokens)
         if has and (last := keys[has - 1]) in self.cached:
             self._drawn[last] = self._drawn.get(last, 0) + len(keys) - has
 
     def stop_expecting(self, keys: "array[int]", tokens: int) -> None:
         del self._expected[bisect.bisect_left(self._expected, keys)]
+        self._expected_tokens.remove(tokens)
         self.backlog.add(-tokens)
+
+    def least_backlog(self) -> int:
+        """`backlog` counts a prompt whole until it is filled, though one of them may be nearly done."""
+        return self.backlog.value_without(max(self._expected_tokens, default=0))
 
 
 def _in_common(keys: Sequence[int], others: Sequence[int], least: int) -> int:
