@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -135,6 +136,7 @@ class Fleet:
 
     def _note_change(self) -> None:
         workers = [link.worker for link in self.links.values() if link.worker]
+        random.shuffle(workers)  # or routers would all break ties alike, and send a burst to the same few
         if self._decode:
             self._vacant_since = time.monotonic()
         self._decode = dict.fromkeys(worker for worker in workers if isinstance(worker, DecodeWorker))

@@ -89,8 +89,8 @@ class Trip(AbstractContextManager["Trip"]):
         self._unsent.pop(continuation, None)
         if cancel := self._sent.pop(continuation, None):
             cancel()
-        if self._stay and not (self._sent or self._unsent):
-            self._stay.pledge.end()
+        if self._stay:
+            self._stay.pledge.shrink(len(self._sent) + len(self._unsent))
 
     def _demand_of(self, continuation: Continuation) -> Demand:
         scored = bool(continuation.unscored)

@@ -3,6 +3,7 @@
 import argparse
 import enum
 import itertools
+import random
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -68,11 +69,15 @@ class _Link(WorkerView):
 
 
 class _Router:
-    def __init__(self, clock: Clock, policy: Policy, prefill: dict[str, Worker], decode: dict[str, Worker]) -> None:
+    def __init__(
+        self, clock: Clock, policy: Policy, prefill: dict[str, Worker], decode: dict[str, Worker], seed: int
+    ) -> None:
         self._clock, self._policy = clock, policy
         # Least recently chosen first.
         self._prefill = list(itertools.starmap(_Link, prefill.items()))
         self._decode = list(itertools.starmap(_Link, decode.items()))
+        for links in (self._prefill, self._decode):
+            random.Random(seed).shuffle(links)
 
     def serve(self, request_id: int, arrival: Arrival, seen: set[int]) -> Trip:
         """`seen` is the shared cache."""
@@ -121,7 +126,7 @@ def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Ou
     clock, config = Clock(), partial(SchedulerConfig, scenario.blocks, _MAX_SEQUENCES, max_waiting=len(trace))
     prefill = {f"prefill {i}": Worker(clock, config(_PREFILL_STEP_TOKENS), {}) for i in range(scenario.prefill)}
     decode = {f"decode {i}": Worker(clock, config(_DECODE_STEP_TOKENS), prefill) for i in range(scenario.decode)}
-    routers = [_Router(clock, policy, prefill, decode) for _ in range(scenario.routers)]
+    routers = [_Router(clock, policy, prefill, decode, seed) for seed in range(scenario.routers)]
     trips: list[Trip] = []
     seen: set[int] = set()
 

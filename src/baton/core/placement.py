@@ -119,10 +119,15 @@ class Pledge:
             worker, tokens = self._work.pop()
             worker.stop_expecting(self._keys, tokens)
 
+    def shrink(self, sequences: int) -> None:
+        """No more than this many are left."""
+        self._decode.sequences.add(-(ended := max(0, self._sequences - sequences)))
+        self._sequences -= ended
+        if not sequences:
+            self.filled()
+
     def end(self) -> None:
-        self.filled()
-        self._decode.sequences.add(-self._sequences)
-        self._sequences = 0
+        self.shrink(0)
 
 
 @dataclass(frozen=True)
