@@ -20,6 +20,7 @@ _SIGNATURES = {
     "baton_pool_run": (None, (c_void_p, c_void_p)),
     "baton_program_new": (c_void_p, ()),
     "baton_program_free": (None, (c_void_p,)),
+    "baton_move_blocks": (c_bool, (c_char_p, c_int64)),
     "baton_program_append": (c_bool, (c_void_p, c_char_p, c_char_p, c_int64)),
 }
 
@@ -43,6 +44,13 @@ def builds() -> list[str]:
     if not _path("portable"):
         return []
     return ["avx2", "portable"] if _path("avx2") and _library("portable").baton_cpu_has_avx2() else ["portable"]
+
+
+def move_blocks(build: str, *fields: int) -> None:
+    """Not a Program, whose making would cost as much as copying a frame. `fields` are those of MoveBlocks."""
+    packed = struct.pack(f"{len(fields)}q", *fields)
+    if not _library(build).baton_move_blocks(packed, len(packed)):
+        raise RuntimeError("the compiled block copy does not match this source; reinstall Baton")
 
 
 class Program:

@@ -1,0 +1,108 @@
+// Copies whole blocks between the pool's layout (Paged, in attention.h) and the canonical order of KV transfer.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd.h"
+
+namespace baton {
+
+// Sixteen bytes, which every instruction set can interleave in one step.
+using Halves = uint16_t __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+
+BATON_INLINE void interleave(Halves a, Halves b, Halves* to) {
+  to[0] = Halves{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+  to[1] = Halves{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+}
+
+BATON_INLINE void interleave(Words a, Words b, Words* to) {
+  to[0] = Words{a[0], b[0], a[1], b[1]};
+  to[1] = Words{a[2], b[2], a[3], b[3]};
+}
+
+// Transposes kLanes by kLanes numbers, in tiles that fit in registers. Interleaving a tile's upper half with its
+// lower rotates the bits of each number's index by one, so a few rounds swap row and column.
+template <class T>
+BATON_INLINE void transpose(T* to, int64_t to_stride, const T* from, int64_t from_stride) {
+  using Row = std::conditional_t<sizeof(T) == 2, Halves, Words>;
+  constexpr int kSide = sizeof(Row) / sizeof(T), kRounds = kSide == 8 ? 3 : 2;
+  for (int top = 0; top < kLanes; top += kSide) {
+    for (int left = 0; left < kLanes; left += kSide) {
+      Row tile[kRounds + 1][kSide];
+      BATON_UNROLL for (int i = 0; i < kSide; ++i) tile[0][i] = read<Row>(from + (top + i) * from_stride + left);
+      BATON_UNROLL for (int round = 0; round < kRounds; ++round) {
+        BATON_UNROLL for (int i = 0; i < kSide / 2; ++i)
+          interleave(tile[round][i], tile[round][kSide / 2 + i], tile[round + 1] + 2 * i);
+      }
+      BATON_UNROLL for (int i = 0; i < kSide; ++i)
+        std::memcpy(to + (left + i) * to_stride + top, &tile[kRounds][i], sizeof(Row));
+    }
+  }
+}
+
+template <class T>
+BATON_INLINE void copy_square(T* to, int64_t to_stride, const T* from, int64_t from_stride, bool transposed) {
+  if (transposed) return transpose(to, to_stride, from, from_stride);
+  BATON_UNROLL for (int row = 0; row < kLanes; ++row)
+    std::memcpy(to + row * to_stride, from + row * from_stride, kLanes * sizeof(T));
+}
+
+// A task is one head of one layer of one block. Numbers are moved as bits.
+struct MoveBlocks {
+  void* pool;  // [layer][heads][pool_blocks]
+  int64_t item_bytes, pool_blocks, first_layer, layers, heads, head_dim;
+  const int32_t* blocks;
+  int64_t count;
+  void* kv;  // [count][layers][key, value][heads][token][head_dim]
+  int64_t inward;
+
+  int64_t tasks() const { return count * layers * heads; }
+
+  void run(int64_t task) const { item_bytes == 2 ? move<uint16_t>(task) : move<uint32_t>(task); }
+
+  // The pool holds 16 dimensions of 16 tokens together: a square. A head has this many for keys, then for values.
+  int64_t squares() const { return ceil_div(head_dim, kLanes); }
+
+  template <class T>
+  T* in_pool(int64_t task) const {
+    const int64_t head = first_layer * heads + task % (layers * heads);
+    const int64_t place = head * pool_blocks + blocks[task / (layers * heads)];
+    return static_cast<T*>(pool) + place * 2 * squares() * kLanes * kLanes;
+  }
+
+  template <class T>
+  void move(int64_t task) const {
+    T* square = in_pool<T>(task);
+    // Each task is on another page, where no processor looks ahead. So fetch the next one, and find a later one's page.
+    const T* ahead = in_pool<T>(std::min(task + 1, tasks() - 1));
+    __builtin_prefetch(in_pool<T>(std::min(task + 4, tasks() - 1)));
+    for (int64_t part = 0; part < 2; ++part) {
+      T* rows = static_cast<T*>(kv) + ((task / heads * 2 + part) * heads + task % heads) * kLanes * head_dim;
+      for (int64_t dim = 0; dim < head_dim; dim += kLanes, square += kLanes * kLanes, ahead += kLanes * kLanes) {
+        for (size_t i = 0; i < kLanes * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
+        move_square(square, rows + dim, head_dim - dim, part == 0);
+      }
+    }
+  }
+
+  // Keys are stored [dimension][token] and values [token][dimension]. Dimensions past `width` are zero in the pool.
+  template <class T>
+  BATON_INLINE void move_square(T* square, T* rows, int64_t width, bool is_key) const {
+    if (width >= kLanes) {
+      if (inward) return copy_square(square, kLanes, rows, head_dim, is_key);
+      return copy_square(rows, head_dim, square, kLanes, is_key);
+    }
+    T padded[kLanes * kLanes] = {};
+    if (inward) {
+      for (int token = 0; token < kLanes; ++token) std::copy_n(rows + token * head_dim, width, padded + token * kLanes);
+      copy_square(square, kLanes, padded, kLanes, is_key);
+    } else {
+      copy_square(padded, kLanes, square, kLanes, is_key);
+      for (int token = 0; token < kLanes; ++token) std::copy_n(padded + token * kLanes, width, rows + token * head_dim);
+    }
+  }
+};
+
+}  // namespace baton
