@@ -40,7 +40,7 @@ def crowd(fleet, count, **options):
     """Requests that take the decode worker's one place and queue for it, and are then all cancelled at once."""
     stub = fleet.routers[0].process.stub()
     calls = [stub.GenerateStream(build_request([5], **ENDLESS | options)) for _ in range(count)]
-    wait_until(lambda: fleet.status_of(fleet.workers[0]).waiting == count - 1, "the queue")
+    wait_until(lambda: ((now := fleet.status_of(fleet.workers[0])).running, now.waiting) == (1, count - 1), "the queue")
     try:
         yield
     finally:

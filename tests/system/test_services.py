@@ -49,7 +49,8 @@ def meddling_with(prefill, meddle):
     class Proxy(kv_transfer_pb2_grpc.KvTransferServiceServicer):
         def Transfer(self, requests, context):
             with connect(prefill.address) as channel:
-                yield from meddle(kv_transfer_pb2_grpc.KvTransferServiceStub(channel).Transfer(requests), context)
+                responses = kv_transfer_pb2_grpc.KvTransferServiceStub(channel).Transfer(requests)
+                yield from meddle((response for response in responses if response.HasField("frame")), context)
 
     server = grpc.server(ThreadPoolExecutor(2))
     kv_transfer_pb2_grpc.add_KvTransferServiceServicer_to_server(Proxy(), server)

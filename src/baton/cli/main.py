@@ -20,6 +20,7 @@ _EXTRAS = {
     "gateway": ["grpc_health", "fastapi", "uvicorn", "tqdm"],
 }
 _EXTRAS["all"] = [module for modules in _EXTRAS.values() for module in modules]
+_EXTRAS["nixl"] = ["nixl"]
 _NEEDS = {"serve": "all", "prefill": "worker", "decode": "worker", "router": "router", "gateway": "gateway"}
 
 
@@ -62,11 +63,17 @@ def _run(args: argparse.Namespace) -> int:
         if value := getattr(args, flag, None):
             os.environ[variable] = value  # before the hub's library reads it, here and in the workers
     extra = _NEEDS.get(args.command) or ("all" if args.model else "gateway")
-    if missing := [module for module in _EXTRAS[extra] if not importlib.util.find_spec(module)]:
-        raise StartupError(f"{missing[0]} is not installed; add Baton's [{extra}] extra: pip install '.[{extra}]'")
+    _check_extra(extra)
+    if extra in ("all", "worker") and args.kv_transport == "nixl":
+        _check_extra("nixl")
     from baton.cli import services
 
     return services.run(args)
+
+
+def _check_extra(extra: str) -> None:
+    if missing := [module for module in _EXTRAS[extra] if not importlib.util.find_spec(module)]:
+        raise StartupError(f"{missing[0]} is not installed; add Baton's [{extra}] extra: pip install '.[{extra}]'")
 
 
 def _quieten_libraries(command: str) -> None:
