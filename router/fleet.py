@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -95,8 +96,13 @@ class Fleet:
         decode = [worker for worker in decode if worker.identity.numerics == needs.numerics] or decode
         if not decode:
             return None
+        decode = [worker for worker in decode if not self.is_overdue(worker)] or decode
         prefill = [w for w in self._prefill if not w.leaving and w.identity.max_model_len >= demand.tokens]
         return place(demand, self.config.split, decode, prefill)
+
+    def is_overdue(self, worker: Worker) -> bool:
+        """It has missed two heartbeats, so it may be about to be given up."""
+        return time.monotonic() - worker.heard_at > self.config.peer_timeout / 2
 
     def note_choice(self, berth: Berth) -> None:
         self._decode[berth.decode] = self._decode.pop(berth.decode)
@@ -130,6 +136,7 @@ class Fleet:
 
     def _note_change(self) -> None:
         workers = [link.worker for link in self.links.values() if link.worker]
+        random.shuffle(workers)  # or routers would all break ties alike, and send a burst to the same few
         if self._decode:
             self._vacant_since = time.monotonic()
         self._decode = dict.fromkeys(worker for worker in workers if isinstance(worker, DecodeWorker))
