@@ -96,7 +96,7 @@ struct PackedLinear {
   const float* residual;  // [rows, columns], or null
   float* out;             // [rows, columns]
 
-  static constexpr int64_t kTaskPanels = 4, kTaskRows = 48, kAheadWords = 512;
+  static constexpr int64_t kTaskPanels = 4, kTaskRows = 48, kAheadWords = 1024;
   static constexpr int kRows = 4;  // of a tile: 8 sums, 2 weights, an input and a product
 
   int64_t column_tasks() const { return ceil_div(weight.columns, kTaskPanels * kLanes); }
