@@ -73,9 +73,10 @@ class Packing:
         columns, depth = weight.codes.shape
         assert weight.group == self.group and (weight.order is not None) == bool(self.order)
         parts = self.parts(data.zero_(), columns, depth)
-        codes = F.pad(weight.codes, (0, -depth % STRIDE)).unflatten(1, (-1, 16 // self.bits, 2)).transpose(2, 3)
-        octets = codes if self.bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
-        parts.words.view(torch.uint8)[:columns] = octets.flatten(1)
+        codes = F.pad(weight.codes, (0, -depth % STRIDE)).unflatten(1, (-1, 32 // self.bits)).unbind(2)
+        octets = parts.words[:columns, :, None].view(torch.uint8).unbind(2)
+        for octet, k in zip(octets, (0, 16 // self.bits, 1, 16 // self.bits + 1), strict=True):
+            octet.copy_(codes[k] if self.bits == 8 else codes[k].add(codes[k + 2], alpha=16))
         for part, values in zip(parts[1:], (weight.scales, weight.zeros, weight.order), strict=True):
             if part is not None and values is not None:
                 part[: len(values)] = values

@@ -39,7 +39,7 @@ def test_every_machine_comes_to_the_same_codes():
     """If this changes on purpose, raise quantizing.VERSION."""
     weight = (torch.arange(300 * 640) ** 2 * 7919 % 10007 - 5003).view(300, 640) / 65536
     parts = [part for packing in (INT8, INT4) for part in list(vars(quantize(weight, packing)).values())[:3]]
-    assert xxhash.xxh3_64_hexdigest(b"".join(part.numpy().tobytes() for part in parts)) == "DIGEST"
+    assert xxhash.xxh3_64_hexdigest(b"".join(part.numpy().tobytes() for part in parts)) == "669fc92742d39773"
 
 
 def test_parts_of_a_matrix_are_widened_without_loss_or_else_rounded_again():

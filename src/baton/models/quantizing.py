@@ -4,7 +4,9 @@ Every worker must come to the same codes, whatever its processor. So only exactl
 the one sum is of whole numbers.
 """
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -28,12 +30,17 @@ def quantize(weight: Tensor, packing: Packing, device: torch.device | None = Non
     groups = -(-depth // packing.group)
     codes = torch.empty(columns, groups * packing.group, dtype=torch.uint8)
     scales, zeros = (torch.empty(columns, groups, dtype=dtype) for dtype in (torch.float16, torch.uint8))
-    step = max(1, (_CHUNK << 8 * bool(device and device.type == "cuda")) // depth)
-    for start in range(0, columns, step):
+    on_gpu = device is not None and device.type == "cuda"
+    step = max(1, _CHUNK * (64 if on_gpu else 1) // depth)
+
+    def round_chunk(start: int) -> None:
         chunk = F.pad(weight[start : start + step].to(device).float(), (0, -depth % packing.group))
         rounded = _round(chunk.unflatten(1, (groups, -1)), packing)
         for whole, part in zip((codes, scales, zeros), rounded, strict=True):
             whole[start : start + step] = part.flatten(1)
+
+    with ThreadPoolExecutor(1 if on_gpu else min(8, os.cpu_count() or 1)) as threads:
+        list(threads.map(round_chunk, range(0, columns, step)))
     return Quantized(codes[:, :depth], scales, zeros, packing.group)
 
 
