@@ -9,10 +9,13 @@ import shutil
 import subprocess
 import threading
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import pytest
 
 from tests.models.families import folder_of
+from tests.models.gguf.editing import edited
+from tests.models.gguf.originals import FILES, SPLIT, file_of
 from tests.models.test_loading import edit_config
 from tests.system.processes import BATON, Process
 
@@ -24,11 +27,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         folder, path = self.server.folder, self.path.partition("?")[0]
-        files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        revision, name = re.search(r"(?:/(?:revision|resolve|tree)/(\w+)/?(.*))?$", path).groups()
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        revision, name = re.search(r"(?:/(?:revision|resolve|tree|paths-info)/(\w+)/?(.*))?$", path).groups()
+        if self.command == "POST":
+            asked = parse_qs(self.rfile.read(int(self.headers["content-length"])).decode())["paths"]
+            files = {name: files[name] for name in asked if name in files}
         if revision not in ("v2", COMMIT):
             self.answer(404, b"", "RevisionNotFound")
-        elif "/tree/" in path:
+        elif "/tree/" in path or "/paths-info/" in path:
             listed = [
                 {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
                 for n, c in files.items()
@@ -39,13 +45,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.answer(200, json.dumps(info).encode())
         elif self.headers["authorization"] != "Bearer accepted":
             self.answer(403, b"", "GatedRepo")
+        elif name in files and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))):
+            self.answer(206, files[name][int(span[1]) : int(span[2]) + 1])
         elif name in files:
             self.server.fetched.add(name)
             self.answer(200, files[name])
         else:
             self.answer(404, b"", "EntryNotFound")
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def answer(self, status, content, error=None):
         self.send_response(status)
@@ -115,3 +123,41 @@ def test_a_refusal_comes_before_any_weights_are_fetched(hub, flags, config, mess
     result = subprocess.run(line, capture_output=True, text=True, env=hub.environment)
     assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """As such repositories are: a stub of a config, a file for each type, and a subfolder for a split model."""
+    shutil.rmtree(hub.folder)
+    (hub.folder / "Q8_0").mkdir(parents=True)
+    (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    shutil.copy(file_of("llama3"), hub.folder)
+    edited(file_of("llama3"), hub.folder / "huge-F16.gguf", {"llama.feed_forward_length": 2**31 - 32})
+    for file in FILES.glob(f"{SPLIT}-*"):
+        shutil.copy(file, hub.folder / "Q8_0")
+    return hub
+
+
+def test_only_the_chosen_gguf_model_is_fetched_and_then_serves_offline(gguf_hub):
+    parts = {f"Q8_0/{file.name}" for file in FILES.glob(f"{SPLIT}-*")}
+    offline = [f"org/model/{min(parts)}", f"--revision={COMMIT}"]  # the revision that a restarted worker is given
+    for arguments, more in ((["org/model:q8_0", "--revision=v2"], {}), (offline, {"HF_HUB_OFFLINE": "1"})):
+        with Process("serve", *arguments, env=gguf_hub.environment | more) as server:
+            assert server.client().generate("Hi", max_tokens=1).usage.completion_tokens == 1
+        assert gguf_hub.fetched == (set() if more else parts)
+        gguf_hub.fetched.clear()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["org/model"], "has 3 GGUF models; choose with org/model:TYPE"),
+        (["org/model:Q4_0", "--hf-token=other"], "is gated: accept its terms"),
+        (["org/model:F16"], "the weights need"),
+    ],
+)
+def test_a_refusal_comes_before_a_gguf_file_is_fetched(gguf_hub, arguments, message):
+    line = [BATON, "serve", *arguments, "--port=0", "--grpc-port=0", "--revision=v2"]
+    result = subprocess.run(line, capture_output=True, text=True, env=gguf_hub.environment)
+    assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+    assert not any(name.endswith(".gguf") for name in gguf_hub.fetched)

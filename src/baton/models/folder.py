@@ -1,18 +1,21 @@
 """Finds a model's files, on disk or on the Hugging Face hub. Needs no torch."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.core.errors import StartupError, first_line
+from baton.models.gguf import choice, settings
+from baton.models.gguf.header import MAGIC, Header, read_header
 from baton.models.source import ModelSource
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -30,19 +33,24 @@ TOKENIZER_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+_IN_GGUF = {"config.json": settings.model_settings, "generation_config.json": settings.generation_settings}
+_RANGE_BYTES = 4 << 20  # of a GGUF file's header that are asked of the hub at a time
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     name: str  # as the user gave it
-    path: Path
+    path: Path  # of a hub model, a snapshot that is named for its commit
     on_hub: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
     other_tokenizer: "ModelFolder | None" = None
     stored_bits: int = 0  # of the layers' weights, if the files tell of it and the config does not
+    gguf: Header | None = None  # if the model is a GGUF file, which then stands for all the others
 
     def read_json(self, file: str) -> dict[str, Any]:
         """A settings file's content; empty if the model has no such file."""
+        if self.gguf:
+            return _IN_GGUF[file](self.gguf) if file in _IN_GGUF else {}
         if not (self.path / file).exists():
             return {}
         try:
@@ -65,6 +73,10 @@ class ModelFolder:
         names = names or ([_SINGLE] if self._fetch(_SINGLE) else self._loose_shards())
         return [self.path / name for name in names], index
 
+    def fetch_gguf(self) -> None:
+        for file in self.gguf.files if self.gguf else ():
+            self._fetch(file)
+
     def _loose_shards(self) -> list[str]:
         if self.on_hub:
             with _explaining_hub_errors(self.name, "the weights"):
@@ -84,12 +96,12 @@ class ModelFolder:
     def _fetch(self, name: str) -> bool:
         if self.on_hub and not (self.path / name).exists():
             with _explaining_hub_errors(self.name, name), suppress(hub_errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(self.name, name, revision=self.path.name)  # a snapshot's commit
+                huggingface_hub.hf_hub_download(_place_and_choice(self.name)[0], name, revision=self.path.name)
         return (self.path / name).exists()
 
 
 def open_model(source: ModelSource) -> ModelFolder:
-    """Open a folder, or fetch all but the weights of a hub model."""
+    """Open a folder or a GGUF file, or fetch all but the weights of a hub model."""
     elsewhere = source.tokenizer not in (None, source.model) or source.tokenizer_revision not in (None, source.revision)
     folder = _open(source.model, source.revision, _SETTINGS_FILES + ([] if elsewhere else TOKENIZER_FILES))
     if not folder.read_json("config.json"):
@@ -100,21 +112,89 @@ def open_model(source: ModelSource) -> ModelFolder:
 
 
 def _open(name: str, revision: str | None, files: list[str]) -> ModelFolder:
-    path = Path(name).expanduser()
+    place, wanted = _place_and_choice(name)
+    path = Path(place).expanduser()
+    if path.exists() and revision not in (None, "main"):
+        raise StartupError(f"{place} is a {'folder' if path.is_dir() else 'file'}, so it has no revision {revision}")
+    if _is_gguf(path):
+        return _with_gguf(ModelFolder(name, path.parent), path.name, [])
     if path.is_dir():
-        if revision not in (None, "main"):
-            raise StartupError(f"{name} is a folder, so it has no revision {revision}")
-        return ModelFolder(name, path)
-    if path.exists() or name.startswith(("/", ".", "~")):
-        raise StartupError(f"{name} is not a folder; give a model's folder or its Hugging Face id")
-    with _explaining_hub_errors(name), disable_progress_bars():
+        folder = ModelFolder(name, path)
+    elif path.exists() or place.startswith(("/", ".", "~")) or re.fullmatch(r"[^/]*\.gguf", place):
+        raise StartupError(f"{name} is not a folder or a GGUF file; give one of those, or a Hugging Face id")
+    else:
+        folder = ModelFolder(name, _snapshot(place, revision, [] if wanted else files), on_hub=True)
+
+    if not wanted and _has_safetensors([file.name for file in folder.path.glob("*")]):
+        return folder
+    listed = _list_files(folder)
+    if not wanted and (_has_safetensors(listed) or not choice.models_among(listed)):
+        return folder
+    return _with_gguf(folder, choice.choose(place, listed, wanted), listed)
+
+
+def _place_and_choice(name: str) -> tuple[str, str]:
+    """A GGUF model is chosen with PLACE:TYPE, or on the hub with OWNER/REPOSITORY/FILE."""
+    match = re.fullmatch(r"(.+):([^:]+)", name) or re.fullmatch(r"(\w[^/]*/[^/]+)/(.+\.gguf)", name)
+    return (match[1], match[2]) if match and not Path(name).expanduser().exists() else (name, "")
+
+
+def _snapshot(repository: str, revision: str | None, files: list[str]) -> Path:
+    with _explaining_hub_errors(repository), disable_progress_bars():
         try:
-            snapshot = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+            snapshot = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=files)
         except hub_errors.LocalEntryNotFoundError as error:
             # Offline, a cache that another program filled may lack optional files. Needed ones are named later.
             if not (snapshot := getattr(error, "snapshot_path", "")):
                 raise
-    return ModelFolder(name, Path(snapshot), on_hub=True)
+    return Path(snapshot)
+
+
+def _list_files(folder: ModelFolder) -> list[str]:
+    """Without the hub, those that are in the cache. Big GGUF models are published in a subfolder each."""
+    if folder.on_hub:
+        with suppress(Exception):  # its HTTP client raises types of its own
+            return huggingface_hub.list_repo_files(_place_and_choice(folder.name)[0], revision=folder.path.name)
+    return [file.relative_to(folder.path).as_posix() for start in ("*", "*/*.gguf") for file in folder.path.glob(start)]
+
+
+def _has_safetensors(files: list[str]) -> bool:
+    return any(re.fullmatch(r"[^/]+\.safetensors", file) and not file.startswith(_NOT_THE_MODEL) for file in files)
+
+
+def _is_gguf(path: Path) -> bool:
+    """By its name, or else by its start: Ollama names them for their hash."""
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return path.suffix == ".gguf" or file.read(len(MAGIC)) == MAGIC
+    return path.suffix == ".gguf"
+
+
+def _with_gguf(folder: ModelFolder, chosen: str, listed: list[str]) -> ModelFolder:
+    """Only the headers are read, so a router never downloads the weights, nor a worker any that it would refuse."""
+
+    @contextmanager
+    def open_file(file: str) -> Iterator[BinaryIO]:
+        if (folder.path / file).exists():
+            try:
+                with (folder.path / file).open("rb") as stream:
+                    yield stream
+            except OSError as error:
+                raise StartupError(f"cannot read {folder.path / file}: {error.strerror}") from error
+        elif folder.on_hub and file in listed:
+            repository = _place_and_choice(folder.name)[0]
+            with _explaining_hub_errors(repository, file):
+                remote = huggingface_hub.HfFileSystem().open(
+                    f"{repository}@{folder.path.name}/{file}", cache_type="none"
+                )
+                with io.BufferedReader(remote, _RANGE_BYTES) as stream:
+                    yield stream
+        else:
+            raise StartupError(f"{folder.name} lacks its part {file}; download it again")
+
+    header = read_header(folder.name, choice.parts_of(chosen), open_file)
+    return replace(folder, gguf=header, stored_bits=settings.stored_bits(header))
 
 
 def _is_safetensors_name(file: object) -> bool:
@@ -125,6 +205,8 @@ def _is_safetensors_name(file: object) -> bool:
 def _explaining_hub_errors(name: str, file: str = "") -> Iterator[None]:
     try:
         yield
+    except StartupError:
+        raise
     except hub_errors.GatedRepoError as error:
         raise StartupError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from error
     except hub_errors.RevisionNotFoundError as error:

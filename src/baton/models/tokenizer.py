@@ -13,10 +13,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from baton.core.errors import StartupError, first_line
 from baton.models.config import ModelConfig
 from baton.models.folder import TOKENIZER_FILES, ModelFolder
+from baton.models.gguf.tokenizer import build_tokenizer
 
 
 def load_tokenizer(model: ModelFolder, config: ModelConfig) -> PreTrainedTokenizerFast:
     folder = model.other_tokenizer or model
+    if folder.gguf:
+        return build_tokenizer(folder.gguf)
     # Given none of these, transformers makes an empty tokenizer rather than failing.
     if not any((folder.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartupError(f"{folder.name} has no tokenizer.json; name a model or folder that has with --tokenizer")

@@ -1,0 +1,1 @@
+"""GGUF, the format of llama.cpp: one file for a model's settings, tokenizer and weights."""

@@ -1,0 +1,188 @@
+"""Reads a GGUF model's tensors, and undoes what llama.cpp's converter did to them."""
+
+import re
+from collections.abc import Iterator, KeysView
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.core.errors import StartupError
+from baton.kernels.quantized import Packing, Quantized
+from baton.models.config import ModelConfig
+from baton.models.gguf.header import ROPE_TENSORS, Header, StoredTensor
+from baton.models.gguf.settings import kept_bits
+
+Bytes = NDArray[np.uint8]
+
+_FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+# A block of these is a float16 scale, then 32 whole numbers of at most 8 bits. So a packing holds it exactly.
+_SCALED_INTEGERS = (Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.IQ4_NL)
+_GROUP, _SCALE_BYTES = 32, 2
+_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class _Source:
+    stored_as: str  # its name in the file
+    stored: StoredTensor
+    transposed: bool = False  # transformers has it [inputs, outputs]
+    paired_heads: int = 0  # in each, the rows that RoPE turns together are neighbours, not half a head apart
+    offset: float = 0  # has been added to it
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1] if self.transposed else self.stored.shape
+
+
+class GgufTensors:
+    """See `Tensors`."""
+
+    def __init__(self, header: Header, folder: Path, config: ModelConfig) -> None:
+        self._model = header.name
+        self._folder = folder
+        self._sources = dict(_sources(header, config))
+        kinds = {source.stored.type for source in self._sources.values()}
+        if unreadable := sorted(kind.name for kind in kinds if not _is_readable(kind)):
+            raise StartupError(
+                f"{header.name} holds {unreadable[0]} tensors, which Baton cannot read; serve a Q8_0 file"
+            )
+        self.notes: list[str] = []
+        if converted := sorted(kind.name for kind in kinds - {Type.Q8_0, Type.Q4_0, *_FLOATS}):
+            self.notes.append(
+                f"the GGUF file's {', '.join(converted)} tensors are converted to int8, and take more memory than they "
+                "do on disk; Q4_0 and Q8_0 are kept as they are"
+            )
+        stats = [
+            (str(folder / file), (stat := (folder / file).stat()).st_size, stat.st_mtime_ns) for file in header.files
+        ]
+        self.stamp = xxhash.xxh3_128_digest(repr(stats).encode())
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._sources.keys()
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if not (source := self._sources.get(name)):
+            raise StartupError(f"{self._model} lacks the tensor that transformers calls {name}; it is incomplete")
+        if source.shape != shape:
+            raise StartupError(
+                f"the tensor {source.stored_as} has shape {list(source.shape)}, "
+                f"but the settings of {self._model} imply {list(shape)}"
+            )
+
+    def dtype(self, name: str) -> torch.dtype:
+        """Scales are float16 whatever the model was trained in, so they must not choose the activations' type."""
+        return _FLOATS.get(self._sources[name].stored.type, torch.float32)
+
+    def packing(self, name: str) -> Packing | None:
+        stored = self._sources[name].stored
+        return Packing(bits, _GROUP) if (bits := kept_bits(stored.type)) and len(stored.shape) == 2 else None
+
+    def read(self, name: str) -> Tensor | Quantized:
+        source = self._sources[name]
+        kind, data = source.stored.type, self._bytes(source.stored)
+        if source.paired_heads:
+            by_pair = data.reshape(source.paired_heads, -1, 2, data.size // source.stored.shape[0])
+            data = by_pair.swapaxes(1, 2).reshape(data.shape)
+        if kind in _SCALED_INTEGERS and self.packing(name):
+            return _unpack(data, kind)
+        tensor = torch.from_numpy(data).view(_FLOATS[kind]) if kind in _FLOATS else _dequantize(data, kind)
+        return tensor.float() - source.offset if source.offset else tensor.T if source.transposed else tensor
+
+    def digest(self, name: str) -> bytes:
+        source = self._sources[name]
+        digest = xxhash.xxh3_128(repr((source.stored.type.name, source.paired_heads, source.offset)).encode())
+        digest.update(self._bytes(source.stored).data)
+        return digest.digest()
+
+    def _bytes(self, stored: StoredTensor) -> Bytes:
+        """Its last dimension is in bytes."""
+        data = np.fromfile(self._folder / stored.file, np.uint8, stored.size, offset=stored.offset)
+        if data.size < stored.size:
+            raise StartupError(f"{self._folder / stored.file} is cut short; delete it, and download it again")
+        return data.reshape(*stored.shape[:-1], -1)
+
+
+def _sources(header: Header, config: ModelConfig) -> Iterator[tuple[str, _Source]]:
+    """Each tensor, by the name that transformers has for it."""
+    spec, naming = config.spec, config.naming
+    prefix, outer, inner = naming.prefixes[0], _outer_modules(config), _layer_modules(config)
+    is_llama = header.metadata["general.architecture"] == "llama"
+    paired = {"attn_q": spec.heads, "attn_k": spec.kv_heads} if is_llama else {}
+    for name, stored in header.tensors.items():
+        if name in ROPE_TENSORS:
+            continue
+        layer, module, kind = match.groups() if (match := _NAME.fullmatch(name)) else (None, "", "")
+        if not (ours := (inner if layer else outer).get(module)):
+            raise StartupError(
+                f"{header.name} holds the tensor {name}, which its architecture has no place for in Baton"
+            )
+        ours = f"{prefix}{naming.layer.format(layer)}.{ours}.{kind}" if layer else f"{ours}.{kind}"
+        if module.endswith("_exps") and len(stored.shape) == 3:  # stacked: [experts, outputs, inputs]
+            one = replace(stored, shape=stored.shape[1:])
+            for index in range(stored.shape[0]):
+                yield ours.format(index), _Source(name, replace(one, offset=one.offset + index * one.size))
+        else:
+            transposed = naming.transposed and bool(layer) and len(stored.shape) == 2
+            offset = spec.norm_offset if module.endswith("norm") else 0
+            yield ours, _Source(name, stored, transposed, paired.get(module, 0), offset)
+
+
+def _outer_modules(config: ModelConfig) -> dict[str, str]:
+    naming = config.naming
+    modules = {"token_embd": naming.embedding, "position_embd": naming.positions, "output_norm": naming.final_norm}
+    return {theirs: naming.prefixes[0] + ours for theirs, ours in modules.items()} | {"output": naming.heads[0]}
+
+
+def _layer_modules(config: ModelConfig) -> dict[str, str]:
+    naming = config.naming
+    qkv = ("attn_q", "attn_k", "attn_v") if len(naming.qkv) > 1 else ("attn_qkv",)
+    ups = ("ffn_gate", "ffn_up") if len(naming.up) > 1 else ("ffn_up",)
+    mlp = dict(zip((*ups, "ffn_down"), (*naming.up, naming.down), strict=True))
+    return {
+        "attn_norm": naming.attention_norm,
+        **dict(zip(qkv, naming.qkv, strict=True)),
+        **dict(zip(("attn_q_norm", "attn_k_norm"), naming.head_norms, strict=True)),
+        "attn_output": naming.attention_out,
+        "ffn_norm": naming.mlp_norm,
+        "ffn_gate_inp": naming.router,
+        **{theirs: f"{naming.mlp}.{ours}" for theirs, ours in mlp.items()},
+        **{f"{theirs}_exps": f"{naming.expert}.{ours}" for theirs, ours in mlp.items()},
+    } | (
+        dict(zip(("post_attention_norm", "post_ffw_norm"), naming.output_norms, strict=True))
+        if config.spec.output_norms
+        else {}
+    )
+
+
+def _is_readable(kind: Type) -> bool:
+    try:
+        _dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _dequantize(data: Bytes, kind: Type) -> Tensor:
+    return torch.from_numpy(quants.dequantize(data, kind))
+
+
+def _unpack(data: Bytes, kind: Type) -> Quantized:
+    blocks = torch.from_numpy(data).unflatten(1, (-1, GGML_QUANT_SIZES[kind][1]))
+    scales, rest = blocks[..., :_SCALE_BYTES].clone().view(torch.float16)[..., 0], blocks[..., _SCALE_BYTES:]
+    zero = 2 ** (kept_bits(kind) - 1)
+    if kind == Type.Q4_0:  # the low halves of the bytes come first
+        codes = torch.cat([rest & 15, rest >> 4], -1)
+    elif kind == Type.Q8_0:  # signed
+        codes = rest ^ zero
+    else:  # with scales of 1, the weights are the whole numbers
+        blocks[..., :_SCALE_BYTES] = torch.ones(1, dtype=torch.float16).view(torch.uint8)
+        codes = _dequantize(data, kind).add_(zero).to(torch.uint8)
+    return Quantized(codes.flatten(1), scales, torch.full_like(scales, zero, dtype=torch.uint8), _GROUP)

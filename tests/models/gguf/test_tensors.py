@@ -1,0 +1,103 @@
+"""Files from llama.cpp's converter and quantizer, against the models that they were made from."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file
+
+from baton.kernels.quantized import Packing, Quantized
+from baton.models.config import read_config
+from baton.models.folder import open_model
+from baton.models.formats import open_tensors
+from baton.models.loading import WeightFiles
+from baton.models.quantizing import INT8
+from baton.models.source import ModelSource
+from tests.kernels.backends import backend
+from tests.models.forward import Model, oracle_logits
+from tests.models.gguf.editing import edited
+from tests.models.gguf.originals import VARIANTS, file_of, original_of
+from tests.models.test_loading import identity
+
+TOKENS = random.Random(0).choices(range(400), k=100)  # more than the windows, and RoPE's original range
+
+
+def opened(file):
+    return (folder := open_model(ModelSource(str(file)))), read_config(folder)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_weight_is_the_originals_and_stays_packed(name):
+    folder, config = opened(file_of(name))
+    tensors, original = open_tensors(folder, config), load_file(f"{original_of(name)}/model.safetensors")
+    names = {key.removeprefix("language_model."): key for key in tensors.names}
+    assert names.keys() == original.keys() and not tensors.notes
+    for key, expected in original.items():
+        if isinstance(weight := tensors.read(names[key]), Quantized):
+            weight = weight.dense().T if ".c_" in key else weight.dense()
+        assert torch.equal(weight.float(), expected), key
+    bits = {"Q4_0": 4, "Q8_0": 8}.get(VARIANTS[name][1], 0)
+    assert config.stored_bits == bits and WeightFiles(folder, config).bits == {bits} - {0}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_match_transformers_on_the_original(name):
+    logits = Model(file_of(name), backend("reference"), max_model_len=128).logits(TOKENS)
+    torch.testing.assert_close(logits, oracle_logits(original_of(name), TOKENS), atol=1e-3, rtol=0)
+
+
+def test_a_short_context_takes_longropes_short_factors():
+    logits = Model(file_of("phi3"), backend("reference"), max_model_len=64).logits(TOKENS[:60])
+    torch.testing.assert_close(logits, oracle_logits(original_of("phi3"), TOKENS[:60]), atol=1e-3, rtol=0)
+
+
+def random_blocks(kind, rows, depth):
+    """Any bytes are a valid block. These keep its float16 scales small."""
+    weights, size = GGML_QUANT_SIZES[kind]
+    blocks = np.random.RandomState(0).randint(0, 256, (rows, depth // weights * size // 2, 2), np.uint8)
+    blocks[..., 1] &= 0b1001_1111
+    return blocks.reshape(rows, -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "exact"),
+    [(Type.Q5_0, True), (Type.IQ4_NL, True), (Type.Q4_1, False), (Type.Q4_K, False), (Type.Q6_K, False)],
+)
+def test_other_types_become_int8_with_a_note(tmp_path, kind, exact):
+    wide = {"gemma.feed_forward_length": 256, "gemma.block_count": 2}
+    stored, up = random_blocks(kind, 32, 256), (random_blocks(Type.Q4_0, 256, 32), Type.Q4_0)
+    parts = {"down": (stored, kind), "up": up, "gate": up}
+    changes = {f"blk.{layer}.ffn_{part}.weight": tensor for layer in range(2) for part, tensor in parts.items()}
+    folder, config = opened(edited(file_of("gemma"), tmp_path / "model.gguf", wide, changes))
+    tensors, name = open_tensors(folder, config), "model.layers.1.mlp.down_proj.weight"
+    assert (tensors.packing(name), tensors.packing(name.replace("down", "up"))) == (INT8, Packing(4, 32))
+    weight = tensors.read(name)
+    assert torch.equal(weight.dense() if exact else weight, torch.from_numpy(quants.dequantize(stored, kind)))
+    files = WeightFiles(folder, config)
+    assert files.bits == {4, 8} and [f"{kind.name} tensors are converted to int8" in note for note in files.notes] == [
+        True
+    ]
+
+
+def test_a_converted_tensor_is_transposed_in_gpt2(tmp_path):
+    stored = quants.quantize(np.random.RandomState(0).randn(32, 32).astype(np.float32), Type.Q5_1)
+    rounded = (quants.dequantize(stored, Type.Q5_1), Type.F32)
+    ours, expected = (
+        Model(
+            edited(file_of("gpt2"), tmp_path / f"{tensor[1].name}.gguf", {}, {"blk.0.attn_output.weight": tensor}),
+            backend("reference"),
+            max_model_len=128,
+        ).logits(TOKENS)
+        for tensor in ((stored, Type.Q5_1), rounded)
+    )
+    torch.testing.assert_close(ours, expected, atol=0.1, rtol=0)
+
+
+def test_the_fingerprint_follows_content_not_packaging(tmp_path):
+    original, norm = file_of("llama3"), {"blk.1.ffn_norm.weight": (np.ones(32, np.float32), Type.F32)}
+    fingerprint = identity(original).fingerprint
+    assert identity(edited(original, tmp_path / "a.gguf", {"general.name": "other"})).fingerprint == fingerprint
+    assert identity(edited(original, tmp_path / "b.gguf", {}, norm)).fingerprint != fingerprint
