@@ -2,8 +2,9 @@
 
 import io
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,6 +36,11 @@ TOKENIZER_FILES = [
 ]
 _IN_GGUF = {"config.json": settings.model_settings, "generation_config.json": settings.generation_settings}
 _RANGE_BYTES = 4 << 20  # of a GGUF file's header that are asked of the hub at a time
+
+# It warns when a repository has none of the files asked for, as one that holds only GGUF files does not.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: "No files matched" not in str(record.msg)
+)
 
 
 @dataclass(frozen=True)
@@ -103,20 +109,28 @@ class ModelFolder:
 def open_model(source: ModelSource) -> ModelFolder:
     """Open a folder or a GGUF file, or fetch all but the weights of a hub model."""
     elsewhere = source.tokenizer not in (None, source.model) or source.tokenizer_revision not in (None, source.revision)
-    folder = _open(source.model, source.revision, _SETTINGS_FILES + ([] if elsewhere else TOKENIZER_FILES))
+    files = _SETTINGS_FILES + ([] if elsewhere else TOKENIZER_FILES)
+    folder = _open(source.model, source.revision, files, _has_safetensors)
     if not folder.read_json("config.json"):
         raise StartupError(f"{source.model} has no config.json, so it is not a model in Hugging Face's format")
     name, files = source.tokenizer or source.model, ["config.json", *TOKENIZER_FILES]
-    tokenizer = _open(name, source.tokenizer_revision, files) if elsewhere else None
+    revision = source.tokenizer_revision if elsewhere else source.revision
+    apart = elsewhere or (source.tokenizer and folder.gguf)  # it may mean the tokenizer.json beside a GGUF file
+    tokenizer = _open(name, revision, files, has_tokenizer) if apart else None
     return replace(folder, overrides=source.hf_overrides, other_tokenizer=tokenizer)
 
 
-def _open(name: str, revision: str | None, files: list[str]) -> ModelFolder:
+def has_tokenizer(files: list[str]) -> bool:
+    return any(name in files for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _open(name: str, revision: str | None, files: list[str], will_do: Callable[[list[str]], bool]) -> ModelFolder:
+    """A GGUF file is opened if the name chooses one, or if the other files will not do."""
     place, wanted = _place_and_choice(name)
     path = Path(place).expanduser()
     if path.exists() and revision not in (None, "main"):
         raise StartupError(f"{place} is a {'folder' if path.is_dir() else 'file'}, so it has no revision {revision}")
-    if _is_gguf(path):
+    if _is_gguf(path) and not wanted:
         return _with_gguf(ModelFolder(name, path.parent), path.name, [])
     if path.is_dir():
         folder = ModelFolder(name, path)
@@ -125,10 +139,10 @@ def _open(name: str, revision: str | None, files: list[str]) -> ModelFolder:
     else:
         folder = ModelFolder(name, _snapshot(place, revision, [] if wanted else files), on_hub=True)
 
-    if not wanted and _has_safetensors([file.name for file in folder.path.glob("*")]):
+    if not wanted and will_do([file.name for file in folder.path.glob("*")]):
         return folder
     listed = _list_files(folder)
-    if not wanted and (_has_safetensors(listed) or not choice.models_among(listed)):
+    if not wanted and (will_do(listed) or not choice.models_among(listed)):
         return folder
     return _with_gguf(folder, choice.choose(place, listed, wanted), listed)
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from baton.core.errors import StartupError, first_line
 from baton.models.config import ModelConfig
-from baton.models.folder import TOKENIZER_FILES, ModelFolder
+from baton.models.folder import TOKENIZER_FILES, ModelFolder, has_tokenizer
 from baton.models.gguf.tokenizer import build_tokenizer
 
 
@@ -21,7 +21,7 @@ def load_tokenizer(model: ModelFolder, config: ModelConfig) -> PreTrainedTokeniz
     if folder.gguf:
         return build_tokenizer(folder.gguf)
     # Given none of these, transformers makes an empty tokenizer rather than failing.
-    if not any((folder.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not has_tokenizer([file.name for file in folder.path.glob("*") if file.exists()]):
         raise StartupError(f"{folder.name} has no tokenizer.json; name a model or folder that has with --tokenizer")
     try:
         with _without_byte_order_marks(folder.path) as path:

@@ -23,7 +23,7 @@ AWKWARD = [
     *("", " ", "  two spaces", "trailing  ", "\n\n\t\ttabs\r\n \n", "a\u00a0b\u200b\x00"),
     "I'LL say it's McDonald's iPhone//\n, we'Ve 1234567 and 3.14159, ½ ٣٤  5",
     "cafe\u0301 café 你好，世界 🦙👩\u200d👩\u200d👧 Здравствуй",  # noqa: RUF001
-    "<s>user: a <table> b</s> c</s><|im_start|>d <|endoftext|>\n<unk>",
+    "<s>user: a <b> b</s> c</s><|im_start|>d <|endoftext|>\n<unk>",
     "def f(x):\n        return {'a': [x ** 2]}  # ...",
     PROSE[:1500],
 ]
@@ -94,6 +94,7 @@ def test_gemma_puts_no_space_first_and_phi_puts_one_after_each_special_token():
     for text in (text for text in AWKWARD if "<" not in text):
         assert phi.encode(text) == [1, *original.encode(text)]
         assert gemma.encode(f" {text}!") == [1, *original.encode(f"{text}!")]
+    assert gemma.encode(" a <table> b") == [1, *original.encode("a <table> b")]
     assert gemma.decode(gemma.encode("the")) == "<s>the" and gemma.tokenize("the")[0][0] == "t"
     assert phi.encode("<end_of_turn>\nthe") == [1, original.piece_to_id("<end_of_turn>"), *original.encode("the")]
 
@@ -138,3 +139,9 @@ def test_another_tokenizer_stands_in_for_one_that_is_refused(tmp_path):
     file = edited(file_of("llama3"), tmp_path / "model.gguf", {"tokenizer.ggml.pre": "falcon"})
     other = original_of("mistral")
     assert_alike(tokenizer_of(file, tokenizer=other), AutoTokenizer.from_pretrained(other))
+
+
+def test_the_tokenizer_flag_may_name_the_files_beside_a_gguf_file(tmp_path):
+    edited(file_of("llama3"), tmp_path / "model.gguf", {"tokenizer.ggml.pre": "falcon"})
+    (original := AutoTokenizer.from_pretrained(original_of("llama3"))).save_pretrained(tmp_path)
+    assert_alike(tokenizer_of(tmp_path, tokenizer=str(tmp_path)), original)
