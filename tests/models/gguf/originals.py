@@ -72,6 +72,8 @@ def _saved(name):
         (path / "tokenizer.json").unlink()
         shutil.copy(FILES / "tokenizer.model", path)
         config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": TINY_TEMPLATE}
+        # As Gemma's lists them. The converter does not find user-defined pieces in tokenizer.model.
+        config["added_tokens_decoder"] = {"4": {"content": "<table>", "special": False, "normalized": False}}
         (path / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 

@@ -23,7 +23,7 @@ AWKWARD = [
     *("", " ", "  two spaces", "trailing  ", "\n\n\t\ttabs\r\n \n", "a\u00a0b\u200b\x00"),
     "I'LL say it's McDonald's iPhone//\n, we'Ve 1234567 and 3.14159, ½ ٣٤  5",
     "cafe\u0301 café 你好，世界 🦙👩\u200d👩\u200d👧 Здравствуй",  # noqa: RUF001
-    "<s>user: a <b> b</s> c</s><|im_start|>d <|endoftext|>\n<unk>",
+    "<s>user: a <table> b</s> c</s><|im_start|>d <|endoftext|>\n<unk>",
     "def f(x):\n        return {'a': [x ** 2]}  # ...",
     PROSE[:1500],
 ]
