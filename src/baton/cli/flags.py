@@ -69,7 +69,7 @@ def _router(default: str, summary: str = "a router's gRPC address, or several to
     return Flag("router", summary, default, type=values.address_list, metavar="HOST:PORT,...")
 
 
-_MODEL = Flag("model", "a Hugging Face id or a folder")
+_MODEL = Flag("model", "a Hugging Face id, a folder or a GGUF file")
 _SOURCE = [
     Flag("revision", "a branch, tag or commit of a model on Hugging Face", metavar="NAME"),
     Flag("tokenizer", "take the tokenizer and chat template from this id or folder", metavar="MODEL"),

@@ -21,7 +21,7 @@ class Tensors(Protocol):
         """Raises a StartupError unless the tensor is there, is of this shape, and can be read."""
 
     def dtype(self, name: str) -> torch.dtype:
-        """Of its values, or of a quantized tensor's scales."""
+        """The type that it suggests for the model's activations; float32 suggests none."""
 
     def packing(self, name: str) -> Packing | None:
         """None if it is not quantized."""
