@@ -137,7 +137,6 @@ def write_index(folder, file):
 FAULTS = {
     "model_type 'mamba'; Baton serves llama, mistral": lambda f: edit_config(f, model_type="mamba"),
     "lacks the tensor .*gate_proj.bias": lambda f: edit_config(f, mlp_bias=True),
-    "quantization_config is not supported": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     "LlamaForSequenceClassification does not": lambda f: edit_config(
         f, architectures=["LlamaForSequenceClassification"]
     ),

@@ -12,6 +12,7 @@ from torch import Tensor
 from baton.core.errors import StartupError
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOATS = tuple(_DTYPES)
 # A file is mapped afresh after this much has been read, which lets go of its pages.
 _MAPPED_BYTES = 64 << 20
 
@@ -43,15 +44,18 @@ class Checkpoint:
         return self._headers.keys()
 
     def dtype(self, name: str) -> torch.dtype:
-        if (stored := self._headers[name][2]) not in _DTYPES:
-            raise StartupError(f"the tensor {name} is {stored}; Baton reads {', '.join(_DTYPES)}")
-        return _DTYPES[stored]
+        self._check_type(name, FLOATS)
+        return _DTYPES[self._headers[name][2]]
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._headers[name][1]
+
+    def check(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOATS) -> None:
+        """`types` are as safetensors spells them."""
         if name not in self._headers:
             raise StartupError(f"the checkpoint lacks the tensor {name}; it is incomplete, or not config.json's")
-        self.dtype(name)
-        if (stored := self._headers[name][1]) != shape:
+        self._check_type(name, types)
+        if (stored := self.shape(name)) != shape:
             raise StartupError(f"the tensor {name} has shape {list(stored)}, but config.json implies {list(shape)}")
 
     def packing(self, name: str) -> None:
@@ -68,7 +72,11 @@ class Checkpoint:
         return tensor
 
     def digest(self, name: str) -> bytes:
-        return xxhash.xxh3_128_digest(self.read(name).view(torch.uint8).numpy().data)
+        return xxhash.xxh3_128_digest(self.read(name).flatten().view(torch.uint8).numpy().data)
+
+    def _check_type(self, name: str, types: tuple[str, ...]) -> None:
+        if (stored := self._headers[name][2]) not in types:
+            raise StartupError(f"the tensor {name} is {stored}; Baton reads it as {', '.join(types)}")
 
     def _add(self, name: str, file: Path, header: Any) -> None:
         if name in self._headers:

@@ -11,13 +11,13 @@ from baton.core.errors import StartupError, first_line
 from baton.models.families import FAMILIES
 from baton.models.folder import ModelFolder
 from baton.models.overrides import overridden
+from baton.models.schemes import Quantization, read_quantization
 from baton.models.spec import Family, ModelSpec, Naming
 
 ENTRY_POINTS = "baton.families"
 
 # Settings that any family's config may carry, and that the decoder would get wrong.
 _UNSUPPORTED = (
-    "quantization_config",
     "use_bidirectional_attention",
     "add_cross_attention",
     "dual_chunk_attention_config",
@@ -33,6 +33,7 @@ class ModelConfig:
     settings: dict[str, Any]  # config.json, with any overrides
     original: Any  # transformers' own
     stored_bits: int = 0  # of the layers' weights, if the checkpoint is quantized
+    quantization: Quantization | None = None  # of a safetensors checkpoint
 
 
 def read_config(folder: ModelFolder) -> ModelConfig:
@@ -45,13 +46,15 @@ def read_config(folder: ModelFolder) -> ModelConfig:
 
     try:
         _check_settings(settings := overridden(settings, folder.overrides, parse))
+        quantization = read_quantization(folder, settings, family.naming)
         spec = family.read(original := parse(settings))
         _check_sizes(spec)
     except Exception as error:  # transformers' validators raise types of their own
         is_bare_key = isinstance(error, KeyError) and " " not in str(error)
         cause = f"it lacks {error}" if is_bare_key else first_line(error.__cause__ or error).strip('"')
         raise StartupError(f"the config.json of {folder.name} cannot be served: {cause}") from error
-    return ModelConfig(spec, family.naming, settings, original, folder.stored_bits)
+    bits = quantization.bits if quantization else folder.stored_bits
+    return ModelConfig(spec, family.naming, settings, original, bits, quantization)
 
 
 def _find_family(folder: ModelFolder, model_type: object) -> Family:
@@ -75,8 +78,7 @@ def _find_family(folder: ModelFolder, model_type: object) -> Family:
 def _check_settings(settings: dict[str, Any]) -> None:
     for part in (settings, settings.get("text_config") or {}):
         if key := next((key for key in _UNSUPPORTED if part.get(key)), None):
-            way_out = "; serve the model that it was made from" if key == "quantization_config" else ""
-            raise ValueError(f"{key} is not supported{way_out}")
+            raise ValueError(f"{key} is not supported")
         if part.get("is_causal") is False:
             raise ValueError("is_causal is false, so it does not generate text")
     for architecture in settings.get("architectures") or ():

@@ -1,0 +1,140 @@
+"""Shows each quantized layer of a ready-made checkpoint as one weight, with its values kept wherever they can be."""
+
+import re
+from collections import Counter
+from collections.abc import Set
+from functools import cached_property
+
+import torch
+import xxhash
+from torch import Tensor
+
+from baton.core.errors import StartupError
+from baton.kernels.quantized import STRIDE, Packing, Quantized
+from baton.models.checkpoint import Checkpoint
+from baton.models.layouts import LAYOUTS, Layout
+from baton.models.quantizing import INT8
+from baton.models.schemes import Quantization
+from baton.models.spec import Naming
+
+_ACTIVATION_SCALES = re.compile(r"\.(input|output|q|prob)_(scale|zero_point)$")
+_KV_SCALES = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
+
+
+class _Layer:
+    def __init__(self, layout: Layout, scale_type: torch.dtype) -> None:
+        scheme, inputs, groups = layout.scheme, layout.inputs(), layout.groups()
+        self._layout = layout
+        self._group = scheme.inputs if 0 < scheme.inputs < inputs else -(-inputs // STRIDE) * STRIDE
+        in_turn = torch.arange(inputs) // self._group
+        self._groups = None if groups is None or torch.equal(groups, in_turn) else groups.int()
+        self.misfit = ""  # why no packing holds its values
+        if scheme.is_float:
+            self.misfit = "are FP8"
+        elif self._group % STRIDE:
+            self.misfit = f"have groups of {self._group}, which is not a multiple of {STRIDE}"
+        elif groups is not None and not torch.equal(groups.sort().values, in_turn):
+            self.misfit = "have groups of unequal sizes"
+        order = "" if self._groups is None else xxhash.xxh3_128_hexdigest(self._groups.numpy().tobytes())
+        self.packing = INT8 if self.misfit else Packing(scheme.bits, self._group, scale_type, scheme.symmetric, order)
+
+    def read(self) -> Tensor | Quantized:
+        """[outputs, inputs]"""
+        codes, scales, zeros = self._layout.unpack()
+        if self.misfit:
+            groups = torch.arange(codes.shape[1]) // self._group if self._groups is None else self._groups
+            return codes.float().sub_(zeros[:, groups]).mul_(scales[:, groups])
+        order = None if self._groups is None else self._groups.argsort(stable=True)
+        codes = codes if order is None else codes[:, order]
+        return Quantized(codes.contiguous(), scales.contiguous(), zeros.contiguous(), self._group, order)
+
+
+class QuantizedCheckpoint:
+    """See `Tensors`. A layer's order of inputs is part of its packing, so that is read with the headers."""
+
+    def __init__(self, checkpoint: Checkpoint, quantization: Quantization, naming: Naming) -> None:
+        self.stamp = checkpoint.stamp
+        self._checkpoint = checkpoint
+        self._quantization = quantization
+        self._naming = naming
+        self._layouts: dict[str, Layout] = {}
+        self._layers: dict[str, _Layer] = {}
+        for mark, kind in LAYOUTS[quantization.format].items():
+            for name in checkpoint.names:
+                module, _, part = name.rpartition(".")
+                if part == mark and not re.search(naming.spare, name) and f"{module}.weight" not in self._layouts:
+                    self._layouts[f"{module}.weight"] = self._layout(module, kind)
+
+    @cached_property
+    def names(self) -> Set[str]:
+        """Some writers give every layer a bias. One of zeros is left out here, and can still be checked and read."""
+        stored = self._checkpoint.names
+        parts = {layout.name(part) for layout in self._layouts.values() for part in layout.parts}
+        unused = {name for name in stored if _ACTIVATION_SCALES.search(name) or _KV_SCALES.search(name)}
+        biases = {layout.name("bias") for layout in self._layouts.values()}
+        unused |= {name for name in stored if name in biases and not self._checkpoint.read(name).any()}
+        return stored - parts - unused | self._layouts.keys()
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if not (layout := self._layouts.get(name)):
+            self._checkpoint.check(name, shape)
+        elif len(shape) != 2:
+            raise StartupError(f"{layout.module} is quantized, but is not a matrix")
+        else:
+            layout.check(*(shape[::-1] if self._is_transposed(layout.module) else shape))
+
+    def dtype(self, name: str) -> torch.dtype:
+        layout = self._layouts.get(name)
+        return self._checkpoint.dtype(layout.name(layout.scales_part) if layout else name)
+
+    def packing(self, name: str) -> Packing | None:
+        return self._layer(name).packing if name in self._layouts else None
+
+    def read(self, name: str) -> Tensor | Quantized:
+        if not (layout := self._layouts.get(name)):
+            return self._checkpoint.read(name)
+        weight = self._layer(name).read()
+        return weight.T if isinstance(weight, Tensor) and self._is_transposed(layout.module) else weight
+
+    def digest(self, name: str) -> bytes:
+        if not (layout := self._layouts.get(name)):
+            return self._checkpoint.digest(name)
+        stored = [layout.name(part) for part in layout.parts if layout.name(part) in self._checkpoint.names]
+        how = (self._quantization.format, layout.scheme, self.dtype(name))
+        return xxhash.xxh3_128_digest(b"".join(map(self._checkpoint.digest, stored)) + repr(how).encode())
+
+    @property
+    def notes(self) -> list[str]:
+        misfits = Counter(self._layer(name).misfit for name in self._layouts)
+        notes = [f"{count} weights {misfit}, and are converted to int8" for misfit, count in misfits.items() if misfit]
+        if self._quantization.of_activations or any(map(_ACTIVATION_SCALES.search, self._checkpoint.names)):
+            notes.append("the checkpoint's scheme for activations is not used; only its weights are")
+        if self._quantization.of_kv or any(map(_KV_SCALES.search, self._checkpoint.names)):
+            notes.append("the checkpoint's scales for the KV cache are not used; --kv-cache-dtype sets its format")
+        return notes
+
+    def _layout(self, module: str, kind: type[Layout]) -> Layout:
+        stored, has_qweight = self._quantization.format, kind.codes_part == "qweight"
+        if not (scheme := self._quantization.scheme(module)):
+            raise StartupError(f"{module} is quantized, but no target in config.json's config_groups names it")
+        if kind.codes_part != "weight" and f"{module}.weight" in self._checkpoint.names:
+            raise StartupError(f"the checkpoint holds both {module}.weight and {module}.{kind.codes_part}")
+        # In these two cases the groups would run along the outputs.
+        if has_qweight and _is(module, self._naming.embedding, self._naming.positions):
+            raise StartupError(f"{module} is an embedding quantized by {stored}, which is not supported")
+        if not has_qweight and self._is_transposed(module):
+            raise StartupError(f"{module} is a transposed layer quantized by {stored}, which is not supported")
+        return kind(self._checkpoint, module, scheme)
+
+    def _layer(self, name: str) -> _Layer:
+        if name not in self._layers:
+            self._layers[name] = _Layer(self._layouts[name], self.dtype(name))
+        return self._layers[name]
+
+    def _is_transposed(self, module: str) -> bool:
+        naming = self._naming
+        return naming.transposed and not _is(module, naming.embedding, naming.positions, *naming.heads)
+
+
+def _is(module: str, *names: str) -> bool:
+    return any(f".{module}".endswith(f".{name}") for name in names)
