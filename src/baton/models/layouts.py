@@ -172,7 +172,7 @@ class Plain(Layout):
         return self._by_output(self._unsigned("weight_zero_point"), outputs)
 
     def _unsigned(self, part: str) -> Tensor:
-        return self._read(part).view(torch.uint8) + 2 ** (self.scheme.bits - 1)  # which wraps
+        return self._read(part).view(torch.uint8).add(2 ** (self.scheme.bits - 1))  # which wraps
 
     def _expect_tiles(self, part: str, types: tuple[str, ...], outputs: int, inputs: int) -> None:
         """Writers differ in whether they keep a dimension of 1."""

@@ -43,9 +43,6 @@ class Quantization:
         return self.rules[-1][1].bits if self.rules else 0
 
     def scheme(self, module: str) -> Scheme | None:
-        schemes = {scheme for _, scheme in self.rules}
-        if len(schemes) == 1:  # rules have the names of transformers' modules, which are not always the tensors'
-            return schemes.pop()
         return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
 
 
@@ -126,6 +123,8 @@ def _compressed_tensors(settings: Settings, naming: Naming) -> Quantization:
         if not isinstance(names := group.get("targets"), list):
             raise ValueError(f"targets is {names!r}, not a list")
         targets |= dict.fromkeys(map(str, names), _compressed_scheme(group))
+    if len(schemes := set(targets.values())) == 1:  # targets name transformers' modules, which tensors may not follow
+        targets = {"Linear": schemes.pop()}
     tables = "|".join(map(re.escape, (naming.embedding, naming.positions)))
     classes = {"Embedding": re.compile(rf"(.*\.)?({tables})$"), "Linear": _EVERY_LAYER}
     rules = tuple(
