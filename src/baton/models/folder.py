@@ -21,7 +21,7 @@ from baton.models.source import ModelSource
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _NOT_THE_MODEL = ("consolidated", "adapter_model", ".")  # the last for the "._" files that macOS adds to archives
-_SETTINGS_FILES = ["config.json", "generation_config.json", _INDEX]
+_SETTINGS_FILES = ["config.json", "generation_config.json", "quantize_config.json", "quant_config.json", _INDEX]
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer.model",

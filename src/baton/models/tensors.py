@@ -10,7 +10,7 @@ from baton.kernels.quantized import Packing, Quantized
 
 
 class Tensors(Protocol):
-    """A quantized layer shows as one tensor, NAME.weight. Only `read` and `digest` touch more than the headers."""
+    """A quantized layer shows as one tensor, NAME.weight. Only `read` and `digest` touch large tensors."""
 
     stamp: bytes  # 16 bytes, which change if a file does
 
