@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "arithmetic.h"
+#include "int8_cache.h"
 #include "rowwise.h"
 #include "tile.h"
 
@@ -13,23 +14,41 @@ namespace baton {
 // A block holds as many tokens as a panel has columns, so its keys are a panel.
 constexpr int64_t kBlockTokens = kLanes;
 
+template <class T>
+constexpr bool kScaled = std::is_same_v<T, int8_t>;
+
 // One layer's cache, and where each row of a step stands in it.
 struct Paged {
   const int32_t* positions;     // [rows]
   const int32_t* table_starts;  // [rows], where the row's sequence begins in block_tables
   const int32_t* block_tables;
   // [kv_heads][blocks], each holding keys [padded_dim][token], then values [padded_dim / 16][token][16].
+  // In int8, the keys' scales [token] and the values' follow, as floats.
   void* cache;
   Storage storage;
   int64_t blocks, heads, kv_heads, head_dim;
 
   int64_t padded_dim() const { return ceil_div(head_dim, kLanes) * kLanes; }
   int64_t values_offset() const { return padded_dim() * kBlockTokens; }
+  int64_t scales_offset() const { return 2 * values_offset(); }
+
+  // Where a slot's dimension i lies, from the start of the keys or of the values.
+  static int64_t key_at(int64_t slot, int64_t i) { return i * kBlockTokens + slot; }
+  static int64_t value_at(int64_t slot, int64_t i) { return (i / kLanes * kBlockTokens + slot) * kLanes + i % kLanes; }
 
   template <class T>
   T* block(int64_t row, int64_t kv_head, int64_t position) const {
     const int64_t id = block_tables[table_starts[row] + position / kBlockTokens];
-    return static_cast<T*>(cache) + (kv_head * blocks + id) * 2 * values_offset();
+    const int64_t size = scales_offset() + kScaled<T> * 2 * kBlockTokens * sizeof(float);
+    return static_cast<T*>(cache) + (kv_head * blocks + id) * size;
+  }
+
+  // Calls body(T{}) with the type of the cache's numbers.
+  template <class Body>
+  BATON_INLINE void with_type(Body body) const {
+    if (storage == Storage::int8) return body(int8_t{});
+    if (storage == Storage::f16) return body(F16{});
+    body(float{});
   }
 };
 
@@ -44,24 +63,45 @@ struct RopeStore {
   float* queries;         // [rows, heads, head_dim]
 
   void row(int64_t row) const {
-    paged.storage == Storage::f16 ? write<F16>(row) : write<float>(row);
+    paged.with_type([&](auto type) { write<decltype(type)>(row); });
   }
 
   template <class T>
   void write(int64_t row) const {
-    const int64_t dim = paged.head_dim, position = paged.positions[row], slot = position % kBlockTokens;
+    const int64_t dim = paged.head_dim, position = paged.positions[row];
     const float* in = qkv + row * (paged.heads + 2 * paged.kv_heads) * dim;
     for (int64_t head = 0; head < paged.heads; ++head, in += dim) {
       float* query = queries + (row * paged.heads + head) * dim;
       rotate(in, query_norm, position, [&](int64_t i, float x) { query[i] = x; });
+      if constexpr (kScaled<T>) {
+        hadamard(query, dim);
+        std::transform(query, query + dim, query, [share = 1.f / mixed_dims(dim)](float x) { return x * share; });
+      }
     }
     for (int64_t head = 0; head < paged.kv_heads; ++head, in += dim) {
-      T* block = paged.block<T>(row, head, position);
-      rotate(in, key_norm, position, [&](int64_t i, float x) { put(block + i * kBlockTokens + slot, x); });
-      const float* value = in + paged.kv_heads * dim;
-      T* values = block + paged.values_offset() + slot * kLanes;
-      for (int64_t i = 0; i < dim; ++i) put(values + i / kLanes * kLanes * kBlockTokens + i % kLanes, value[i]);
+      keep(paged.block<T>(row, head, position), position, in, in + paged.kv_heads * dim);
     }
+  }
+
+  template <class T>
+  BATON_INLINE void keep(T* block, int64_t position, const float* key, const float* value) const {
+    const int64_t dim = paged.head_dim, slot = position % kBlockTokens;
+    rotate(key, key_norm, position, [&](int64_t i, float x) { put(block + Paged::key_at(slot, i), x); });
+    T* values = block + paged.values_offset();
+    for (int64_t i = 0; i < dim; ++i) put(values + Paged::value_at(slot, i), value[i]);
+  }
+
+  void keep(int8_t* block, int64_t position, const float* key, const float* value) const {
+    const int64_t dim = paged.head_dim, slot = position % kBlockTokens;
+    thread_local std::vector<float> buffer;
+    buffer.resize(dim);
+    float *x = buffer.data(), *scales = reinterpret_cast<float*>(block + paged.scales_offset());
+    rotate(key, key_norm, position, [&](int64_t i, float turned) { x[i] = saturate(turned); });
+    hadamard(x, dim);
+    scales[slot] = encode(x, dim, [&](int64_t i, int8_t code) { block[Paged::key_at(slot, i)] = code; });
+    int8_t* values = block + paged.values_offset();
+    std::transform(value, value + dim, x, [](float number) { return saturate(number); });
+    scales[kBlockTokens + slot] = encode(x, dim, [&](int64_t i, int8_t code) { values[Paged::value_at(slot, i)] = code; });
   }
 
   template <class Emit>
@@ -114,7 +154,7 @@ struct Attend {
     if (joins_previous(row)) return;
     int64_t end = row + 1;
     while (end < *rows && joins_previous(end)) ++end;
-    paged.storage == Storage::f16 ? attend<F16>(row, end, kv_head) : attend<float>(row, end, kv_head);
+    paged.with_type([&](auto type) { attend<decltype(type)>(row, end, kv_head); });
   }
 
   template <class T>
@@ -163,6 +203,11 @@ struct Attend {
     for (int64_t i = skipped / kBlockTokens; i * kBlockTokens < seen[0]; ++i) {
       Tile<Rows> scores{};
       scores.accumulate(scaled, dim, blocks[i], 0, dim, blocks[i + 1] - blocks[i]);
+      if constexpr (kScaled<T>) {
+        __builtin_prefetch(scales(blocks[i + 1]));
+        __builtin_prefetch(scales(blocks[i + 1]) + kBlockTokens);
+        scores.each([&](Reg& score, int, int column) { score *= load(scales(blocks[i]) + column); });
+      }
       scores.each([&](Reg score, int row, int column) { store(&weights[row][i * kBlockTokens + column], score); });
     }
 
@@ -173,6 +218,11 @@ struct Attend {
       // What has left the window gets a weight of 0. That is safe: unlike later slots, it has been written.
       std::fill_n(scores, std::clamp<int64_t>(first_seen(states[row].context) - start, 0, kSpan), -kInfinity);
       soften(scores, seen[row], states[row], keep[row], take[row]);
+      if constexpr (kScaled<T>) {  // a stale scale spoils only a weight that is never read
+        for (int64_t i = skipped; i < seen[row]; i += kWidth) {
+          store(scores + i, load(scores + i) * load(scales(blocks[i / kBlockTokens]) + kBlockTokens + i % kBlockTokens));
+        }
+      }
     }
 
     for (int64_t column = 0; column < dim; column += kLanes) {
@@ -199,6 +249,8 @@ struct Attend {
       }
     }
   }
+
+  const float* scales(const int8_t* block) const { return reinterpret_cast<const float*>(block + paged.scales_offset()); }
 
   // Turns scores into unnormalised weights, and gives the factors that merge this span with the earlier ones.
   static BATON_INLINE void soften(float* scores, int64_t seen, Query& query, float& keep, float& take) {

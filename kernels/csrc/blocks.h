@@ -9,8 +9,14 @@
 namespace baton {
 
 // Sixteen bytes, which every instruction set can interleave in one step.
+using Bytes = uint8_t __attribute__((vector_size(16)));
 using Halves = uint16_t __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
+
+BATON_INLINE void interleave(Bytes a, Bytes b, Bytes* to) {
+  to[0] = Bytes{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3], a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+  to[1] = Bytes{a[8], b[8], a[9], b[9], a[10], b[10], a[11], b[11], a[12], b[12], a[13], b[13], a[14], b[14], a[15], b[15]};
+}
 
 BATON_INLINE void interleave(Halves a, Halves b, Halves* to) {
   to[0] = Halves{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
@@ -26,8 +32,8 @@ BATON_INLINE void interleave(Words a, Words b, Words* to) {
 // lower rotates the bits of each number's index by one, so a few rounds swap row and column.
 template <class T>
 BATON_INLINE void transpose(T* to, int64_t to_stride, const T* from, int64_t from_stride) {
-  using Row = std::conditional_t<sizeof(T) == 2, Halves, Words>;
-  constexpr int kSide = sizeof(Row) / sizeof(T), kRounds = kSide == 8 ? 3 : 2;
+  using Row = std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Halves, Words>>;
+  constexpr int kSide = sizeof(Row) / sizeof(T), kRounds = __builtin_ctz(kSide);
   for (int top = 0; top < kLanes; top += kSide) {
     for (int left = 0; left < kLanes; left += kSide) {
       Row tile[kRounds + 1][kSide];
@@ -55,12 +61,19 @@ struct MoveBlocks {
   int64_t item_bytes, pool_blocks, first_layer, layers, heads, head_dim;
   const int32_t* blocks;
   int64_t count;
-  void* kv;  // [count][layers][key, value][heads][token][head_dim]
+  void* kv;  // [count][layers][key, value][heads], each holding [token][head_dim], then any scales
   int64_t inward;
 
   int64_t tasks() const { return count * layers * heads; }
 
-  void run(int64_t task) const { item_bytes == 2 ? move<uint16_t>(task) : move<uint32_t>(task); }
+  void run(int64_t task) const {
+    if (item_bytes == 1) return move<uint8_t>(task);
+    item_bytes == 2 ? move<uint16_t>(task) : move<uint32_t>(task);
+  }
+
+  // Of one head's keys, or of its values. Only int8 has scales.
+  template <class T>
+  static constexpr int64_t kScaleBytes = sizeof(T) == 1 ? kLanes * sizeof(float) : 0;
 
   // The pool holds 16 dimensions of 16 tokens together: a square. A head has this many for keys, then for values.
   int64_t squares() const { return ceil_div(head_dim, kLanes); }
@@ -69,21 +82,24 @@ struct MoveBlocks {
   T* in_pool(int64_t task) const {
     const int64_t head = first_layer * heads + task % (layers * heads);
     const int64_t place = head * pool_blocks + blocks[task / (layers * heads)];
-    return static_cast<T*>(pool) + place * 2 * squares() * kLanes * kLanes;
+    return static_cast<T*>(pool) + place * 2 * (squares() * kLanes * kLanes + kScaleBytes<T>);
   }
 
   template <class T>
   void move(int64_t task) const {
-    T* square = in_pool<T>(task);
+    T *square = in_pool<T>(task), *scales = square + 2 * squares() * kLanes * kLanes;
     // Each task is on another page, where no processor looks ahead. So fetch the next one, and find a later one's page.
     const T* ahead = in_pool<T>(std::min(task + 1, tasks() - 1));
     __builtin_prefetch(in_pool<T>(std::min(task + 4, tasks() - 1)));
     for (int64_t part = 0; part < 2; ++part) {
-      T* rows = static_cast<T*>(kv) + ((task / heads * 2 + part) * heads + task % heads) * kLanes * head_dim;
+      const int64_t place = (task / heads * 2 + part) * heads + task % heads;
+      T* rows = static_cast<T*>(kv) + place * (kLanes * head_dim + kScaleBytes<T>);
       for (int64_t dim = 0; dim < head_dim; dim += kLanes, square += kLanes * kLanes, ahead += kLanes * kLanes) {
         for (size_t i = 0; i < kLanes * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
         move_square(square, rows + dim, head_dim - dim, part == 0);
       }
+      T *inside = scales + part * kScaleBytes<T>, *outside = rows + kLanes * head_dim;
+      std::memcpy(inward ? inside : outside, inward ? outside : inside, kScaleBytes<T>);
     }
   }
 

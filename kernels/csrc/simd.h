@@ -32,7 +32,7 @@ struct BF16 { uint16_t bits; };
 struct F16 { uint16_t bits; };
 
 // How a buffer's numbers are stored. native.py holds the same codes.
-enum class Storage : int64_t { f32, f16, bf16 };
+enum class Storage : int64_t { f32, f16, bf16, int8 };
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -59,6 +59,9 @@ BATON_INLINE void store(float* to, Reg x) { std::memcpy(to, &x, sizeof x); }
 
 BATON_INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
 BATON_INLINE Reg load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+BATON_INLINE Reg load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
 BATON_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Reg(mask)); }
 BATON_INLINE F16 round_to_f16(float x) { return {_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)}; }
 
@@ -74,6 +77,10 @@ BATON_INLINE Reg load(const F16* from) {
   const Bits magnitude = (half & 0x7fff) << 13;
   const Bits finite = Bits(Reg(magnitude) * 0x1p112f);  // rebiases the exponent, subnormals too
   return Reg((half & 0x8000) << 16 | (magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite));
+}
+
+BATON_INLINE Reg load(const int8_t* from) {
+  return __builtin_convertvector(Ints{from[0], from[1], from[2], from[3]}, Reg);
 }
 
 BATON_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
@@ -92,10 +99,10 @@ BATON_INLINE F16 round_to_f16(float x) {
 
 BATON_INLINE void put(float* to, float x) { *to = x; }
 
-// Saturates, since one infinite key would turn a whole sequence into NaN.
-BATON_INLINE void put(F16* to, float x) {
-  *to = round_to_f16(x > 65504.f ? 65504.f : x < -65504.f ? -65504.f : x);
-}
+// To F16's range, since one infinite key would turn a whole sequence into NaN.
+BATON_INLINE float saturate(float x) { return x > 65504.f ? 65504.f : x < -65504.f ? -65504.f : x; }
+
+BATON_INLINE void put(F16* to, float x) { *to = round_to_f16(saturate(x)); }
 
 // One register of a row of kLanes stored numbers.
 template <class T>
@@ -120,7 +127,7 @@ BATON_INLINE void store_first(float* to, int64_t count, Reg x) {
   for (int i = 0; i < count; ++i) to[i] = x[i];
 }
 
-// Calls body(T{}) with the type that a storage code stands for.
+// Calls body(T{}) with the type that a weight's storage code stands for.
 template <class Body>
 BATON_INLINE void with_storage(Storage storage, Body body) {
   if (storage == Storage::bf16) return body(BF16{});

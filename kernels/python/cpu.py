@@ -6,6 +6,7 @@ import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -76,7 +77,8 @@ class CpuKernels:
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         assert shape.block_tokens == _LANES and shape.dtype != torch.bfloat16
-        size = (shape.layers, shape.heads, blocks, 2, -(-shape.head_dim // _LANES), _LANES, _LANES)
+        padded = replace(shape, head_dim=-(-shape.head_dim // _LANES) * _LANES)
+        size = (shape.layers, shape.heads, blocks, 2 * math.prod(padded.head))  # see Paged in attention.h
         try:
             memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, flags=mmap.MAP_PRIVATE)
         except OSError as error:  # under a ulimit, or with overcommitting turned off

@@ -13,7 +13,7 @@ from torch import Tensor
 from baton.kernels.shared_memory import SharedMemory
 
 Field = Tensor | int | float | None
-STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # Storage in simd.h
+STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}  # Storage in simd.h
 
 _SIGNATURES = {
     "baton_cpu_has_avx2": (c_bool, ()),

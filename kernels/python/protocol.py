@@ -4,6 +4,7 @@ Tensors are allocated for the largest step. A `count`, itself a tensor, says how
 back end can record the calls once and replay them for steps of any size.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from baton.kernels.int8_cache import SCALE_BYTES
 from baton.kernels.quantized import Packing, Quantized
 
 T = TypeVar("T")
@@ -71,12 +73,24 @@ class KvShape:
     dtype: torch.dtype
 
     @property
+    def scaled(self) -> bool:
+        """Whether it holds codes and scales, as int8_cache.py describes."""
+        return self.dtype == torch.int8
+
+    @property
+    def head(self) -> tuple[int, ...]:
+        """One head's keys or values in a block: [token, dim]. If scaled it is flat, and each token's scale follows."""
+        if self.scaled:
+            return (self.block_tokens * (self.head_dim + SCALE_BYTES),)
+        return self.block_tokens, self.head_dim
+
+    @property
     def block_bytes(self) -> int:
-        return self.layers * 2 * self.heads * self.block_tokens * self.head_dim * self.dtype.itemsize
+        return math.prod(self.canonical(1, slice(None))) * self.dtype.itemsize
 
     def canonical(self, blocks: int, layers: slice) -> tuple[int, ...]:
-        """The shape of blocks in transit: [block, layer, key or value, head, token, dim]."""
-        return blocks, len(range(self.layers)[layers]), 2, self.heads, self.block_tokens, self.head_dim
+        """The shape of blocks in transit: [block, layer, key or value, head], then `head`."""
+        return blocks, len(range(self.layers)[layers]), 2, self.heads, *self.head
 
 
 @dataclass(frozen=True)
@@ -203,7 +217,10 @@ class Kernels(Protocol):
         """Add up each row's pairs, by their shares."""
 
     def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
-        """Normalise and rotate queries and keys, store keys and values, and return the queries."""
+        """Normalise and rotate queries and keys, store keys and values, and return the queries.
+
+        For a scaled cache, both are mixed as well.
+        """
 
     def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         """Attend to the cache, each row up to its own position."""

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels import int8_cache
 from baton.kernels.protocol import (
     Activation,
     Attention,
@@ -55,8 +56,7 @@ class ReferenceKernels:
         return Matrix(data, columns, depth, dtype, bias, packing)
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
-        size = (blocks, shape.layers, 2, shape.heads, shape.block_tokens, shape.head_dim)
-        return KvCache(torch.empty(size, dtype=shape.dtype), shape)
+        return KvCache(torch.empty(shape.canonical(blocks, slice(None)), dtype=shape.dtype), shape)
 
     def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, out: Tensor | None = None) -> Tensor:
         return torch.index_select(cache.data[:, layers], 0, torch.tensor(blocks), out=out).contiguous()
@@ -114,10 +114,19 @@ class ReferenceKernels:
         if attention.rotation is not None:
             queries, keys = (_rotate(x, attention.rotation[positions, None]) for x in (queries, keys))
 
-        limit = torch.finfo(shape.dtype).max
-        kv = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(shape.dtype)
+        limit = int8_cache.LIMIT if shape.scaled else torch.finfo(shape.dtype).max
+        kv = torch.stack([keys, values], dim=1).clamp(-limit, limit)
         blocks = rows.block_tables[rows.table_starts[: rows.count] + positions // shape.block_tokens]
-        cache.data[:, attention.layer][blocks, :, :, positions % shape.block_tokens] = kv
+        layer, slots = cache.data[:, attention.layer], positions % shape.block_tokens
+        if shape.scaled:
+            queries, kv[:, 0] = (
+                int8_cache.mix(queries) / int8_cache.mixed_dims(shape.head_dim),
+                int8_cache.mix(kv[:, 0]),
+            )
+            codes, scales = int8_cache.parts(layer, shape.head_dim)
+            codes[blocks, :, :, slots], scales[blocks, :, :, slots] = int8_cache.encode(kv)
+        else:
+            layer[blocks, :, :, slots] = kv.to(shape.dtype)
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
@@ -128,6 +137,7 @@ class ReferenceKernels:
             positions = rows.positions[members]
             context = int(positions.max()) + 1
             kv = cache.data[rows.block_tables[start : start + -(-context // shape.block_tokens)], attention.layer]
+            kv = int8_cache.decode(kv, shape.head_dim) if shape.scaled else kv
             keys, values = kv.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :context].float()  # [KV head, token, dim]
             heads = queries[members].unflatten(1, (shape.heads, -1, shape.head_dim))
             scores = torch.einsum("rkgd,ktd->kgrt", heads, keys) * attention.scale

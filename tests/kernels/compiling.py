@@ -19,20 +19,24 @@ from baton.engine.passes import Passes
 from baton.kernels.gpu import cache as paging
 from baton.kernels.gpu.backend import GpuKernels
 from baton.kernels.gpu.chip import Chip
-from baton.kernels.protocol import LogitEdits
+from baton.kernels.protocol import LogitEdits, Matrix
 from baton.models.decoder import Decoder
+from baton.models.quantizing import INT4, INT8
 
 # An A100, an L4 and an H100.
 CHIPS = {80: Chip(80, 108, 163 << 10), 89: Chip(89, 58, 99 << 10), 90: Chip(90, 132, 227 << 10)}
 QWEN3_30B = {"hidden_size": 2048, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768}
 GEMMA2_9B = {"hidden_size": 3584, "intermediate_size": 14336, "num_attention_heads": 16, "num_key_value_heads": 8}
-# (model_type, sizes, whether also with --deterministic). Their heads have 128, 128, 256, 96 and 64 dimensions.
+# (model_type, sizes, whether also with --deterministic, the weights' packing, --kv-cache-dtype).
+# Their heads have 128, 128, 256, 96 and 64 dimensions. Of those that are quantized, few kernels are new.
 MODELS = [
-    ("llama", LLAMA_8B, True),
-    ("qwen3_moe", QWEN3_30B, False),
-    ("gemma2", GEMMA2_9B, True),
-    ("phi3", {}, False),
-    ("gpt2", {}, False),
+    ("llama", LLAMA_8B, True, None, "auto"),
+    ("qwen3_moe", QWEN3_30B, False, None, "auto"),
+    ("gemma2", GEMMA2_9B, True, None, "auto"),
+    ("phi3", {}, False, None, "auto"),
+    ("gpt2", {}, False, None, "auto"),
+    ("qwen3_moe", QWEN3_30B, False, INT4, "int8"),
+    ("gemma2", GEMMA2_9B, False, INT8, "int8"),
 ]
 
 
@@ -40,6 +44,13 @@ class AbsentGpu:
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+class WithoutWeights(GpuKernels):
+    def packed_matrix(self, columns, depth, dtype, packing, load, bias=None):
+        """A tensor without memory has no numbers to round."""
+        data = torch.empty(packing.size(columns, depth), dtype=torch.uint8, device=self.device)
+        return Matrix(data, columns, depth, dtype, None if bias is None else bias.to(dtype), packing)
 
 
 def main(capability, dtype):
@@ -51,13 +62,13 @@ def main(capability, dtype):
         binaries[binary.hash] = binary
 
     triton.JITFunction.run = compile_only
-    for model_type, sizes, both in MODELS:
+    for model_type, sizes, both, packing, kv_cache_dtype in MODELS:
         config = AutoConfig.for_model(model_type, **sizes | {"num_hidden_layers": 2})
         for deterministic in {False, both}:
-            kernels = GpuKernels(device, CHIPS[capability], deterministic=deterministic)
-            spec, weights = build_model(config, kernels, dtype)
+            kernels = WithoutWeights(device, CHIPS[capability], deterministic=deterministic)
+            spec, weights = build_model(config, kernels, dtype, packing=packing)
             decoder = Decoder(spec, weights, kernels, 16)
-            cache = kernels.kv_cache(kv_shape(spec, dtype), 30_000)
+            cache = kernels.kv_cache(kv_shape(spec, dtype, kv_cache_dtype), 30_000)
             edits = LogitEdits.allocate(256, 99, spec.vocab_size, device)
             passes = Passes(decoder, cache, Batch(8192, 256, 4096, device), edits, spec.vocab_size)
             passes.warm_up()

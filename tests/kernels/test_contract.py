@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from baton.kernels import int8_cache
 from baton.kernels.protocol import Attention, KvShape, Norm
 from baton.models.rope import Rope, rotation_table
 from tests.kernels.backends import ALL, DETERMINISTIC, NATIVE, TRITON, backend, integers, matrix, rows_of
@@ -84,7 +85,24 @@ def test_tied_and_broken_scores_still_pick_experts(kernels):
     assert routes.starts[-1] == 4 and torch.searchsorted(routes.starts, routes.places[0], right=True).tolist() == [2, 3]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def hadamard_matrix(dim):
+    """Sylvester's, for each run of as many dimensions as it can take."""
+    if dim % 2:
+        return torch.eye(dim).double()
+    return torch.kron(hadamard_matrix(dim // 2), torch.tensor([[1.0, 1], [1, -1]]).double())
+
+
+def check_codes(heads, exact):
+    """`heads` are [key or value, head, block, bytes]. Returns the keys and values that they stand for."""
+    length, dim = exact.shape[1], exact.shape[3]
+    codes, scales = (part.flatten(2, 3)[:, :, :length].transpose(1, 2) for part in int8_cache.parts(heads, dim))
+    mixing = torch.stack([hadamard_matrix(dim), torch.eye(dim)])[:, None]
+    assert_close(scales, ((exact @ mixing).abs().amax(-1) / 127).float(), atol=0, rtol=1e-6)
+    assert (exact @ mixing / scales[..., None] - codes).abs().max() < 0.5001
+    return (codes.double() * scales[..., None]) @ mixing.inverse()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int8])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "turning", "window", "cap"),
     [(9, 3, 64, 64, 0, 0), (2, 2, 22, 10, 1, 0), (7, 1, 16, 16, 9, 2), (2, 1, 16, 16, 260, 0)],
@@ -96,7 +114,7 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     rotation = torch.from_numpy(rotation_table(Rope(frequencies.tolist()), length))
     attention = Attention(1, 0.3, rotation, window=window, cap=cap)
     cache = kernels.kv_cache(KvShape(2, kv_heads, 16, dim, dtype), 40)
-    cache.data.fill_(torch.nan)
+    cache.data.view(torch.int8).fill_(-1)  # NaN in every float type, so in scales too
     table, qkv, outputs = torch.randperm(40).tolist(), torch.randn(length, heads + 2 * kv_heads, dim), []
     for start, end in [(0, 1), (1, 21), (21, 549), (549, 550)]:
         rows = rows_of((range(start, end), table))
@@ -108,8 +126,12 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     queries, keys, _ = torch.cat([rotated.real, rotated.imag, qkv[..., turning:]], -1).split(
         [heads, kv_heads, kv_heads], 1
     )
-    stored = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0].permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
-    assert_close(stored, torch.stack([keys, qkv[:, -kv_heads:]]).to(dtype))
+    blocks, exact = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0], torch.stack([keys, qkv[:, -kv_heads:]])
+    if cache.shape.scaled:
+        stored = check_codes(blocks.movedim(0, 2), exact)
+    else:
+        stored = blocks.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
+        assert_close(stored, exact.to(dtype))
     keys, values = stored.double().repeat_interleave(heads // kv_heads, 2)
     scores, hidden = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3, torch.full((length, length), -torch.inf)
     scores = ((scores / cap).tanh() * cap if cap else scores) + hidden.triu(1) + hidden.tril(-(window or length))
@@ -151,10 +173,16 @@ def test_blocks_written_are_the_blocks_read(kernels):
     assert torch.equal(kernels.read_blocks(cache, [3, 8], slice(1, 3)), kv.flip(0))
 
 
-@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (22, torch.float16), (40, torch.float32)])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype"),
+    [(64, torch.float16), (22, torch.float16), (40, torch.float32), (64, torch.int8), (21, torch.int8)],
+)
 def test_blocks_pass_through_memory_on_the_device_and_disturb_no_others(kernels, head_dim, dtype):
     kernels, shape = getattr(kernels, "kernels", kernels), KvShape(4, 3, 16, head_dim, dtype)
-    cache, pool = kernels.kv_cache(shape, 5), torch.randn(shape.canonical(5, slice(None))).to(dtype)
+    cache, pool = (
+        kernels.kv_cache(shape, 5),
+        (torch.randn(shape.canonical(5, slice(None))) * 50).clamp(-128, 127).to(dtype),
+    )
     kernels.write_blocks(cache, range(5), slice(None), pool)
     staged = torch.zeros(shape.canonical(2, slice(1, 3)), dtype=dtype, device=kernels.device)
     kernels.read_blocks(cache, [4, 0], slice(1, 3), staged)

@@ -14,14 +14,19 @@ from tests.models.forward import Model
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("Llama 2", "float16"), ("Llama 2", "float32"), *((n, "auto") for n in VARIANTS)]
+    ("name", "dtype", "cache"),
+    [
+        *(("Llama 2", dtype, "auto") for dtype in ("float16", "float32")),
+        *((name, "auto", "auto") for name in VARIANTS),
+        *((name, "auto", "int8") for name in ("Llama 2", "Qwen3-MoE", "Gemma 2", "GPT-2")),
+    ],
 )
-def test_logits_do_not_depend_on_build_threads_chunks_or_neighbours(name, dtype):
+def test_logits_do_not_depend_on_build_threads_chunks_or_neighbours(name, dtype, cache):
     rng, folder = random.Random(0), folder_of(name)
     tokens, other = ([rng.randrange(400) for _ in range(600)] for _ in range(2))
-    expected = Model(folder, backend(NATIVE[0], 1), dtype).logits(tokens)
+    expected = Model(folder, backend(NATIVE[0], 1), dtype, kv_cache_dtype=cache).logits(tokens)
     for build, threads in zip(itertools.cycle(NATIVE), (1, 2, 5)):
-        model, pieces, start = Model(folder, backend(build, threads), dtype), [], 0
+        model, pieces, start = Model(folder, backend(build, threads), dtype, kv_cache_dtype=cache), [], 0
         while start < len(tokens):
             end = min(len(tokens), start + rng.choice([1, 1, 2, 3, 7, 16, 61]))
             crowd = [(1, other[: rng.randint(1, 9)], 0)] if rng.random() < 0.5 else []

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from baton.kernels import int8_cache
 from baton.kernels.protocol import Attention, KvShape, Norm
 from tests.kernels.backends import GPU, ON_TRITON, FromHost, backend, gpu_backend, integers, matrix, rows_of, sample
 
@@ -61,8 +62,8 @@ def test_a_rows_product_is_the_same_in_either_tile(dtype):
     )
 
 
-def filled_pool(kernels, dtype, dim, lengths):
-    """Slots past each sequence's end hold NaN. Returns the cache and the block tables."""
+def filled_pool(kernels, dtype, dim, lengths, size=1):
+    """Values are about `size`, and slots past each sequence's end hold NaN. Returns the cache and the block tables."""
     torch.manual_seed(1)
     cache, spare, tables = (
         kernels.kv_cache(KvShape(1, 2, 16, dim, dtype), 120),
@@ -71,9 +72,14 @@ def filled_pool(kernels, dtype, dim, lengths):
     )
     for length in lengths:
         tables.append([spare.pop() for _ in range(-(-length // 16))])
-        kv = torch.randn(len(tables[-1]) * 16, 1, 2, 2, dim).to(dtype)
+        kv = torch.randn(len(tables[-1]) * 16, 1, 2, 2, dim)
+        kv[:, :, 1] *= size
         kv[length:] = torch.nan
-        kernels.write_blocks(cache, tables[-1], slice(0, 1), kv.unflatten(0, (-1, 16)).movedim(1, 4).contiguous())
+        kv = kv.unflatten(0, (-1, 16)).movedim(1, 4).contiguous()
+        if cache.shape.scaled:
+            codes, scales = int8_cache.encode(kv)
+            kv = torch.cat([codes.flatten(-2), scales.view(torch.int8)], -1)
+        kernels.write_blocks(cache, tables[-1], slice(0, 1), kv.to(dtype))
     return cache, tables
 
 
@@ -95,6 +101,18 @@ def test_attention_in_a_mixed_batch(kernels, dtype, dim, group, window, cap):
         alone = kernels.attend(queries[row : row + 1], attention, cache, rows_of(([position], tables[sequence])))[0]
         assert_rounded(alone, together[row].float(), dtype)
         assert torch.equal(alone, together[row]) or not kernels.kernels.exact
+
+
+@pytest.mark.parametrize(("dim", "window", "cap", "size"), [(128, 0, 0, 2**-12), (96, 50, 3, 2**13)])
+def test_attention_to_small_and_large_values_in_an_int8_cache(kernels, dtype, dim, window, cap, size):
+    attention, lengths = Attention(0, dim**-0.5, None, window=window, cap=cap), [span.stop for span in MIXED]
+    (cache, tables), (plain, _) = (filled_pool(k, torch.int8, dim, lengths, size) for k in (kernels, REFERENCE))
+    rows = rows_of(*zip(MIXED, tables, strict=True))
+    queries = torch.randn(rows.count, 2 * 4 * dim).to(dtype)
+    together = kernels.attend(queries, attention, cache, rows)
+    assert_rounded(together / size, REFERENCE.attend(queries.float(), attention, plain, rows) / size, dtype)
+    alone = kernels.attend(queries[40:41], attention, cache, rows_of(([97], tables[3])))[0]
+    assert torch.equal(alone, together[40]) or not kernels.kernels.exact
 
 
 def test_a_block_whose_offset_needs_more_than_32_bits(kernels, dtype):

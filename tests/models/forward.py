@@ -39,6 +39,7 @@ class Model:
         with_head=True,
         max_model_len=1024,
         quantization="",
+        kv_cache_dtype="auto",
         tamper=lambda *both: both,
     ):
         config = read_config(folder := open_model(ModelSource(str(name))))
@@ -46,7 +47,7 @@ class Model:
         loaded = files.load(kernels, SharedMemory(create_file()), dtype, with_head, lambda: None)
         spec, weights = tamper(config.spec.within(max_model_len), loaded.weights)
         self._decoder = Decoder(spec, weights, kernels, max_model_len)
-        self._cache = kernels.kv_cache(kv_shape(spec, kernels.cache_dtype(dtype)), 2 * BLOCKS_EACH)
+        self._cache = kernels.kv_cache(kv_shape(spec, kernels.cache_dtype(dtype), kv_cache_dtype), 2 * BLOCKS_EACH)
         self.store = PoolStore(kernels, self._cache)
 
     def step(self, *chunks):

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.gpu.cache import TOP_CODE, locate, locate_scales
 from baton.kernels.gpu.chip import Chip
 from baton.kernels.gpu.rowwise import tanh
 from baton.kernels.protocol import Attention, KvCache, Rows
@@ -49,6 +50,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     """A slot is one query head of one row. `out` is [row, head, part, dim], and `log_masses` [row, head, part]."""
+    scaled: tl.constexpr = cache.dtype.element_ty == tl.int8
     # Later rows have longer contexts, so they start first.
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     part, parts, total = tl.program_id(2), tl.num_programs(2), tl.load(count)
@@ -84,11 +86,14 @@ def _attend(
         for at in range(first, end, KEYS):
             tokens = at + tl.arange(0, KEYS)
             blocks = tl.load(block_tables + start + tokens // BLOCK_TOKENS, tokens < end, 0).to(tl.int64)
-            keys = cache + ((blocks * 2 * KV_HEADS + kv_head) * BLOCK_TOKENS + tokens % BLOCK_TOKENS)[:, None] * DIM
+            places, within = blocks * 2 * KV_HEADS + kv_head, tokens % BLOCK_TOKENS
+            keys = locate(cache, places[:, None], within[:, None], BLOCK_TOKENS, DIM)
             written = (tokens < end)[:, None] & (dims < DIM)  # the rest may hold NaN
             k = tl.load(keys + dims, written, 0).to(q.dtype)
-            v = tl.load(keys + KV_HEADS * BLOCK_TOKENS * DIM + dims, written, 0).to(q.dtype)
+            v = tl.load(locate(keys, KV_HEADS, 0, BLOCK_TOKENS, DIM) + dims, written, 0).to(q.dtype)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # in units of log 2
+            if scaled:
+                scores *= tl.load(locate_scales(cache, places, within, BLOCK_TOKENS, DIM), tokens < end, 0)[None, :]
             if CAP != 0:
                 scores = CAP * tanh(scores * (1 / CAP))
             behind = own_positions[:, None] - tokens[None, :]
@@ -97,8 +102,13 @@ def _attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
             mass, peak = mass * fade + tl.sum(weights, 1), higher
+            if scaled:  # by a value's largest number, since its scale is so small that float16 would lose the product
+                scales = tl.load(locate_scales(cache, places + KV_HEADS, within, BLOCK_TOKENS, DIM), tokens < end, 0)
+                weights *= (scales * TOP_CODE)[None, :]
             sums = tl.dot(weights.to(q.dtype), v, sums * fade[:, None], input_precision="ieee")
 
+        if scaled:
+            sums *= 1 / TOP_CODE
         tl.store(out + (heads * parts + part)[:, None] * DIM + dims, sums / mass[:, None], own & (mass != 0)[:, None])
         if log_masses is not None:
             tl.store(log_masses + heads * parts + part, peak + tl.log2(mass), members)

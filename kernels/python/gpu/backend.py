@@ -75,7 +75,7 @@ class GpuKernels:
         return weights
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
-        size = (shape.layers, blocks, 2, shape.heads, shape.block_tokens, shape.head_dim)
+        size = (shape.layers, blocks, 2, shape.heads, *shape.head)
         return KvCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
 
     def read_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, out: Tensor | None = None) -> Tensor:

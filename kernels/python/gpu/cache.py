@@ -1,14 +1,47 @@
-"""Writes the KV cache, and moves its blocks in and out. It is [layer, block, key or value, head, token, dim]."""
+"""Writes the KV cache, and moves its blocks in and out. It is [layer, block, key or value, head, *KvShape.head]."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import int8_cache
 from baton.kernels.protocol import Attention, KvCache, Rows
 
 _HEADS = 8  # for one program
 _PIECE = 4096  # of a block, likewise
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+_LEAST_SCALE = tl.constexpr(int8_cache.LEAST_SCALE)
+_SCALE_BYTES = tl.constexpr(int8_cache.SCALE_BYTES)
+TOP_CODE = tl.constexpr(int8_cache.TOP)
+
+
+@triton.jit
+def locate(
+    cache: tl.tensor, heads: tl.tensor, slots: tl.tensor, BLOCK_TOKENS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """Where tokens' keys or values begin. `heads` counts through a layer's [block, key or value, head]."""
+    numbers = cache + (heads * BLOCK_TOKENS + slots) * DIM
+    if cache.dtype.element_ty == tl.int8:
+        numbers += heads * (BLOCK_TOKENS * _SCALE_BYTES)
+    return numbers
+
+
+@triton.jit
+def locate_scales(
+    cache: tl.tensor, heads: tl.tensor, slots: tl.tensor, BLOCK_TOKENS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """Likewise their scales, which follow a head's last token."""
+    return locate(cache, heads, BLOCK_TOKENS, BLOCK_TOKENS, DIM).to(tl.pointer_type(tl.float32)) + slots
+
+
+@triton.jit
+def _mix(x: tl.tensor, dims: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """As in int8_cache.py."""
+    for level in tl.static_range(LEVELS):
+        partner = tl.gather(x, tl.broadcast_to(dims ^ (1 << level), x.shape), 1)
+        x = partner + tl.where(dims & (1 << level) != 0, -x, x)
+    return x
 
 
 @triton.jit
@@ -42,6 +75,7 @@ def _rope_store(
     DIM: tl.constexpr,
     DIM_LANES: tl.constexpr,
     HEADS: tl.constexpr,
+    MIX_LEVELS: tl.constexpr,
 ) -> None:
     """A head's first 2 * HALF dimensions turn, each with its partner in the other half."""
     row = tl.program_id(0).to(tl.int64)
@@ -70,10 +104,18 @@ def _rope_store(
         cos, sin = tl.load(angles, turning, 1), tl.load(angles + HALF, turning, 0)
         x = x * cos + tl.where(dims < HALF, -sin, sin) * partner
 
-    tl.store(queries + (row * QUERY_HEADS + heads) * DIM + dims, x, live & is_query)
     block = tl.load(block_tables + tl.load(table_starts + row) + position // BLOCK_TOKENS).to(tl.int64)
-    slots = (block * 2 * KV_HEADS + heads - QUERY_HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
-    tl.store(cache + slots * DIM + dims, tl.clamp(tl.where(is_value, given, x), -LIMIT, LIMIT), live & ~is_query)
+    places, slot = block * 2 * KV_HEADS + heads - QUERY_HEADS, position % BLOCK_TOKENS
+    kept = tl.clamp(tl.where(is_value, given, x), -LIMIT, LIMIT)
+    if cache.dtype.element_ty == tl.int8:
+        mixed = _mix(tl.where(is_query, x, kept), dims, MIX_LEVELS)
+        x, kept = mixed * (1 / (1 << MIX_LEVELS)), tl.where(is_value, kept, mixed)
+        scales = tl.maximum(tl.max(tl.abs(kept), 1, keep_dims=True) * (1 / TOP_CODE), _LEAST_SCALE)
+        kept = (tl.div_rn(kept, scales) + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+        is_kept = ~is_query & (heads < QUERY_HEADS + 2 * KV_HEADS)
+        tl.store(locate_scales(cache, places, slot, BLOCK_TOKENS, DIM), scales, is_kept)
+    tl.store(queries + (row * QUERY_HEADS + heads) * DIM + dims, x, live & is_query)
+    tl.store(locate(cache, places, slot, BLOCK_TOKENS, DIM) + dims, kept, live & ~is_query)
 
 
 def rope_store(qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
@@ -87,9 +129,10 @@ def rope_store(qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) ->
     ]
     _rope_store[len(qkv), triton.cdiv(heads, _HEADS)](
         *(rows.count, qkv, rows.positions, rows.table_starts, rows.block_tables, rotation, *norms),
-        *(cache.data[attention.layer], queries, torch.finfo(shape.dtype).max),
+        *(cache.data[attention.layer], queries, int8_cache.LIMIT if shape.scaled else torch.finfo(shape.dtype).max),
         *(0 if rotation is None else rotation.shape[1] // 2, heads - 2 * shape.heads, shape.heads, shape.block_tokens),
         *(shape.head_dim, triton.next_power_of_2(shape.head_dim), _HEADS),
+        int8_cache.mixed_dims(shape.head_dim).bit_length() - 1,
     )
     return queries
 

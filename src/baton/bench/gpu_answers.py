@@ -16,11 +16,14 @@ from baton.engine.backends import gpu_kernels
 from baton.engine.blueprint import Blueprint
 from baton.engine.config import EngineConfig
 from baton.engine.sizing import Sizes
+from baton.kernels.quantized import Packing
+from baton.models.quantizing import INT4, INT8, quantize
 
 # In a logprob. These models' logits span about 8, where a step of bfloat16 is 0.03.
 _TOLERANCE = 0.15
 _SAMPLINGS = [Sampling(temperature=0), Sampling(seed=1, top_k=40, top_p=0.9), Sampling(seed=2, frequency_penalty=1)]
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_INT8_CACHE = {"kv_cache_dtype": "int8"}
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,21 @@ class Answers:
         yield "split against colocated", self._split_against_colocated
         yield "--deterministic, dense", partial(self._exactness, "llama")
         yield "--deterministic, experts", partial(self._exactness, "qwen3_moe")
+        yield "int4 weights against transformers", partial(self.against_transformers, INT4)
+        yield "int8 weights and cache against transformers", partial(self.against_transformers, INT8, **_INT8_CACHE)
+        yield "--deterministic, int4 experts and int8 cache", partial(self._exactness, "qwen3_moe", INT4, **_INT8_CACHE)
 
-    def against_transformers(self, **flags: Any) -> str:
+    def against_transformers(self, packing: Packing | None = None, **flags: Any) -> str:
+        """With a packing, transformers gets the weights that ours are rounded to."""
         torch.manual_seed(0)
         with self.device:
             oracle = AutoModelForCausalLM.from_config(self._config("llama"))
-        for parameter in oracle.parameters():  # and not its buffers, which hold RoPE's frequencies
-            parameter.data = parameter.data.to(getattr(torch, self.dtype)).float()
-        tensors, worst = oracle.state_dict(), 0.0
-        with self._driver("llama", lambda name, _: tensors[name], **flags) as engine, torch.no_grad():
+        tensors, worst = {}, 0.0
+        for name, parameter in oracle.named_parameters():  # and not its buffers, which hold RoPE's frequencies
+            parameter.data = tensors[name] = parameter.data.to(getattr(torch, self.dtype)).float()
+            if packing and parameter.dim() == 2:
+                parameter.data = quantize(parameter.data, packing).dense().to(self.device)
+        with self._driver("llama", lambda name, _: tensors[name], packing, **flags) as engine, torch.no_grad():
             for request, answer in zip(self._requests(), engine.run(self._requests()), strict=True):
                 ids = torch.tensor([[*request.tokens, *answer.tokens[:-1]]], device=self.device)
                 expected = oracle(ids).logits[0, len(request.tokens) - 1 :].log_softmax(1).tolist()
@@ -74,9 +83,10 @@ class Answers:
                     colocated.run([Request(0, request.tokens[: answer.transferred], 1)])
             return _same(split, self._one_by_one(colocated))
 
-    def _exactness(self, model_type: str) -> str:
+    def _exactness(self, model_type: str, packing: Packing | None = None, **flags: Any) -> str:
         """Alone and colocated, against split, in a crowd, and with prompts in other chunks."""
-        driver, chunk = partial(self._driver, model_type, deterministic=True), self.step_tokens // 3
+        driver = partial(self._driver, model_type, packing=packing, deterministic=True, **flags)
+        chunk = self.step_tokens // 3
         with driver() as alone, driver() as decode, driver(max_num_batched_tokens=chunk) as prefill:
             expected = self._one_by_one(alone)
             _same(decode.run(self._requests(), prefill), expected)
@@ -98,12 +108,14 @@ class Answers:
         experts = _EXPERTS if model_type == "qwen3_moe" else {}
         return AutoConfig.for_model(model_type, initializer_range=self.width**-0.5, **sizes, **experts)
 
-    def _driver(self, model_type: str, source: Source | None = None, **flags: Any) -> Driver:
+    def _driver(
+        self, model_type: str, source: Source | None = None, packing: Packing | None = None, **flags: Any
+    ) -> Driver:
         flags = {"max_num_batched_tokens": self.step_tokens, "max_num_seqs": len(self.prompt_lengths)} | flags
         config = EngineConfig("", dtype=self.dtype, **flags)
         torch.manual_seed(0)
         kernels = gpu_kernels(config, self.device)
-        spec, weights = build_model(self._config(model_type), kernels, getattr(torch, self.dtype), source)
+        spec, weights = build_model(self._config(model_type), kernels, getattr(torch, self.dtype), source, packing)
         sizes = Sizes(blocks=1024, max_model_len=max(self.prompt_lengths) + self.new_tokens)
         return Driver(Blueprint(config, spec, weights, kernels, spec.vocab_size), sizes)
 

@@ -60,8 +60,11 @@ class Speed:
         def row(name: str, rate: float, remark: str) -> Row:
             return name, f"{rate:,.0f} tokens/s, {rate / theirs[name]:.1f} times transformers; {remark}"
 
-        share = self._attention_rate(blueprint) / self._bandwidth
-        yield "decode attention", f"{share:.0%} of the bandwidth (target 80%)"
+        for name, cache in (("decode attention", "auto"), ("decode attention, int8 cache", "int8")):
+            share = (
+                self._attention_rate(replace(blueprint, config=replace(config, kv_cache_dtype=cache))) / self._bandwidth
+            )
+            yield name, f"{share:.0%} of the bandwidth (target 80%)"
         with Driver(blueprint, blueprint.profile(Sizes(4096, 2 * self.long))) as engine:
             engine.run(self._requests([(self.short, 2)]))
             for batch in self.batches:
@@ -104,11 +107,14 @@ class Speed:
         """Bytes of the cache read each second, for one layer of the largest batch, with blocks in no order."""
         batch, each, shape, kernels = self.batches[-1], blocks_for(self.long), blueprint.kv_shape, blueprint.kernels
         cache = kernels.kv_cache(replace(shape, layers=1), batch * each)
-        cache.data.normal_()
+        if shape.scaled:
+            cache.data.random_(56, 64)  # any four of these bytes make a plausible scale
+        else:
+            cache.data.normal_()
         with self.device:
             fields = (torch.tensor(batch), torch.full((batch,), self.long - 1), torch.arange(batch) * each)
             rows = Rows(*(tensor.int() for tensor in (*fields, torch.randperm(batch * each))))
-            queries = torch.randn(batch, blueprint.spec.heads * shape.head_dim, dtype=shape.dtype)
+            queries = torch.randn(batch, blueprint.spec.heads * shape.head_dim, dtype=getattr(torch, self.dtype))
         attention = Attention(0, shape.head_dim**-0.5, None)
         return (
             10

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from baton.kernels.protocol import Kernels, Matrix
+from baton.kernels.quantized import Packing
 from baton.models.families import FAMILIES
+from baton.models.quantizing import quantize
 from baton.models.spec import ModelSpec
 from baton.models.weights import Inventory, Shapes, Weights
 
@@ -27,9 +29,9 @@ LLAMA_8B = {
 
 
 def build_model(
-    config: Any, kernels: Kernels, dtype: torch.dtype, source: Source | None = None
+    config: Any, kernels: Kernels, dtype: torch.dtype, source: Source | None = None, packing: Packing | None = None
 ) -> tuple[ModelSpec, Weights]:
-    """`config` is transformers'. Without a source the weights are random."""
+    """`config` is transformers'. Without a source the weights are random. With a packing, matrices are rounded."""
 
     def draw(_name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=kernels.device)
@@ -43,7 +45,10 @@ def build_model(
 
         def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
             weight = torch.cat([get(*part).T if transposed else get(*part) for part in parts.items()])
-            return kernels.matrix(len(weight), weight.shape[1], dtype, lambda: weight, bias)
+            size = (len(weight), weight.shape[1], dtype)
+            if packing:
+                return kernels.packed_matrix(*size, packing, lambda: quantize(weight, packing, kernels.device), bias)
+            return kernels.matrix(*size, lambda: weight, bias)
 
     builder = Builder(spec := family.read(config), family.naming, "model.")
     return spec, replace(builder.walk(), head=builder.table("lm_head", spec.vocab_size))

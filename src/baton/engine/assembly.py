@@ -76,8 +76,8 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     _explain_context(config, model.spec, sizes.max_model_len)
     kept = " and ".join(f"int{bits}" for bits in sorted(files.bits))
     log.info(
-        "loaded %s: %s weights, %s, KV cache for %d tokens (up to %s)",
-        *(config.model, kept or str(dtype).removeprefix("torch."), kernels_name),
+        "loaded %s: %s weights, %s, %sKV cache for %d tokens (up to %s)",
+        *(config.model, kept or str(dtype).removeprefix("torch."), kernels_name, "int8 " * store.cache.shape.scaled),
         *(sizes.blocks * BLOCK_TOKENS, sizing.readable(sizes.blocks * store.block_bytes)),
     )
     grammars = Grammars(tokenizer, spec.vocab_size, read_eos_tokens(folder, model, tokenizer))
@@ -87,7 +87,7 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
 def _estimate(config: EngineConfig, model: ModelConfig, kernels: Kernels, shared: SharedMemory) -> sizing.Sizes:
     """From the config alone, so that a model which is too big is refused before it is downloaded."""
     spec, dtype = model.spec, torch.float32 if config.dtype == "float32" else torch.float16
-    block_bytes = kv_shape(spec, dtype).block_bytes
+    block_bytes = kv_shape(spec, dtype, config.kv_cache_dtype).block_bytes
     weight_bytes = estimate_weight_bytes(model, config.quantization or "", dtype.itemsize)
     if memory := devices.gpu_memory(kernels.device):
         return sizing.fit_gpu(config, spec.max_positions, block_bytes, "the weights", weight_bytes, memory)

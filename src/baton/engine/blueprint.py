@@ -24,7 +24,9 @@ from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
 
 
-def kv_shape(spec: ModelSpec, dtype: torch.dtype) -> KvShape:
+def kv_shape(spec: ModelSpec, dtype: torch.dtype, kv_cache_dtype: str = "auto") -> KvShape:
+    """`dtype` is what the flag's auto stands for."""
+    dtype = torch.int8 if kv_cache_dtype == "int8" else dtype
     return KvShape(len(spec.layers), spec.kv_heads, BLOCK_TOKENS, spec.head_dim, dtype)
 
 
@@ -46,7 +48,7 @@ class Blueprint:
 
     @property
     def kv_shape(self) -> KvShape:
-        return kv_shape(self.spec, self.kernels.cache_dtype(self.weights.embedding.dtype))
+        return kv_shape(self.spec, self.kernels.cache_dtype(self.weights.embedding.dtype), self.config.kv_cache_dtype)
 
     @property
     def max_step_tokens(self) -> int:
