@@ -95,13 +95,14 @@ struct RopeStore {
     const int64_t dim = paged.head_dim, slot = position % kBlockTokens;
     thread_local std::vector<float> buffer;
     buffer.resize(dim);
-    float *x = buffer.data(), *scales = reinterpret_cast<float*>(block + paged.scales_offset());
+    float *x = buffer.data(), *key_scales = reinterpret_cast<float*>(block + paged.scales_offset());
     rotate(key, key_norm, position, [&](int64_t i, float turned) { x[i] = saturate(turned); });
     hadamard(x, dim);
-    scales[slot] = encode(x, dim, [&](int64_t i, int8_t code) { block[Paged::key_at(slot, i)] = code; });
+    key_scales[slot] = encode(x, dim, [&](int64_t i, int8_t code) { block[Paged::key_at(slot, i)] = code; });
     int8_t* values = block + paged.values_offset();
+    float* value_scales = key_scales + kBlockTokens;
     std::transform(value, value + dim, x, [](float number) { return saturate(number); });
-    scales[kBlockTokens + slot] = encode(x, dim, [&](int64_t i, int8_t code) { values[Paged::value_at(slot, i)] = code; });
+    value_scales[slot] = encode(x, dim, [&](int64_t i, int8_t code) { values[Paged::value_at(slot, i)] = code; });
   }
 
   template <class Emit>
@@ -204,9 +205,9 @@ struct Attend {
       Tile<Rows> scores{};
       scores.accumulate(scaled, dim, blocks[i], 0, dim, blocks[i + 1] - blocks[i]);
       if constexpr (kScaled<T>) {
-        __builtin_prefetch(scales(blocks[i + 1]));
-        __builtin_prefetch(scales(blocks[i + 1]) + kBlockTokens);
-        scores.each([&](Reg& score, int, int column) { score *= load(scales(blocks[i]) + column); });
+        __builtin_prefetch(key_scales(blocks[i + 1]));
+        __builtin_prefetch(value_scales(blocks[i + 1]));
+        scores.each([&](Reg& score, int, int column) { score *= load(key_scales(blocks[i]) + column); });
       }
       scores.each([&](Reg score, int row, int column) { store(&weights[row][i * kBlockTokens + column], score); });
     }
@@ -220,7 +221,7 @@ struct Attend {
       soften(scores, seen[row], states[row], keep[row], take[row]);
       if constexpr (kScaled<T>) {  // a stale scale spoils only a weight that is never read
         for (int64_t i = skipped; i < seen[row]; i += kWidth) {
-          store(scores + i, load(scores + i) * load(scales(blocks[i / kBlockTokens]) + kBlockTokens + i % kBlockTokens));
+          store(scores + i, load(scores + i) * load(value_scales(blocks[i / kBlockTokens]) + i % kBlockTokens));
         }
       }
     }
@@ -250,7 +251,11 @@ struct Attend {
     }
   }
 
-  const float* scales(const int8_t* block) const { return reinterpret_cast<const float*>(block + paged.scales_offset()); }
+  const float* key_scales(const int8_t* block) const {
+    return reinterpret_cast<const float*>(block + paged.scales_offset());
+  }
+
+  const float* value_scales(const int8_t* block) const { return key_scales(block) + kBlockTokens; }
 
   // Turns scores into unnormalised weights, and gives the factors that merge this span with the earlier ones.
   static BATON_INLINE void soften(float* scores, int64_t seen, Query& query, float& keep, float& take) {

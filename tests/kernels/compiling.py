@@ -28,16 +28,19 @@ CHIPS = {80: Chip(80, 108, 163 << 10), 89: Chip(89, 58, 99 << 10), 90: Chip(90, 
 QWEN3_30B = {"hidden_size": 2048, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768}
 GEMMA2_9B = {"hidden_size": 3584, "intermediate_size": 14336, "num_attention_heads": 16, "num_key_value_heads": 8}
 # (model_type, sizes, whether also with --deterministic, the weights' packing, --kv-cache-dtype).
-# Their heads have 128, 128, 256, 96 and 64 dimensions. Of those that are quantized, few kernels are new.
+# Their heads have 128, 128, 256, 96 and 64 dimensions.
 MODELS = [
     ("llama", LLAMA_8B, True, None, "auto"),
     ("qwen3_moe", QWEN3_30B, False, None, "auto"),
     ("gemma2", GEMMA2_9B, True, None, "auto"),
     ("phi3", {}, False, None, "auto"),
     ("gpt2", {}, False, None, "auto"),
-    ("qwen3_moe", QWEN3_30B, False, INT4, "int8"),
-    ("gemma2", GEMMA2_9B, False, INT8, "int8"),
 ]
+# Each of a packed model's products is a kernel of its own, so to save time the two types take one model each.
+QUANTIZED = {
+    torch.bfloat16: ("qwen3_moe", QWEN3_30B, False, INT4, "int8"),
+    torch.float16: ("gemma2", GEMMA2_9B, False, INT8, "int8"),
+}
 
 
 class AbsentGpu:
@@ -62,7 +65,7 @@ def main(capability, dtype):
         binaries[binary.hash] = binary
 
     triton.JITFunction.run = compile_only
-    for model_type, sizes, both, packing, kv_cache_dtype in MODELS:
+    for model_type, sizes, both, packing, kv_cache_dtype in [*MODELS, QUANTIZED[dtype]]:
         config = AutoConfig.for_model(model_type, **sizes | {"num_hidden_layers": 2})
         for deterministic in {False, both}:
             kernels = WithoutWeights(device, CHIPS[capability], deterministic=deterministic)
