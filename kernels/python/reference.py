@@ -119,10 +119,8 @@ class ReferenceKernels:
         blocks = rows.block_tables[rows.table_starts[: rows.count] + positions // shape.block_tokens]
         layer, slots = cache.data[:, attention.layer], positions % shape.block_tokens
         if shape.scaled:
-            queries, kv[:, 0] = (
-                int8_cache.mix(queries) / int8_cache.mixed_dims(shape.head_dim),
-                int8_cache.mix(kv[:, 0]),
-            )
+            queries = int8_cache.mix(queries) / int8_cache.mixed_dims(shape.head_dim)
+            kv[:, 0] = int8_cache.mix(kv[:, 0])
             codes, scales = int8_cache.parts(layer, shape.head_dim)
             codes[blocks, :, :, slots], scales[blocks, :, :, slots] = int8_cache.encode(kv)
         else:

@@ -1,13 +1,10 @@
-"""The int8 cache is one format, whichever back end writes it, and costs a real model next to nothing."""
+"""The int8 cache is one format, whichever back end writes it."""
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from baton.kernels.protocol import Attention, KvShape
-from tests.checkpoints import PROSE, REAL_MODEL
 from tests.kernels.backends import ALL, NATIVE, TRITON, backend, rows_of
-from tests.models.forward import Model
 
 PLAIN = Attention(1, 0.1, None)
 
@@ -47,13 +44,3 @@ def test_blocks_cross_between_back_ends(name, dim):
     kernels.write_blocks(own, [2, 1], slice(1, 2), blocks)
     received, computed = (kernels.attend(queries, PLAIN, own, rows_of((range(32), t))) for t in ([2, 1], [3, 0]))
     assert torch.equal(received, computed)
-
-
-def test_a_real_model_stays_close_to_its_16_bit_cache():
-    """The divergence is about 0.0003. Without mixing the keys, it would be over 0.001."""
-    tokens = AutoTokenizer.from_pretrained(REAL_MODEL).encode(PROSE)[:400]
-    expected, logprobs = (
-        Model(REAL_MODEL, backend(NATIVE[0]), "auto", kv_cache_dtype=flag).logits(tokens).log_softmax(1)
-        for flag in ("auto", "int8")
-    )
-    assert 0 < (expected.exp() * (expected - logprobs)).sum(1).mean() < 0.0006

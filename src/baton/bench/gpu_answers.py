@@ -52,11 +52,11 @@ class Answers:
         torch.manual_seed(0)
         with self.device:
             oracle = AutoModelForCausalLM.from_config(self._config("llama"))
-        tensors, worst = {}, 0.0
+        dtype, tensors, worst = getattr(torch, self.dtype), {}, 0.0
         for name, parameter in oracle.named_parameters():  # and not its buffers, which hold RoPE's frequencies
-            parameter.data = tensors[name] = parameter.data.to(getattr(torch, self.dtype)).float()
+            parameter.data = tensors[name] = parameter.data.to(dtype).float()
             if packing and parameter.dim() == 2:
-                parameter.data = quantize(parameter.data, packing).dense().to(self.device)
+                parameter.data = quantize(parameter.data, packing).dense().to(self.device, dtype).float()
         with self._driver("llama", lambda name, _: tensors[name], packing, **flags) as engine, torch.no_grad():
             for request, answer in zip(self._requests(), engine.run(self._requests()), strict=True):
                 ids = torch.tensor([[*request.tokens, *answer.tokens[:-1]]], device=self.device)

@@ -61,10 +61,8 @@ class Speed:
             return name, f"{rate:,.0f} tokens/s, {rate / theirs[name]:.1f} times transformers; {remark}"
 
         for name, cache in (("decode attention", "auto"), ("decode attention, int8 cache", "int8")):
-            share = (
-                self._attention_rate(replace(blueprint, config=replace(config, kv_cache_dtype=cache))) / self._bandwidth
-            )
-            yield name, f"{share:.0%} of the bandwidth (target 80%)"
+            rate = self._attention_rate(replace(blueprint, config=replace(config, kv_cache_dtype=cache)))
+            yield name, f"{rate / self._bandwidth:.0%} of the bandwidth (target 80%)"
         with Driver(blueprint, blueprint.profile(Sizes(4096, 2 * self.long))) as engine:
             engine.run(self._requests([(self.short, 2)]))
             for batch in self.batches:
