@@ -45,7 +45,7 @@ class Answers:
         yield "--deterministic, experts", partial(self._exactness, "qwen3_moe")
         yield "int4 weights against transformers", partial(self.against_transformers, INT4)
         yield "int8 weights and cache against transformers", partial(self.against_transformers, INT8, **_INT8_CACHE)
-        yield "--deterministic, int4 experts and int8 cache", partial(self._exactness, "qwen3_moe", INT4, **_INT8_CACHE)
+        yield "--deterministic, int4 weights and int8 cache", partial(self._exactness, "llama", INT4, **_INT8_CACHE)
 
     def against_transformers(self, packing: Packing | None = None, **flags: Any) -> str:
         """With a packing, transformers gets the weights that ours are rounded to."""
