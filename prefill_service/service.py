@@ -84,7 +84,7 @@ class PrefillService:
         self.reporter.check_alive()
         identity = self._loaded.identity
         if request.fingerprint != identity.fingerprint:
-            raise RequestError(Code.FAILED_PRECONDITION, "this prefill worker has other weights or another --dtype")
+            raise RequestError(Code.FAILED_PRECONDITION, "this prefill worker has other weights or number formats")
         identity.check_fits(request.tokens, 0)
         if len(request.tokens) % BLOCK_TOKENS or request.first_block >= len(request.tokens) // BLOCK_TOKENS:
             raise invalid("tokens", f"must be whole blocks of {BLOCK_TOKENS}, and reach past first_block")
