@@ -26,7 +26,6 @@ class Staging:
         return self._vacancies.locked()
 
     async def take(self) -> Tensor:
-        """First come, first served."""
         await self._vacancies.acquire()
         return self._free.pop()
 

@@ -62,19 +62,19 @@ struct ExpertLinear {
   const int32_t* starts;      // [experts + 1]
   int64_t experts;
 
-  int64_t tasks_of(int64_t expert) const {
-    return linear.column_tasks() * ceil_div(starts[expert + 1] - starts[expert], Product::kTaskRows);
-  }
+  int64_t tasks_of(const Tasks& cut, int64_t expert) const { return cut.count(starts[expert + 1] - starts[expert]); }
 
   int64_t tasks() const {
+    const Tasks cut = linear.cut();
     int64_t total = 0;
-    for (int64_t expert = 0; expert < experts; ++expert) total += tasks_of(expert);
+    for (int64_t expert = 0; expert < experts; ++expert) total += tasks_of(cut, expert);
     return total;
   }
 
   void run(int64_t task) const {
+    const Tasks cut = linear.cut();
     int64_t expert = 0;
-    while (task >= tasks_of(expert)) task -= tasks_of(expert++);
+    while (task >= tasks_of(cut, expert)) task -= tasks_of(cut, expert++);
     Product own = linear;
     own.point_at(panels[expert]);
     own.run_within(starts[expert], starts[expert + 1], task);

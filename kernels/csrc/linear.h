@@ -17,22 +17,21 @@ struct Linear {
   const float* bias;      // [columns], or null
   const float* residual;  // [rows, columns], or null
   float* out;             // [rows, columns]
+  int64_t threads;
 
-  // A task is small, so that a thread which the system pauses holds up little.
-  static constexpr int64_t kTaskPanels = 4, kTaskRows = 8 * kTileRows, kAhead = 64 * kLanes;
+  static constexpr int64_t kAhead = 64 * kLanes;
 
-  int64_t column_tasks() const { return ceil_div(columns, kTaskPanels * kLanes); }
-  int64_t tasks() const { return column_tasks() * ceil_div(*rows, kTaskRows); }
+  Tasks cut() const { return {*rows, columns, depth * (storage == Storage::f32 ? 4 : 2), threads}; }
+  int64_t tasks() const { return cut().count(*rows); }
 
   void run(int64_t task) const { run_within(0, *rows, task); }
   void point_at(const void* weights) { panels = weights; }
 
   // One of the tasks that make up the rows from `begin` to `end`.
   void run_within(int64_t begin, int64_t end, int64_t task) const {
-    const int64_t first_panel = task % column_tasks() * kTaskPanels;
-    const int64_t end_panel = std::min(first_panel + kTaskPanels, ceil_div(columns, kLanes));
-    const int64_t first_row = begin + task / column_tasks() * kTaskRows;
-    const int64_t end_row = std::min(first_row + kTaskRows, end);
+    const Tasks tasks = cut();
+    const int64_t first_panel = tasks.first_panel(task), end_panel = tasks.end_panel(task);
+    const int64_t first_row = begin + tasks.first_row(task), end_row = std::min(first_row + Tasks::kRows, end);
     with_storage(storage, [&](auto element) {
       for (int64_t row = first_row; row < end_row; row += kTileRows) {
         with_constant<kTileRows>(end_row - row, [&](auto height) {
@@ -47,6 +46,7 @@ struct Linear {
     // Few rows make few chains, too few to hide a multiply-add's latency: take more columns.
     constexpr int kPanels = Rows == 1 ? 4 : Rows == 2 ? 2 : 1;
     for (; panel + kPanels <= end_panel; panel += kPanels) tile<T, Rows, kPanels>(row, panel);
+    if (kPanels > 2 && panel + 2 <= end_panel) tile<T, Rows, std::min(kPanels, 2)>(row, panel), panel += 2;
     for (; panel < end_panel; ++panel) tile<T, Rows, 1>(row, panel);
   }
 

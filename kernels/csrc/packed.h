@@ -39,7 +39,8 @@ struct Round {
       float sizes[kStride];
       for (int64_t k = 0; k < kStride; ++k) sizes[k] = __builtin_fabsf(in[k]);
       const float peak = std::max(largest(sizes, kStride), 1e-30f), gain = 32767.f / peak;
-      steps[row * strides + stride] = peak / 32767.f;
+      const float nan_or_zero = sum(kStride, [&](int64_t k) { return load(in + k) * 0.f; });  // no integer is NaN
+      steps[row * strides + stride] = peak / 32767.f + nan_or_zero;
       int16_t* out = levels + (row * strides + stride) * kStride;
       // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
       for (int64_t k = 0; k < kStride; ++k) out[k] = int16_t(bit_cast<uint32_t>(in[k] * gain + 0x1.8p23f));
@@ -95,21 +96,21 @@ struct PackedLinear {
   const float* bias;      // [columns], or null
   const float* residual;  // [rows, columns], or null
   float* out;             // [rows, columns]
+  int64_t threads;
 
-  static constexpr int64_t kTaskPanels = 4, kTaskRows = 48, kAheadWords = 1024;
+  static constexpr int64_t kAheadWords = 1024;
   static constexpr int kRows = 4;  // of a tile: 8 sums, 2 weights, an input and a product
 
-  int64_t column_tasks() const { return ceil_div(weight.columns, kTaskPanels * kLanes); }
-  int64_t tasks() const { return column_tasks() * ceil_div(*rows, kTaskRows); }
+  Tasks cut() const { return {*rows, weight.columns, weight.depth * weight.bits / 8 + 1, threads}; }
+  int64_t tasks() const { return cut().count(*rows); }
 
   void run(int64_t task) const { run_within(0, *rows, task); }
   void point_at(const void* data) { weight.data = static_cast<const uint8_t*>(data); }
 
   void run_within(int64_t begin, int64_t end, int64_t task) const {
-    const int64_t first_panel = task % column_tasks() * kTaskPanels;
-    const int64_t end_panel = std::min(first_panel + kTaskPanels, ceil_div(weight.columns, kLanes));
-    const int64_t row = begin + task / column_tasks() * kTaskRows, count = std::min(kTaskRows, end - row);
-    for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+    const Tasks tasks = cut();
+    const int64_t row = begin + tasks.first_row(task), count = std::min(Tasks::kRows, end - row);
+    for (int64_t panel = tasks.first_panel(task), end_panel = tasks.end_panel(task); panel < end_panel; ++panel) {
       weight.bits == 4 ? multiply<4>(row, count, panel) : multiply<8>(row, count, panel);
     }
   }
@@ -125,7 +126,7 @@ struct PackedLinear {
   __attribute__((noinline)) void strip(int64_t first_row, int64_t count, int64_t panel) const {
     const int64_t strides = weight.strides();
     const uint32_t* words = weight.words(panel);
-    Reg sums[Few ? Few : kTaskRows][kParts], scales[kParts];
+    Reg sums[Few ? Few : Tasks::kRows][kParts], scales[kParts];
     Pairs zeros[kParts];
     std::fill_n(&sums[0][0], (Few ? Few : count) * kParts, Reg{});
     for (int64_t stride = 0, group = panel * weight.groups(), left = 0; stride < strides; ++stride, --left) {

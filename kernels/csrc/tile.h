@@ -4,6 +4,7 @@
 // chains advance together, so a row's result is the same alone and in any batch.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "simd.h"
@@ -46,6 +47,30 @@ struct Tile {
       }
     }
   }
+};
+
+// How a product is cut into tasks of whole panels and rows. No result depends on it.
+//
+// A task is small, so that a thread which the system pauses holds up little. But claiming one costs about what reading
+// 10 KB does, so for the few rows that only stream the weights, each thread gets an equal number of larger ones.
+struct Tasks {
+  static constexpr int64_t kRows = 48, kPanels = 4, kFewRows = 8, kStreamBytes = 256 << 10;
+
+  int64_t panels, across;
+
+  Tasks(int64_t rows, int64_t columns, int64_t column_bytes, int64_t threads) : panels(ceil_div(columns, kLanes)) {
+    across = ceil_div(panels, kPanels);
+    if (rows <= kFewRows) across = std::min(across, threads * ceil_div(columns * column_bytes, threads * kStreamBytes));
+  }
+
+  int64_t count(int64_t rows) const { return across * ceil_div(rows, kRows); }
+  int64_t first_row(int64_t task) const { return task / across * kRows; }
+  int64_t first_panel(int64_t task) const { return boundary(task % across); }
+  int64_t end_panel(int64_t task) const { return boundary(task % across + 1); }
+
+ private:
+  int64_t boundary(int64_t index) const { return std::min(panels, ceil_div(panels, kGrain) * index / across * kGrain); }
+  static constexpr int64_t kGrain = 2;
 };
 
 // Calls body with min(count, Most) as a compile-time constant.

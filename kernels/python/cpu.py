@@ -46,6 +46,7 @@ class CpuKernels:
 
     def __init__(self, build: str, threads: int, shared: SharedMemory) -> None:
         self._build = build
+        self._threads = threads
         self._shared = shared
         self._pool = ThreadPool(build, threads, shared)
         self._recording: Program | None = None
@@ -120,7 +121,7 @@ class CpuKernels:
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._activations(len(x), weight.columns)
         kernel = "packed_linear" if weight.packing else "linear"
-        self._call(kernel, *self._operands(x, weight, count), residual, out)
+        self._call(kernel, *self._operands(x, weight, count), residual, out, self._threads)
         return out
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -156,7 +157,8 @@ class CpuKernels:
         out = self._activations(len(x), weights[0].columns)
         panels = torch.tensor([weight.data.data_ptr() for weight in weights])  # the shared memory outlives any program
         kernel = "packed_expert_linear" if weights[0].packing else "expert_linear"
-        self._call(kernel, *self._operands(x, weights[0], routes.count), None, out, panels, routes.starts, len(weights))
+        linear = (*self._operands(x, weights[0], routes.count), None, out, self._threads)
+        self._call(kernel, *linear, panels, routes.starts, len(weights))
         return out
 
     def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:

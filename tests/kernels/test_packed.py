@@ -91,3 +91,10 @@ def test_a_row_has_the_same_bits_in_any_batch_and_build(packing):
         for size in (1, 2, 3, 53):
             results.append(torch.cat([kernels.linear(rows, matrix, integers(len(rows))) for rows in x.split(size)]))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_nan_is_not_rounded_away(kernels):
+    x = torch.ones(2, 64)
+    x[0, 40] = torch.nan
+    result = kernels.linear(x, packed(kernels, PACKINGS[0], random_weight(PACKINGS[0], 16, 64)[0]), integers(2))
+    assert result[0].isnan().all() and not result[1].isnan().any()

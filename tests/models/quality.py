@@ -15,6 +15,7 @@ from tests.kernels.backends import NATIVE, backend
 from tests.models.forward import Model
 
 CHUNK = 512
+SCHEMES = ["int8", "int4", "kv"]
 # Python's language reference: English, of a kind that the model has seen, and on every machine.
 TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types", "specialnames")).split())
 
@@ -25,7 +26,8 @@ def chunks_of(model, count):
 
 
 def logprobs(model, chunks, quantization="", threads=2):
-    served = Model(model, backend(NATIVE[0], threads), "auto", quantization=quantization)
+    scheme = {"kv_cache_dtype": "int8"} if quantization == "kv" else {"quantization": quantization}
+    served = Model(model, backend(NATIVE[0], threads), "auto", **scheme)
     return torch.cat([served.logits(chunk.tolist())[CHUNK // 2 : -1].log_softmax(1) for chunk in chunks])
 
 
@@ -38,9 +40,9 @@ def compare(own, base, chunks):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("others", nargs="*", default=["int8", "int4"], help="schemes, or quantized checkpoints")
+    parser.add_argument("others", nargs="*", default=SCHEMES, help="schemes (kv is the int8 cache), or checkpoints")
     parser.add_argument("--model", default=REAL_MODEL)
-    parser.add_argument("--chunks", type=int, default=24)
+    parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--save-text", type=Path, help="for another program to score")
     args = parser.parse_args()
     if args.save_text:
@@ -48,5 +50,5 @@ if __name__ == "__main__":
     base = logprobs(args.model, chunks := chunks_of(args.model, args.chunks))
     print(f"16-bit: perplexity {compare(base, base, chunks)[0]:.3f}")
     for other in args.others:
-        own = logprobs(args.model, chunks, other) if other in ("int8", "int4") else logprobs(other, chunks)
+        own = logprobs(args.model, chunks, other) if other in SCHEMES else logprobs(other, chunks)
         print(other + ": perplexity {:.3f}, KL {:.5f}, same top token {:.1%}".format(*compare(own, base, chunks)))

@@ -9,7 +9,7 @@ from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
-from baton.models.plan import Plan, weight_bytes
+from baton.models.plan import Plan, least_weight_bytes
 from baton.models.quantizing import INT4, INT8, common_packing, quantize, widen
 from baton.models.source import ModelSource
 from tests.checkpoints import REAL_MODEL
@@ -22,7 +22,7 @@ from tests.models.forward import Model
 def load(name, quantization):
     config = read_config(folder := open_model(ModelSource(str(name))))
     files = WeightFiles(folder, config, quantization)
-    return config, files.load(backend(NATIVE[0]), SharedMemory(create_file()), torch.float16, True, lambda: None)
+    return config, files, files.load(backend(NATIVE[0]), SharedMemory(create_file()), torch.float16, True, lambda: None)
 
 
 @pytest.mark.parametrize(("packing", "most_steps"), [(INT8, 0.51), (INT4, 2)])
@@ -51,8 +51,9 @@ def test_parts_of_a_matrix_are_widened_without_loss_or_else_rounded_again():
     stored = {"q": Packing(4, 128, order="one"), "k": Packing(4, 128, order="other"), "plain": None}
     stored["layers.0.mlp.experts.0.down_proj.weight"] = stored["q"]
     matrices = [("q", "k"), ("k",), ("plain", "q"), ("layers.0.mlp.experts.0.down_proj.weight",)]
-    plan = Plan(config, matrices, stored.get, "")
-    assert list(plan.packings.values()) == [INT8, stored["k"], None, INT8] and plan.rounded_again == 2
+    for quantization in ("", "int4"):
+        plan = Plan(config, matrices, stored.get, quantization)
+        assert list(plan.packings.values()) == [INT8, stored["k"], INT8, INT8] and plan.rounded_again == 3
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -73,12 +74,13 @@ def test_every_family_computes_on_the_same_integers_everywhere(name):
 def test_weights_stay_packed_and_each_scheme_has_a_fingerprint_of_its_own():
     digests = set()
     for quantization, bits in (("", 16), ("int8", 8.5), ("int4", 5.6)):
-        config, loaded = load(REAL_MODEL, quantization)
+        config, files, loaded = load(REAL_MODEL, quantization)
         layers, embedding = loaded.weights.layers, loaded.weights.embedding
         matrices = [embedding, *(m for each in layers for m in (each.qkv, each.attention_out, *each.ups, *each.downs))]
         size = sum(matrix.data.nbytes for matrix in matrices)
         assert size * 8 / 134.5e6 == pytest.approx(bits, rel=0.02) and loaded.weights.head is embedding
-        assert weight_bytes(config, quantization, 2) == pytest.approx(size, rel=0.01)
+        assert least_weight_bytes(config, quantization, 2) == pytest.approx(size, rel=0.01)
+        assert files.weight_bytes(2) == pytest.approx(size, rel=0.01)
         digests.add(loaded.digest)
     assert len(digests) == 3
 

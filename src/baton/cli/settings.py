@@ -67,7 +67,9 @@ def read_settings(
         settings["model"] = _batch_model(command, sources, warn)
     if missing := [flag for flag in command.required if not settings[flag.replace("-", "_")]]:
         raise UsageError(
-            "give a model's Hugging Face id, folder or GGUF file" if missing[0] == "model" else f"--{missing[0]} is needed"
+            "give a model's Hugging Face id, folder or GGUF file"
+            if missing[0] == "model"
+            else f"--{missing[0]} is needed"
         )
     return argparse.Namespace(command=name, **settings)
 

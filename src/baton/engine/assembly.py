@@ -1,6 +1,8 @@
 """Builds an engine from a worker's settings."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +25,7 @@ from baton.kernels.shared_memory import SharedMemory
 from baton.models.config import ModelConfig, read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
-from baton.models.plan import weight_bytes as estimate_weight_bytes
+from baton.models.plan import least_weight_bytes
 from baton.models.spec import ModelSpec
 from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
 
@@ -43,10 +45,14 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     model = read_config(folder := open_model(config))
     tokenizer = load_tokenizer(folder, model)
     kernels, kernels_name = choose_kernels(config, config.threads or host.usable_cores(), shared)
-    estimate, files = _estimate(config, model, kernels, shared), WeightFiles(folder, model, config.quantization or "")
-    if config.quantization and not files.bits:
+    quantization = config.quantization or ""
+    # First from the config alone, so that a model which is too big is refused before it is downloaded.
+    _estimate(config, model.spec, kernels, shared, functools.partial(least_weight_bytes, model, quantization))
+    files = WeightFiles(folder, model, quantization)
+    estimate = _estimate(config, model.spec, kernels, shared, files.weight_bytes)
+    if quantization not in ("", "gguf") and not files.bits:
         raise StartupError(
-            f"--quantization {config.quantization} is for a checkpoint in that format, and this one is not quantized; "
+            f"--quantization {quantization} is for a checkpoint in that format, and this one is not quantized; "
             "use int8 or int4"
         )
     for note in files.notes if shared.index == 0 else ():
@@ -84,11 +90,11 @@ def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool) -> Lo
     return LoadedEngine(engine, store, identity, grammars)
 
 
-def _estimate(config: EngineConfig, model: ModelConfig, kernels: Kernels, shared: SharedMemory) -> sizing.Sizes:
-    """From the config alone, so that a model which is too big is refused before it is downloaded."""
-    spec, dtype = model.spec, torch.float32 if config.dtype == "float32" else torch.float16
-    block_bytes = kv_shape(spec, dtype, config.kv_cache_dtype).block_bytes
-    weight_bytes = estimate_weight_bytes(model, config.quantization or "", dtype.itemsize)
+def _estimate(
+    config: EngineConfig, spec: ModelSpec, kernels: Kernels, shared: SharedMemory, weigh: Callable[[int], int]
+) -> sizing.Sizes:
+    dtype = torch.float32 if config.dtype == "float32" else torch.float16
+    block_bytes, weight_bytes = kv_shape(spec, dtype, config.kv_cache_dtype).block_bytes, weigh(dtype.itemsize)
     if memory := devices.gpu_memory(kernels.device):
         return sizing.fit_gpu(config, spec.max_positions, block_bytes, "the weights", weight_bytes, memory)
     weight_bytes *= 1 if isinstance(kernels, CpuKernels) else shared.workers

@@ -53,10 +53,16 @@ class WeightFiles:
                 f"the checkpoint holds {min(extra)}, which config.json has no place for; is it this model's?"
             )
         self.tensors = len(inventory.shapes)
+        self._shapes = inventory.shapes
         self._plan = Plan(config, inventory.matrices, checkpoint.packing, quantization)
         self.notes = list(checkpoint.notes)
         if count := self._plan.rounded_again:
-            self.notes.append(f"{count} matrices have parts in differing orders or groups, and are converted to int8")
+            self.notes.append(f"{count} matrices have parts that are not quantized alike, and are converted to int8")
+
+    def weight_bytes(self, dense_bytes: int) -> int:
+        """A tied head that is stored as well is taken to be a copy."""
+        copy = f"{self._head}.weight" if self._config.spec.tied_head else None
+        return self._plan.size({name: shape for name, shape in self._shapes.items() if name != copy}, dense_bytes)
 
     @property
     def bits(self) -> set[int]:
@@ -85,7 +91,7 @@ class WeightFiles:
         if with_head:
             vocab_size = self._config.spec.vocab_size
             weights = replace(weights, head=reader.table(head, vocab_size) if head else weights.embedding)
-        packed = [packing for packing in self._plan.packings.values() if packing]
+        packed = [packing for fused, packing in self._plan.packings.items() if packing and fused[0] in reader.digests]
         how = repr((quantizing.VERSION, packed)).encode() if packed else b""
         return LoadedWeights(weights, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values()) + how))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from baton.kernels.quantized import Packing
 from baton.models.config import ModelConfig
 from baton.models.quantizing import INT4, INT8, common_packing
-from baton.models.weights import Inventory
+from baton.models.weights import Inventory, Shapes
 
 Fused = tuple[str, ...]  # the tensors that make up one matrix
 
@@ -29,18 +29,27 @@ class Plan:
         for fused in matrices:
             families[re.sub(rf"\.{expert}\.", ".*.", fused[0])].append(fused)
         for key, family in families.items():
-            packing = self._choose(key, [stored(name) for fused in family for name in fused], ".*." in key)
+            packing, misfit = self._choose(key, [stored(name) for fused in family for name in fused], ".*." in key)
+            self.rounded_again += misfit * len(family)
             self.packings |= dict.fromkeys(family, packing)
 
-    def _choose(self, name: str, stored: list[Packing | None], of_experts: bool) -> Packing | None:
+    def size(self, shapes: Shapes, dense_bytes: int) -> int:
+        """In bytes. `dense_bytes` is for each number that is not quantized."""
+        packings = {name: packing for fused, packing in self.packings.items() if packing for name in fused}
+        return sum(
+            packings[name].size(*shape) if name in packings else math.prod(shape) * dense_bytes
+            for name, shape in shapes.items()
+        )
+
+    def _choose(self, name: str, stored: list[Packing | None], of_experts: bool) -> tuple[Packing | None, bool]:
+        """And whether that is for want of a packing that holds all the parts."""
         wanted, packings = self._at_load(name), [packing for packing in stored if packing]
-        if len(packings) < len(stored):
-            return wanted
-        kept = common_packing(packings)
+        if not packings or (wanted and wanted.bits < min(packing.bits for packing in packings)):
+            return wanted, False
+        kept = common_packing(packings) if len(packings) == len(stored) else None
         if not kept or (kept.order and (of_experts or self._is_table(name))):
-            self.rounded_again += 1
-            kept = INT8
-        return wanted if wanted and wanted.bits < kept.bits else kept
+            return INT8, True
+        return kept, False
 
     def _at_load(self, name: str) -> Packing | None:
         """Routers and positions are tiny and touchy. The head decides each token, so it keeps 8 bits."""
@@ -58,21 +67,11 @@ def _is(name: str, *modules: str) -> bool:
     return any(f".{name}".endswith(f".{module}.weight") for module in modules)
 
 
-def weight_bytes(config: ModelConfig, quantization: str, dense_bytes: int) -> int:
-    """Roughly, from the config alone. `dense_bytes` is for each weight that is not quantized."""
+def least_weight_bytes(config: ModelConfig, quantization: str, dense_bytes: int) -> int:
+    """From the config alone, which does not say which tensors of a quantized checkpoint are left as they were."""
     spec, naming = config.spec, config.naming
     (inventory := Inventory(spec, naming)).walk()
     if not spec.tied_head:
         inventory.table(naming.heads[-1], spec.vocab_size)
-
-    def stored(name: str) -> Packing | None:
-        is_table = _is(name, naming.embedding, naming.positions, naming.router, *naming.heads)
-        return Packing(config.stored_bits, 128) if config.stored_bits and not is_table else None
-
-    def size(name: str, packing: Packing | None) -> int:
-        shape = inventory.shapes[name]
-        return packing.size(*shape) if packing else math.prod(shape) * dense_bytes
-
-    plan = Plan(config, inventory.matrices, stored, quantization)
-    packings = {name: packing for fused, packing in plan.packings.items() for name in fused}
-    return sum(size(name, packings.get(name)) for name in inventory.shapes)
+    stored = Packing(config.stored_bits, 1 << 20) if config.stored_bits else None
+    return Plan(config, inventory.matrices, lambda _: stored, quantization).size(inventory.shapes, dense_bytes)

@@ -39,8 +39,8 @@ class Quantization:
 
     @property
     def bits(self) -> int:
-        """Of the layers that no particular rule names."""
-        return self.rules[-1][1].bits if self.rules else 0
+        """The fewest that any layer has."""
+        return min((scheme.bits for _, scheme in self.rules), default=0)
 
     def scheme(self, module: str) -> Scheme | None:
         return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)

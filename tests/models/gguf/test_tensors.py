@@ -101,3 +101,7 @@ def test_the_fingerprint_follows_content_not_packaging(tmp_path):
     fingerprint = identity(original).fingerprint
     assert identity(edited(original, tmp_path / "a.gguf", {"general.name": "other"})).fingerprint == fingerprint
     assert identity(edited(original, tmp_path / "b.gguf", {}, norm)).fingerprint != fingerprint
+    eyes = {"v.patch_embedding.weight": (np.ones(32, np.float32), Type.F32)}
+    assert (
+        identity(edited(original, tmp_path / "c.gguf", {"llama.vision.image_size": 8}, eyes)).fingerprint == fingerprint
+    )

@@ -1,6 +1,7 @@
 """Tokenizers rebuilt from GGUF files, against those that the files were made from."""
 
 import json
+import types
 
 import pytest
 from gguf import GGUFReader, TokenType
@@ -12,6 +13,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from baton.models.config import read_config
 from baton.models.folder import open_model
+from baton.models.gguf.settings import generation_settings
 from baton.models.gguf.tokenizer import build_tokenizer
 from baton.models.source import ModelSource
 from baton.models.tokenizer import load_tokenizer, read_eos_tokens
@@ -127,6 +129,12 @@ def test_every_ending_stops_a_sequence(tmp_path):
     config = read_config(folder := open_model(ModelSource(str(file))))
     tokenizer = load_tokenizer(folder, config)
     assert read_eos_tokens(folder, config, tokenizer) == {2, 300, tokenizer.convert_tokens_to_ids("<end_of_turn>")}
+
+
+@pytest.mark.parametrize(("kind", "ends"), [(TokenType.CONTROL, [1]), (TokenType.USER_DEFINED, [])])
+def test_a_tag_of_html_ends_nothing(kind, ends):
+    metadata = {"tokenizer.ggml.tokens": ["a", "</s>"], "tokenizer.ggml.token_type": [TokenType.NORMAL, kind]}
+    assert generation_settings(types.SimpleNamespace(metadata=metadata))["eos_token_id"] == ends
 
 
 def test_named_templates_are_kept(tmp_path):

@@ -54,7 +54,8 @@ class _Keys:
 
     def refuse_the_rest(self) -> None:
         for key, value in self.header.metadata.items():
-            if value and key.startswith(self._prefix) and key.removeprefix(self._prefix) not in self._asked:
+            name = key.removeprefix(self._prefix)
+            if value and name != key and name not in self._asked and not name.startswith(("vision.", "mm.")):
                 raise ValueError(f"its setting {key} is not supported")
 
 
@@ -82,11 +83,16 @@ def model_settings(header: Header) -> Settings:
     }
 
 
+def _ends_an_answer(text: str, kind: int) -> bool:
+    """In Gemma's vocabulary, </s> is a tag of HTML."""
+    return text in _ENDINGS and (kind == TokenType.CONTROL if text == "</s>" else kind != TokenType.NORMAL)
+
+
 def generation_settings(header: Header) -> Settings:
     metadata = header.metadata
     named = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
-    found = [index for index, (text, kind) in enumerate(tokens) if text in _ENDINGS and kind != TokenType.NORMAL]
+    found = [index for index, (text, kind) in enumerate(tokens) if _ends_an_answer(text, kind)]
     settings = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return settings | {"eos_token_id": [token for token in named + found if token is not None]}
 

@@ -117,7 +117,7 @@ def _sources(header: Header, config: ModelConfig) -> Iterator[tuple[str, _Source
     is_llama = header.metadata["general.architecture"] == "llama"
     paired = {"attn_q": spec.heads, "attn_k": spec.kv_heads} if is_llama else {}
     for name, stored in header.tensors.items():
-        if name in ROPE_TENSORS:
+        if name in ROPE_TENSORS or name.startswith(("v.", "mm.")):  # the last two are for images
             continue
         layer, module, kind = match.groups() if (match := _NAME.fullmatch(name)) else (None, "", "")
         if not (ours := (inner if layer else outer).get(module)):
