@@ -11,6 +11,7 @@ import signal
 import socket
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -113,7 +114,7 @@ class Chaos:
         self._client = fleet.client()
         stems = [self._tokens(64) for _ in range(4)]
         self._requests = [self._request(number, stems) for number in range(requests)]
-        self._in_flight, self._latest, self._turns = set(), "no fault", Counter()
+        self._in_flight, self._struck, self._turns = set(), [(0, "no fault")], Counter()
 
     def run(self, faults):
         """The requests are sent, and sent again under fresh salts, until each has been and the faults are over."""
@@ -146,7 +147,7 @@ class Chaos:
     def _check(self, lap, index, expected, outcome):
         prompt, options = self._requests[index]
         self._in_flight.add(stream := Stream(self._client, prompt, cache_salt=f"lap {lap}", **options))
-        fault, response = self._latest, None
+        response = None
         try:
             response = stream.result()
         except Exception as error:
@@ -157,8 +158,9 @@ class Chaos:
             outcome.wrong += [(options, "differs")] * (substance(response) != expected[index])
             route = response.routes[0]
             outcome.seen += Counter(failovers=route.failovers, split=bool(route.transferred_blocks))
-            for cause in {fault, self._latest}:
-                outcome.pauses_s[cause] = max(outcome.pauses_s.get(cause, 0), stream.longest_pause_s)
+            pause_s, ended = stream.longest_pause
+            _, cause = max(fault for fault in self._struck if fault[0] <= ended - pause_s / 2)
+            outcome.pauses_s[cause] = max(outcome.pauses_s.get(cause, 0), pause_s)
 
     def _disturb(self, count):
         """A request may meet two faults in a row. At a third it could be alone on a worker, and would be blamed."""
@@ -181,7 +183,7 @@ class Chaos:
             nonlocal victim
             if taker and role == "decode":
                 victim = next(m for m in members if taker[1] in _ports_of(m))
-            self._latest = f"{harm} {role}"
+            self._struck.append((time.monotonic(), f"{harm} {role}"))
             if number := {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "restart": signal.SIGTERM}.get(harm):
                 victim.signal(number)
             struck.set()
@@ -228,6 +230,6 @@ if __name__ == "__main__":
         f"{result.answers} answers, {args.faults} faults, {len(result.wrong)} failed or differed; {dict(result.seen)}"
     )
     for fault, pause_s in sorted(result.pauses_s.items()):
-        print(f"longest pause around {fault}: {pause_s:.2f} s")
+        print(f"longest pause after {fault}: {pause_s:.2f} s")
     print(*result.wrong, sep="\n", end="")
     raise SystemExit(bool(result.wrong))

@@ -124,7 +124,7 @@ class Stream(threading.Thread):
     def __init__(self, client, prompt, **options):
         super().__init__(daemon=True)
         self._pieces, self._whole, self._error = client.stream(prompt, **options), Whole(), None
-        self.tokens, self.longest_pause_s = 0, 0
+        self.tokens, self.longest_pause = 0, (0, 0)  # its length and its end
         self.start()
 
     def run(self):
@@ -133,8 +133,8 @@ class Stream(threading.Thread):
             for piece in self._pieces:
                 self._whole.add(piece)
                 self.tokens += sum(len(choice.token_ids) for choice in piece.choices)
-                self.longest_pause_s = max(self.longest_pause_s, time.monotonic() - last if last else 0)
-                last = time.monotonic()
+                now = time.monotonic()
+                self.longest_pause, last = max(self.longest_pause, (now - (last or now), now)), now
         except Exception as error:
             self._error = error
 

@@ -14,6 +14,7 @@ from tests.checkpoints import REAL_MODEL
 from tests.system.processes import Process, wait_until_idle
 
 SEQUENCES, PROMPT_TOKENS, ANSWER_TOKENS = 16, 96, 16
+LANES = 8  # enough to keep both workers busy, and too few to be refused
 rng = random.Random(0)
 
 
@@ -42,7 +43,7 @@ class Phase:
             while time.monotonic() < end:
                 await self.ask()
 
-        await asyncio.gather(*(lane(time.monotonic() + seconds) for _ in range(SEQUENCES)))
+        await asyncio.gather(*(lane(time.monotonic() + seconds) for _ in range(LANES)))
 
     async def offer(self, rate, seconds):
         """Poisson arrivals, which do not wait for answers."""
@@ -83,7 +84,7 @@ async def measure(server, seconds):
         print("phase | answers/s | refused | first token, median / p99 s | whole answer | refusal | PSS MB")
         await Phase(client).one_by_one(3)
         await phase("one at a time", Phase.one_by_one, 5)
-        capacity = await phase(f"{SEQUENCES} at a time", Phase.saturate, seconds)
+        capacity = await phase(f"{LANES} at a time", Phase.saturate, seconds)
         for _ in range(3):
             await phase(f"{10 * capacity:.0f} a second", Phase.offer, 10 * capacity, seconds)
         await phase("one at a time", Phase.one_by_one, 5)
