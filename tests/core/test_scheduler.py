@@ -133,4 +133,4 @@ def test_a_full_queue_sheds_its_last_in_rank_and_answers_under_way_rank_first():
     worker = Worker(max_waiting=2, max_sequences=1)
     requests = Request(0, prompt(5), 1), Request(1, prompt(5), 1), Request(2, prompt(5), 1, generated=2)
     serve(worker, *requests, Request(3, prompt(5), 1, priority=-1))
-    assert list(worker.refused) == [1, 0] and list(worker.tokens) == [3, 2]
+    assert list(worker.refused) == [1, 0] and [number for number, tokens in worker.tokens.items() if tokens] == [3, 2]

@@ -8,8 +8,8 @@ from tests.system.rest import Rest
 
 @pytest.fixture(scope="session")
 def real_server():
-    """The default topology, as `make serve` runs it."""
-    with Process("serve", REAL_MODEL) as server:
+    """As `make serve` runs it, but that whether a prompt is split does not depend on how fast the workers seem."""
+    with Process("serve", REAL_MODEL, "--split=always") as server:
         yield server
 
 

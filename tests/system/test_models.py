@@ -35,7 +35,7 @@ def test_real_models_give_transformers_text_and_logprobs(name):
 @pytest.mark.parametrize("name", ["Mixtral", "Qwen3-MoE", "Gemma 3 multimodal", "Phi-4 mini"])
 def test_random_models_split_and_in_a_crowd(name):
     prompts, folder = [fresh_prompt(length) for length in (300, 70, 5)], folder_of(name)
-    with Process("serve", folder, "--dtype=float32", "--max-num-batched-tokens=50") as server:
+    with Process("serve", folder, "--dtype=float32", "--max-num-batched-tokens=50", "--split=always") as server:
         response = server.client().generate(prompts, seed=0, max_tokens=20, logprobs=0, ignore_eos=True)
     assert [route.transferred_blocks for route in response.routes] == [18, 4, 0]
     for prompt, choice in zip(prompts, response.choices, strict=True):

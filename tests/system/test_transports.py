@@ -39,7 +39,7 @@ def test_a_mixed_pair_uses_grpc(tiny_model, nixl_server, tiny_server, with_nixl)
     prefill, decode = (
         (nixl_server if role == with_nixl else tiny_server).worker_address(role) for role in ("prefill", "decode")
     )
-    with Process("router", tiny_model, "--prefill", prefill, "--decode", decode) as router:
+    with Process("router", tiny_model, "--prefill", prefill, "--decode", decode, "--split=always") as router:
 
         def complete():
             with contextlib.suppress(grpc.RpcError):
