@@ -114,7 +114,7 @@ def test_special_tokens_and_stops_can_be_kept(tiny):
 def test_a_route_says_why_and_where_the_time_went(real):
     prompt = fresh_prompt(200)
     cold, warm, short = (
-        real.generate(p, max_tokens=3, ignore_eos=True).routes[0] for p in (prompt, prompt, prompt[:20])
+        real.generate(p, max_tokens=3, ignore_eos=True).routes[0] for p in (prompt, prompt, prompt[:16])
     )
     assert [r.reason for r in (cold, warm, short)] == [
         pb.ROUTE_REASON_SPLIT,
