@@ -58,7 +58,6 @@ def test_settings_that_cannot_work_are_refused_in_one_line(tiny_model, flags, me
     ("part", "line", "count"),
     [("answers", "ok: ", 8), ("speed", "times transformers", 8), ("torch-compile", "within", 1)],
 )
-@pytest.mark.timeout(900)
 def test_the_gpu_check_passes_its_rehearsal_without_the_services_libraries(part, line, count):
     program = (
         "import runpy, sys;"
