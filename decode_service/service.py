@@ -16,7 +16,7 @@ from baton.core.request import AbortHandOff, Admitted, Cleared, Event, Failed, H
 from baton.decode_service.isolation import Isolation
 from baton.decode_service.jobs import Caller, Job
 from baton.engine.assembly import LoadedEngine
-from baton.kv_transfer.ends import Fetcher
+from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.frames import Assembler
 from baton.rpc import wire
 from baton.rpc.config import WorkerConfig

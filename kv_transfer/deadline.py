@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-HEARTBEATS_PER_DEADLINE = 5
 _TICKS = 10
 
 

@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 import grpc
 
-from baton.kv_transfer.deadline import HEARTBEATS_PER_DEADLINE, progress_deadline
+from baton.kv_transfer.deadline import progress_deadline
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
 from baton.kv_transfer.heap import keep_frames_on_the_heap
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.parcels import Parcels, open_parcels
 from baton.kv_transfer.parsing import parse_response
 from baton.kv_transfer.peers import Peer, Peers
-from baton.rpc.config import WorkerConfig
+from baton.rpc.config import HEARTBEATS_PER_TIMEOUT, WorkerConfig
 from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent, TransferRequest
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class _Fetch:
         request = TransferRequest()
         request.CopyFrom(self._request)
         request.first_block += self._into.received
-        request.heartbeat_ms = round(min(60, self._patience_s / HEARTBEATS_PER_DEADLINE) * 1000)
+        request.heartbeat_ms = round(min(60, self._patience_s / HEARTBEATS_PER_TIMEOUT) * 1000)
         request.parcel_bytes = parcels.staging.slot_bytes if parcels else 0
         left_s = None if self._timeout_s is None else self._began + self._timeout_s - time.monotonic()
         # Not through the stub, since we parse the responses ourselves.

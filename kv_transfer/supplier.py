@@ -9,11 +9,11 @@ from typing import TypeVar
 from torch import Tensor
 
 from baton.core.errors import Code, RequestError, invalid
-from baton.kv_transfer.deadline import HEARTBEATS_PER_DEADLINE, progress_deadline
+from baton.kv_transfer.deadline import progress_deadline
 from baton.kv_transfer.frames import FRAME_BYTES, BlockStore, fill_frame, plan_frames, tokens_checksum
 from baton.kv_transfer.heap import keep_frames_on_the_heap
 from baton.kv_transfer.parcels import Parcels, open_parcels
-from baton.rpc.config import WorkerConfig
+from baton.rpc.config import HEARTBEATS_PER_TIMEOUT, WorkerConfig
 from baton.rpc.status import Context
 from baton.v1.kv_transfer_pb2 import TransferRequest, TransferResponse
 
@@ -47,7 +47,7 @@ class Sender:
         self._store = store
         self._parcels = parcels
         self._patience_s = patience_s
-        self._heartbeat_s = patience_s / HEARTBEATS_PER_DEADLINE
+        self._heartbeat_s = patience_s / HEARTBEATS_PER_TIMEOUT
         self._began = time.monotonic()
         self._ready: asyncio.Queue[tuple[Sequence[int] | RequestError, float]] = asyncio.Queue()
         self._lent: deque[Tensor] = deque()  # the slots of parcels that await their receipts

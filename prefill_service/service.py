@@ -8,7 +8,7 @@ from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import Code, RequestError, invalid
 from baton.core.request import Event, Failed, Filled, Load, Request
 from baton.engine.assembly import LoadedEngine
-from baton.kv_transfer.ends import Sender, Supplier
+from baton.kv_transfer.supplier import Sender, Supplier
 from baton.rpc.config import WorkerConfig
 from baton.rpc.outbox import Outbox
 from baton.rpc.reports import Follower, Reporter

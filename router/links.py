@@ -9,6 +9,7 @@ import grpc
 
 from baton.router.workers import DecodeWorker, Worker
 from baton.rpc.channels import open_channel
+from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
 from baton.rpc.outbox import Outbox
 from baton.rpc.status import to_request_error
 from baton.v1.worker_pb2 import DecodeRequest, WatchRequest, WorkerInfo
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.25
 _TICK_S = 0.1
-_BEATS_IN_A_TIMEOUT = 5
 
 
 class Link:
@@ -91,7 +91,7 @@ class Link:
         return f"it has been silent for {self._timeout_s:g} s"
 
     async def _follow(self, channel: grpc.aio.Channel) -> str:
-        outbox, heartbeat_ms = Outbox(DecodeRequest), round(self._timeout_s * 1000 / _BEATS_IN_A_TIMEOUT)
+        outbox, heartbeat_ms = Outbox(DecodeRequest), round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
         call: Any
         if self.role == "decode":
             outbox.edit().heartbeat_ms = heartbeat_ms

@@ -9,7 +9,7 @@ import pytest
 import torch
 import uvloop
 
-from baton.kv_transfer.ends import Fetcher
+from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.peers import Peers
 from baton.rpc.config import WorkerConfig
 from tests.kv_transfer.rig import HandOff

@@ -15,7 +15,7 @@ import torch
 from baton.core.errors import Code, RequestError
 from baton.engine.store import PoolStore
 from baton.kernels.protocol import KvShape
-from baton.kv_transfer.ends import Supplier
+from baton.kv_transfer.supplier import Supplier
 from baton.rpc.channels import open_channel
 from baton.rpc.config import WorkerConfig
 from baton.rpc.endpoints import Server

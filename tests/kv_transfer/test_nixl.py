@@ -10,8 +10,9 @@ import xxhash
 from baton.core.errors import StartupError
 from baton.kv_transfer import fetcher as fetching
 from baton.kv_transfer import nixl_agent
-from baton.kv_transfer.ends import Fetcher, Supplier
+from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.frames import TransferError
+from baton.kv_transfer.supplier import Supplier
 from baton.rpc.config import WorkerConfig
 from tests.kv_transfer.rig import Cut, HandOff, at_block, proxy, until, until_idle
 from tests.kv_transfer.source import SHAPE, slots_taken

@@ -23,7 +23,7 @@ from baton.bench import transfer_source
 from baton.bench.transfer_source import BLOCKS, PIECE_BYTES, SHAPE, random_pool
 from baton.engine.store import PoolStore
 from baton.kv_transfer import peers
-from baton.kv_transfer.ends import Fetcher
+from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.frames import Assembler
 from baton.rpc.channels import CHANNEL_OPTIONS
 from baton.rpc.config import WorkerConfig

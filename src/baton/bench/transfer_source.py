@@ -16,7 +16,7 @@ from baton.kernels.cpu import CpuKernels
 from baton.kernels.protocol import Kernels, KvShape
 from baton.kernels.reference import ReferenceKernels
 from baton.kernels.shared_memory import SharedMemory, create_file
-from baton.kv_transfer.ends import Supplier
+from baton.kv_transfer.supplier import Supplier
 from baton.rpc.config import WorkerConfig
 from baton.rpc.endpoints import Server
 from baton.rpc.status import Context

@@ -1,6 +1,6 @@
 """Reads tensors from safetensors files, one at a time."""
 
-from collections.abc import KeysView, Sequence
+from collections.abc import Iterable, KeysView, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,7 @@ class Checkpoint:
                 way_out = "run `git lfs pull`" if _is_lfs_pointer(file) else "delete it, and download it again"
                 raise StartupError(f"{file} is damaged or cut short ({error}); {way_out}") from error
 
-        stats = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        self.stamp = xxhash.xxh3_128_digest(repr(stats).encode())  # changes if a file does
+        self.stamp = stamp_of(files)
 
     @property
     def names(self) -> KeysView[str]:
@@ -82,6 +81,12 @@ class Checkpoint:
         if name in self._headers:
             raise StartupError(f"both {self._headers[name][0]} and {file.name} hold {name}; move one of them away")
         self._headers[name] = (file, tuple(header.get_shape()), header.get_dtype())
+
+
+def stamp_of(files: Iterable[Path]) -> bytes:
+    """16 bytes, which change if one of the files does."""
+    stats = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
+    return xxhash.xxh3_128_digest(repr(stats).encode())
 
 
 def _is_lfs_pointer(file: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+HEARTBEATS_PER_TIMEOUT = 5  # that a caller asks of a worker, within its --peer-timeout
 LOCAL_ROUTER = "127.0.0.1:50051"
 
 

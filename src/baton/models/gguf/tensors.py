@@ -15,6 +15,7 @@ from torch import Tensor
 
 from baton.core.errors import StartupError
 from baton.kernels.quantized import Packing, Quantized
+from baton.models.checkpoint import stamp_of
 from baton.models.config import ModelConfig
 from baton.models.gguf.header import ROPE_TENSORS, Header, StoredTensor
 from baton.models.gguf.settings import kept_bits
@@ -59,10 +60,7 @@ class GgufTensors:
                 f"the GGUF file's {', '.join(converted)} tensors are converted to int8, and take more memory than they "
                 "do on disk; Q4_0 and Q8_0 are kept as they are"
             )
-        stats = [
-            (str(folder / file), (stat := (folder / file).stat()).st_size, stat.st_mtime_ns) for file in header.files
-        ]
-        self.stamp = xxhash.xxh3_128_digest(repr(stats).encode())
+        self.stamp = stamp_of(folder / file for file in header.files)
 
     @property
     def names(self) -> KeysView[str]:
