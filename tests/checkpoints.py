@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BIG_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # it calls tools; for tests that are marked `real`
 ROOT = Path(__file__).parent.parent
 PROSE = " ".join((ROOT / "LICENSE").read_text().split())
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import REAL_MODEL
+from tests.checkpoints import BIG_MODEL, REAL_MODEL
 from tests.system.openai_schemas import Schemas
 from tests.system.processes import Process
 from tests.system.rest import Rest
@@ -22,6 +22,13 @@ def pytest_collection_modifyitems(items):
 def real_server():
     """As `make serve` runs it, but that whether a prompt is split does not depend on how fast the workers seem."""
     with Process("serve", REAL_MODEL, "--split=always") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def big_server():
+    """For tests that are marked `real`."""
+    with Process("serve", BIG_MODEL, "--split=always") as server:
         yield server
 
 
