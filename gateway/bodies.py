@@ -67,7 +67,7 @@ class Body(BaseModel):
         given = {key: value for key, value in data.items() if value is not None}
         for name in given.keys() & cls.unsupported:
             if given[name] not in cls.unsupported[name]:
-                raise invalid(name, "is not supported")
+                raise invalid(name, "is not supported; remove it from the request")
         return given
 
 
@@ -117,7 +117,15 @@ class GenerationBody(Body):
         "prompt_embeds": (),
         "structural_tag": (),
         "guided_whitespace_pattern": (),
-        "thinking_token_budget": (),
+        "thinking_token_budget": (-1,),
+        "repetition_detection": (
+            {},
+            {"max_pattern_size": 0},
+            {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},
+        ),
+        "kv_transfer_params": ({},),
+        "ec_transfer_params": ({},),
+        "vllm_xargs": ({},),
         "truncation_side": ("left",),
     }
 

@@ -15,6 +15,7 @@ class ChatBody(ChoicesBody, Conversation):
         | Conversation.unsupported
         | {
             "echo": (False,),
+            "return_prompt_text": (False,),
             "functions": ([],),
             "function_call": ("none", "auto"),
             "audio": (),

@@ -37,6 +37,8 @@ def text_of(content: str | list[Part]) -> str:
 
 
 class Function(Body):
+    unsupported: ClassVar = {"defer_loading": (False,)}
+
     name: str
     description: str = ""
     parameters: Json | None = None
@@ -88,6 +90,8 @@ class TemplateBody(Body):
 
 
 class Tool(FunctionOnly):
+    unsupported: ClassVar = Function.unsupported
+
     function: Function
 
 
@@ -102,7 +106,7 @@ class ToolCall(FunctionOnly):
 
 
 class Message(Body):
-    unsupported: ClassVar = {"function_call": (), "audio": ()}
+    unsupported: ClassVar = {"function_call": (), "audio": (), "tools": ([],), "task": ()}
 
     role: str
     content: Content = ""

@@ -60,7 +60,8 @@ class ResponsesReply:
             yield from ((name, {"response": self._response}) for name in ("created", "in_progress"))
         for choice in piece.choices:
             self._logprobs += describe_logprobs(choice)
-            yield from self._grow("reasoning", choice.reasoning)
+            if self._body.include_reasoning:
+                yield from self._grow("reasoning", choice.reasoning)
             text = choice.text
             for call in choice.tool_calls:
                 if call.id:

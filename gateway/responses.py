@@ -69,6 +69,7 @@ class ResponsesBody(GenerationBody, TemplateBody):
         GenerationBody.unsupported
         | TemplateBody.unsupported
         | {"previous_response_id": (), "conversation": (), "prompt": (), "background": (False,)}
+        | {"previous_input_messages": ([],), "enable_response_messages": (False,)}
     )
 
     input: TextOrList[Item]
@@ -79,6 +80,7 @@ class ResponsesBody(GenerationBody, TemplateBody):
     reasoning: Reasoning = Reasoning()
     max_output_tokens: Count | None = None
     include: Items[str] = []
+    include_reasoning: bool = True
     top_logprobs: Count = 0
     metadata: Json = Field({}, description="Returned as it came.")
 

@@ -81,6 +81,13 @@ def test_a_bad_line_fails_alone_and_is_tried_again_once_mended(batch, tmp_path):
     )
 
 
+def test_a_batch_refuses_the_fields_that_a_server_refuses(batch, tmp_path):
+    repeats = request_line(0, repetition_detection={"max_pattern_size": 4, "min_count": 3})
+    baton(*batch([repeats, request_line(1, kv_transfer_params={"do_remote_decode": True})]), check=True)
+    refused = [each["error"]["param"] for each in results_in(tmp_path / "out.jsonl")]
+    assert refused == ["repetition_detection", "kv_transfer_params"]
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_batch_resumes(batch, tmp_path, how):
     lines, output = [request_line(number, max_tokens=100) for number in range(60)], tmp_path / "out.jsonl"
