@@ -50,13 +50,16 @@ def _plain(value):
 
 
 class Receiver(contextlib.AbstractContextManager):
-    """Of OTLP, over both gRPC and HTTP."""
+    """Of OTLP, over both gRPC and HTTP. With `tls`, gRPC has a second port."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.spans, self.raw = [], b""
         self._grpc = grpc.server(ThreadPoolExecutor(1))
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._grpc)
         self.grpc_url = f"http://127.0.0.1:{self._grpc.add_insecure_port('127.0.0.1:0')}"
+        if tls:
+            credentials = grpc.ssl_server_credentials([(tls.keyfile.read_bytes(), tls.certfile.read_bytes())])
+            self.tls_address = f"127.0.0.1:{self._grpc.add_secure_port('127.0.0.1:0', credentials)}"
         self._grpc.start()
         export = self.Export
 

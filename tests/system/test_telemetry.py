@@ -224,7 +224,8 @@ def test_probes_follow_a_routers_state_and_requests_are_logged_on_request(tiny_m
 
 
 def test_serve_passes_the_endpoint_on_to_workers_of_several_ranks(tiny_model, receiver):
-    flags = ("--split=always", "--pipeline-parallel-size=2", f"--otlp-traces-endpoint={receiver.grpc_url}")
+    address = receiver.grpc_url.removeprefix("http://")
+    flags = ("--split=always", "--pipeline-parallel-size=2", f"--otlp-traces-endpoint={address}")
     with Process("serve", tiny_model, "--prefill-pipeline-parallel-size=1", *flags) as server:
         post(server.url, {"x-request-id": "ranks"})
         prefills = ["baton-decode: transfer", *[["baton-prefill: prefill"]] * 2]
@@ -238,7 +239,7 @@ def test_a_receiver_that_is_down_harms_nothing(tiny_server):
     flag = f"--otlp-traces-endpoint=http://127.0.0.1:{free_port()}"
     with Forked("gateway", f"--router={tiny_server.address}", flag) as gateway:
         assert post(gateway.url).status_code == 200
-        gateway.logged("traces")
+        gateway.logged("traces are not reaching their receiver")
         assert post(gateway.url).status_code == 200
         gateway.popen.send_signal(signal.SIGTERM)
         assert gateway.popen.wait() == 0

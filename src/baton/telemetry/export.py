@@ -1,47 +1,82 @@
-"""Sends spans to an OTLP receiver, as OpenTelemetry's standard variables say. Its SDK is imported only for that."""
+"""Sends spans to an OTLP receiver, and says when that fails. OpenTelemetry's SDK is imported only for that."""
 
 import contextlib
+import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import version
 
 from baton.core.errors import StartupError, first_line
+from baton.telemetry.receiver import find_receiver
 from baton.telemetry.spans import Span
 
-_EXPORTERS = {"grpc": "grpc", "http/protobuf": "http"}
+log = logging.getLogger(__name__)
+
+COMPLAINT_INTERVAL_S = 60
 _FLUSH_S = 2
+_OFF_SWITCHES = {"OTEL_TRACES_EXPORTER": "none", "OTEL_SDK_DISABLED": "true"}
 
 
 @contextlib.contextmanager
 def export_spans(role: str, endpoint: str | None) -> Iterator[None]:
     """Does nothing unless the flag or a variable asks for traces."""
-    asked = endpoint or _setting("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "otlp"
-    if not asked or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+    off = [f"{name}={value}" for name, value in _OFF_SWITCHES.items() if os.environ.get(name, "").lower() == value]
+    if off and endpoint:
+        log.warning("--otlp-traces-endpoint has no effect, because of %s", off[0])
+    receiver = None if off else find_receiver(endpoint)
+    if not receiver:
         yield
         return
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    if not (transport := _EXPORTERS.get(protocol := _setting("PROTOCOL") or "grpc")):
-        raise StartupError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; give {' or '.join(_EXPORTERS)}")
     own = {"service.name": f"baton-{role}", "service.version": version("baton-llm"), "baton.role": role}
     os.environ.setdefault("OTEL_BSP_SCHEDULE_DELAY", "1000")  # a process that is killed loses so many ms of spans
     try:
         provider = TracerProvider(resource=Resource.create(own).merge(OTELResourceDetector().detect()))
-        exporter = import_module(f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter").OTLPSpanExporter
-        provider.add_span_processor(BatchSpanProcessor(exporter(endpoint=endpoint)))
+        exporters = import_module(f"opentelemetry.exporter.otlp.proto.{receiver.transport}.trace_exporter")
+        provider.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter(**receiver.options)))
     except (ValueError, OSError) as error:
         raise StartupError(f"traces cannot be exported: {first_line(error)}; check the OTEL_* variables") from error
     Span.tracer = provider.get_tracer("baton")
+    with _reporting_failures():
+        try:
+            yield
+        finally:
+            flushing = threading.Thread(target=provider.shutdown, daemon=True)
+            flushing.start()
+            flushing.join(_FLUSH_S)  # the receiver may be gone
+            if flushing.is_alive():
+                log.warning("the last traces are lost, since their receiver did not take them in %g s", _FLUSH_S)
+
+
+@contextlib.contextmanager
+def _reporting_failures() -> Iterator[None]:
+    exporters_log, handler = logging.getLogger("opentelemetry.exporter"), _Complaints(logging.WARNING)
+    exporters_log.addHandler(handler)
+    exporters_log.propagate = False
     try:
         yield
     finally:
-        (flushing := threading.Thread(target=provider.shutdown, daemon=True)).start()
-        flushing.join(_FLUSH_S)  # the receiver may be gone
+        exporters_log.removeHandler(handler)
+        exporters_log.propagate = True
 
 
-def _setting(name: str) -> str:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+class _Complaints(logging.Handler):
+    """The exporters log every attempt that fails. This passes on the first, and then one in each interval."""
+
+    _quiet_until = -math.inf
+
+    def emit(self, record: logging.LogRecord) -> None:
+        now = time.monotonic()
+        if now >= self._quiet_until:
+            self._quiet_until = now + COMPLAINT_INTERVAL_S
+            advice = "check its address, its protocol and whether it wants TLS"
+            log.warning(
+                "traces are not reaching their receiver; %s. The exporter says: %s", advice, record.getMessage()
+            )
