@@ -82,7 +82,11 @@ def create_app(api: Api, exposition: Exposition, config: PortConfig) -> FastAPI:
     if origins := config.allowed_origins:  # outermost, so that a preflight needs no key and a page can read a refusal
         shown = [REQUEST_ID, "retry-after", "www-authenticate"]
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=config.allowed_methods,
+            allow_headers=config.allowed_headers,
+            expose_headers=shown,
         )
     return app
 

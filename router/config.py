@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.core.placement import Split
+from baton.core.request import MAX_TOP_LOGPROBS
 from baton.models.source import ModelSource
 from baton.rpc.config import ClusterConfig, WorkerConfig
 from baton.rpc.keys import KeysConfig
@@ -52,6 +53,8 @@ class RouterConfig(ModelSource):
     reasoning_parser: str = "auto"
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    max_logprobs: int = MAX_TOP_LOGPROBS
     lora_modules: Sequence[LoraModule] = ()
     lora_folder: Path | None = None
     max_lora_rank: int | None = None  # known only to a command that starts the workers too

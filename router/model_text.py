@@ -1,6 +1,7 @@
 """All that a router needs of a model. It is slow to load, so that can happen while workers start."""
 
 import logging
+import random
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class ModelText:
         self.eos_tokens = read_eos_tokens(folder, model, tokenizer)
         settings = _generation_settings(folder, config)
         self.sampling = _default_sampling(settings)
+        self.seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self.most_tokens: int | None = settings.get("max_new_tokens")
         if self.most_tokens is not None and not (isinstance(self.most_tokens, int) and self.most_tokens > 0):
             raise StartupError(f"max_new_tokens must be a positive whole number, not {self.most_tokens!r}")

@@ -23,7 +23,6 @@ from baton.v1 import inference_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-MAX_LOGGED_CHARACTERS = 4000  # of a request
 _MAX_LOGGED_BYTES = 1 << 16  # a larger one would take the event loop too long to write out
 
 
@@ -58,7 +57,7 @@ class Monitor:
             call.span.describe(attributes := _of_request(request))
             call.span.rename(str(attributes["gen_ai.operation.name"]))
         if self._config.enable_log_requests:
-            log.info("request: %s", _spell_out(request), extra=call.span.ids)
+            log.info("request: %s", _spell_out(request)[: self._config.max_log_len], extra=call.span.ids)
 
     def answered(self, call: Call, response: pb.GenerateResponse) -> None:
         now = time.monotonic()
@@ -137,7 +136,7 @@ def _spell_out(request: pb.GenerateRequest) -> str:
     fields = MessageToDict(request, preserving_proto_field_name=True)
     for name in ("cache_salt", "resume"):  # a secret, and an answer
         fields.pop(name, None)
-    return json.dumps(fields, ensure_ascii=False)[:MAX_LOGGED_CHARACTERS]
+    return json.dumps(fields, ensure_ascii=False)
 
 
 def _log_request(call: Call) -> None:

@@ -9,7 +9,7 @@ from baton.core.blocks import prompt_keys
 from baton.core.errors import check_range, check_size, invalid
 from baton.core.identity import ModelIdentity
 from baton.core.placement import Demand
-from baton.core.request import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from baton.core.request import MAX_STOP_TOKENS
 from baton.router import limits
 from baton.router.grammar import write_grammar
 from baton.router.model_text import ModelText
@@ -66,12 +66,12 @@ def validate(
     if prompt_only and not (output.echo or scores_prompt):
         raise invalid("stopping.max_tokens", "must be at least 1, unless the prompt is echoed")
     check_range("n", n, 1, limits.MAX_N)
-    check_range("output.logprobs", output.logprobs, 0, MAX_TOP_LOGPROBS)
-    check_range("output.prompt_logprobs", output.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+    check_range("output.logprobs", output.logprobs, 0, text.config.max_logprobs)
+    check_range("output.prompt_logprobs", output.prompt_logprobs, 0, text.config.max_logprobs)
     check_size("cache_salt", len(request.cache_salt), limits.MAX_SALT_CHARACTERS, "characters")
     _check_stopping(stopping, identity)
     # A drawn seed has 53 bits, so that JavaScript clients can send it back intact.
-    sampling = read_sampling(request.sampling, replace(text.sampling, seed=secrets.randbits(53)))
+    sampling = read_sampling(request.sampling, replace(text.sampling, seed=text.seeds.getrandbits(53)))
     identity.check_ids("sampling.logit_bias", sampling.logit_bias)
 
     prompts, syntax = text.prompts.read(request, identity, text.most_tokens)

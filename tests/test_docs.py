@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from baton.bench.traces import read_trace
-from baton.cli import vllm_flags
+from baton.cli import vllm_flags, vllm_renames
 from baton.cli.flags import COMMANDS
 from baton.cli.settings import read_settings
 from tests.manual import PAGES, ROOT, Page, baton_arguments
@@ -56,7 +56,7 @@ def test_flags_and_variables_exist(page):
     of_scripts = {name for file in scripts for name in re.findall(r'add_\w+\(\s*"--([\w-]+)', file.read_text())}
     others = {name for name in named if not is_ours(name)} - of_scripts - FOREIGN_FLAGS.get(page.name, set())
     if page.name == "docs/from-vllm.md":
-        others = {name for name in others if vllm_flags.judge(name, "1") is vllm_flags.Verdict.UNKNOWN}
+        others = others - vllm_flags.NAMES - vllm_renames.NAMES
     assert not others
     variables = re.findall(r"\bBATON_([A-Z_]+)", page.text)
     assert not [name for name in variables if not is_ours(name.lower().replace("_", "-"))]

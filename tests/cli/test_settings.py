@@ -98,12 +98,26 @@ def test_vllms_variable_does_not_switch_loading_on():
     assert settings.lora_folder is None and "--lora-folder" in warning
 
 
-def test_a_mistyped_variable_gets_a_warning():
-    assert "did you mean BATON_MAX_MODEL_LEN" in read("serve m", BATON_MAX_MODEL_LENGTH="5")[1][0]
+def test_a_mistyped_variable_stops_a_service_and_warns_a_client():
+    with pytest.raises(UsageError, match="BATON_API_KEYS stands for no flag; did you mean BATON_API_KEY"):
+        read("serve m", BATON_API_KEYS="a")
+    assert read("chat", BATON_API_KEYS="a")[1] == ["BATON_API_KEYS has no effect; did you mean BATON_API_KEY?"]
 
 
 def test_the_variables_that_kubernetes_sets_for_a_service_are_passed_over():
-    assert read("serve m", BATON_PORT="tcp://10.0.0.1:8000", BATON_SERVICE_HOST="10.0.0.1")[0].port == 8000
+    links = {
+        "PORT": "tcp://10.0.0.1:8000",
+        "PORT_8000_TCP": "tcp://10.0.0.1:8000",
+        "PORT_8000_TCP_ADDR": "10.0.0.1",
+        "PORT_8000_TCP_PORT": "8000",
+        "PORT_8000_TCP_PROTO": "tcp",
+        "SERVICE_HOST": "10.0.0.1",
+        "SERVICE_PORT": "8000",
+        "SERVICE_PORT_HTTP": "8000",
+    }
+    variables = {f"{service}_{name}": text for service in ("BATON", "BATON_METRICS") for name, text in links.items()}
+    settings, warnings = read("serve m", **variables)
+    assert (settings.port, settings.metrics_port, warnings) == (8000, None, [])
 
 
 @pytest.mark.parametrize(
@@ -172,7 +186,7 @@ def test_vllm_lines_start_unchanged(line, expected, warnings):
         ("serve m --lora-target-modules q_proj", {}, "--lora-target-modules affects"),
         ("serve m -tp 16 --nnodes 2", {}, "lacks --nnodes: .*torchrun"),
         ("serve --headless m", {}, "lacks --headless: .*torchrun"),
-        ("serve m -dp 2", {}, "lacks -dp: set --decode-workers"),
+        ("serve m -dp 2", {}, "lacks --data-parallel-size: set --decode-workers"),
         ("decode m --prefill-tensor-parallel-size 2", {}, "did you mean --tensor-parallel-size"),
         ("serve m --no-host", {}, "no flag --no-host"),
         ("batch -i a -o b --model m --router r:1", {}, "not both"),

@@ -151,6 +151,15 @@ def test_only_allowed_origins_may_read_answers(keyed, tiny_server):
         assert "access-control-allow-origin" not in response.headers
 
 
+def test_pages_may_use_only_the_methods_and_headers_that_are_listed(tiny_server):
+    flags = (f"--allowed-origins={ORIGIN}", '--allowed-methods=["POST"]', "--allowed-headers=x-one,x-two")
+    with Forked("gateway", f"--router={tiny_server.address}", *flags) as gateway:
+        for method, header, status in (("POST", "x-two", 200), ("GET", "x-two", 400), ("POST", "x-three", 400)):
+            asking = {"origin": ORIGIN, "access-control-request-method": method}
+            asking["access-control-request-headers"] = header
+            assert httpx.options(gateway.url + COMPLETIONS, headers=asking, trust_env=False).status_code == status
+
+
 def test_a_draining_server_fails_readiness_first_and_goes_on_serving(fleet):
     router = another_router(fleet, "--drain-delay=600")
     with Forked("gateway", f"--router={fleet.routers[0].address}", "--drain-delay=600") as gateway:

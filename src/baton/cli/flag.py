@@ -11,6 +11,14 @@ class UsageError(Exception):
     """A command was given wrongly."""
 
 
+@dataclass(frozen=True)
+class Given:
+    """A flag as some source has it, before anything is checked."""
+
+    name: str  # with dashes between its words, and none in front
+    values: list[str]
+
+
 class Flag:
     """`options` are argparse's."""
 

@@ -5,6 +5,7 @@ import argparse
 from baton.cli import access_flags, bench_flags, link_flags, plan_flags, values
 from baton.cli.flag import Command, Flag, file_flag, json_flag, number, seconds
 from baton.core.placement import Split
+from baton.core.request import MAX_TOP_LOGPROBS
 from baton.engine.config import EngineConfig
 from baton.router.config import FleetConfig
 from baton.rpc.config import WorkerConfig
@@ -77,6 +78,14 @@ _ROUTING = [
         metavar="SOURCE",
     ),
     json_flag("override-generation-config", "sampling defaults, and max_new_tokens as a limit on every answer"),
+    number("seed", "fixes the series of seeds that requests without one are given", None, 0, 2**63 - 1),
+    Flag(
+        "max-logprobs",
+        "most of the likeliest tokens that a request may ask for",
+        MAX_TOP_LOGPROBS,
+        type=int,
+        metavar="N",
+    ),
     Flag(
         "lora-modules",
         "LoRA adapters that requests may name as their model, each a folder or a Hugging Face id",
@@ -101,12 +110,13 @@ _METRICS_PORT = number(
 )
 _RECORDS = [
     Flag("log-format", "json is an object on each line", TelemetryConfig.log_format, choices=["text", "json"]),
-    Flag("otlp-traces-endpoint", "send traces here; the OTEL_* variables work too", metavar="URL"),
+    Flag("otlp-traces-endpoint", "send traces to this HOST:PORT or URL; OTEL_* variables work too", metavar="URL"),
 ]
 _REQUEST_LOG = [
     seconds("log-stats-interval", "how often a summary line is logged", TelemetryConfig.log_stats_interval, 0.1),
     Flag("disable-log-stats", "log no summary lines", False),
     Flag("enable-log-requests", "log each request, with its prompt", False),
+    number("max-log-len", "most characters that are logged of a request", TelemetryConfig.max_log_len, 0, 2**31 - 1),
 ]
 _ENGINE = [
     Flag("device", "auto is an NVIDIA GPU if there is one", "auto", choices=["auto", "cpu", "cuda"]),

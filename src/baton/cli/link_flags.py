@@ -17,16 +17,23 @@ def _host_and_port(text: str) -> str:
     return text
 
 
-def _origins(text: str) -> list[str]:
-    """vLLM's JSON list, or origins between commas."""
+def _words(text: str) -> list[str]:
+    """vLLM's JSON list, or words between commas."""
     try:
-        origins = json.loads(text) if text.lstrip().startswith("[") else text.replace(",", " ").split()
+        words = json.loads(text) if text.lstrip().startswith("[") else text.replace(",", " ").split()
     except ValueError as error:
         raise ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+    if not all(isinstance(word, str) for word in words):
+        raise ArgumentTypeError(f"{text!r} is not a list of strings")
+    return list(words)
+
+
+def _origins(text: str) -> list[str]:
+    origins = _words(text)
     for origin in origins:
-        if not (isinstance(origin, str) and re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin)):
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
             raise ArgumentTypeError(f"{origin!r} is neither * nor an origin such as https://example.com, with no path")
-    return list(origins)
+    return origins
 
 
 _PUBLIC = [
@@ -53,14 +60,18 @@ _AGE = seconds(
     "ask a gRPC client to reconnect after so long, while its streams go on; 0 is never",
     PortConfig.max_connection_age,
 )
-_CORS = Flag(
-    "allowed-origins",
-    "web pages that may call the REST API, as a JSON list or between commas; * is any",
-    [],
-    type=_origins,
-    action="extend",
-    metavar="ORIGINS",
-)
+_CORS = [
+    Flag(
+        "allowed-origins",
+        "web pages that may call the REST API, as a JSON list or between commas; * is any",
+        [],
+        type=_origins,
+        action="extend",
+        metavar="ORIGINS",
+    ),
+    Flag("allowed-methods", "the methods that they may use", ["*"], type=_words, action="extend", metavar="METHODS"),
+    Flag("allowed-headers", "the headers that they may send", ["*"], type=_words, action="extend", metavar="HEADERS"),
+]
 _SECRET = [
     Flag(
         "cluster-secret",
@@ -89,9 +100,9 @@ ROUTER_ADDRESS = Flag(
     type=values.address_list,
     metavar="HOST:PORT,...",
 )
-SERVE = [*_PUBLIC, _AGE, _CORS, *_SECRET]
+SERVE = [*_PUBLIC, _AGE, *_CORS, *_SECRET]
 ROUTER = [*_PUBLIC, _AGE, *_CLUSTER]
-GATEWAY = [*_PUBLIC, _CORS, *_TO_ROUTER]
+GATEWAY = [*_PUBLIC, *_CORS, *_TO_ROUTER]
 WORKER = [
     *_CLUSTER,
     Flag(

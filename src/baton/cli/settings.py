@@ -7,10 +7,12 @@ from dataclasses import fields
 from typing import Any, NoReturn, TypeVar
 
 from baton.cli import values, vllm_flags
-from baton.cli.flag import Command, Flag, UsageError
+from baton.cli.flag import Command, Flag, Given, UsageError
 from baton.cli.flags import COMMANDS
-from baton.cli.sources import KEY_FLAGS, Given, from_arguments, from_environment, from_file
+from baton.cli.sources import KEY_FLAGS, from_arguments, from_environment, from_file
+from baton.cli.suggestions import suggestion
 from baton.cli.vllm_flags import Verdict
+from baton.core.request import MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
 
@@ -45,7 +47,7 @@ def read_settings(
 
     variables: dict[str, Any] = {}
     for variable, each in from_environment(command, environment, warn):
-        variables |= parse(f"{variable}: ", iter([each]))
+        variables = values.merged(variables, parse(f"{variable}: ", each))
     flags = parse("", from_arguments(command, argv[1:]))
     file = flags.get("config") or variables.get("config")
     sources = [parse(f"{file}: ", from_file(command, file)) if file else {}, variables, flags]
@@ -67,6 +69,9 @@ def read_settings(
         )
     if "lora-modules" in command.flags and settings["model"]:
         _check_lora(settings, environment, warn)
+    if "max-logprobs" in command.flags and not 0 <= settings["max_logprobs"] <= MAX_TOP_LOGPROBS:
+        warn(f"--max-logprobs cannot be raised above {MAX_TOP_LOGPROBS}; requests that ask for more are refused")
+        settings["max_logprobs"] = MAX_TOP_LOGPROBS
     return argparse.Namespace(command=name, **settings)
 
 
@@ -165,17 +170,19 @@ def _spell(command: Command, given: Given, warn: Callable[[str], None]) -> list[
     verdict = vllm_flags.judge(name, " ".join(given.values)) if command.runs_a_service else Verdict.UNKNOWN
     if verdict is Verdict.REFUSED:
         raise UsageError(f"--{name} affects answers or security, and Baton lacks it{advice or '; remove it to go on'}")
-    spelled = f"{'--' if len(name) > 3 else '-'}{name}"
     if verdict is Verdict.MISLEADING:
-        raise UsageError(f"Baton lacks {spelled}{advice}")
-    close = difflib.get_close_matches(name, command.flags, 1, 0.9 if verdict is Verdict.IGNORED else 0.7)
-    guess = f"; did you mean --{close[0]}?" if close else ""
-    if name == "url" and "router" in command.flags:  # as in `vllm chat`
-        guess = "; give the server's gRPC address as --router"
+        raise UsageError(f"Baton lacks --{name}{advice or '; remove it to go on'}")
     if verdict is Verdict.UNKNOWN:
-        raise UsageError(f"there is no flag --{name}{guess}")
-    warn(f"{spelled} has no effect here{advice}{guess}")
+        raise UsageError(f"there is no flag --{name}{_elsewhere(name)}{suggestion(command, name)}")
+    if not given.values:
+        raise UsageError(f"argument --{name}: expected one argument")
+    warn(f"--{name} has no effect here{advice}")
     return []
+
+
+def _elsewhere(name: str) -> str:
+    owners = [f"`baton {each}`" for each, command in COMMANDS.items() if name.removeprefix("no-") in command.flags]
+    return f" here, only on {', '.join(owners)}" if owners else ""
 
 
 def _spell_own(flag: Flag | None, given: Given) -> list[str]:

@@ -1,7 +1,6 @@
-"""What becomes of the flags of `vllm serve` that Baton does not have."""
+"""What becomes of each flag of vLLM's that Baton does not have. The names are those of vLLM 0.6.6 to 0.32."""
 
 import enum
-from fnmatch import fnmatchcase
 
 
 class Verdict(enum.Enum):
@@ -11,111 +10,232 @@ class Verdict(enum.Enum):
     MISLEADING = enum.auto()  # refused as well
 
 
-# These change answers, or guard the server. Each has the values that ask for nothing; "false" is its --no- form.
+_OFF = "false no off 0"
+_ON = "true yes on 1"
+_GRAMMAR_BACKENDS = "auto xgrammar guidance outlines lm-format-enforcer"
+
+# These change answers, or guard the server. Each has the values that ask for nothing that Baton lacks.
 _REFUSED = {
-    "ssl-*": "0",
-    "middleware": "",
-    "uds": "",
+    # The server
+    "middleware": "[]",
     "root-path": "/",
-    "quantization-*": "none",
-    "lora-target-modules": "",
-    "default-mm-loras": "",
-    "skip-tokenizer-init": "false",
-    "tokens-only": "false",
+    "ssl-ciphers": "",
+    "uds": "",
+    "max-num-queued-tokens": "",
+    "h11-max-header-count": "256",
+    "h11-max-incomplete-event-size": "4194304",
+    # These four get here only from a command that has no public port.
+    "ssl-ca-certs": "",
+    "ssl-cert-reqs": "0",
+    "ssl-certfile": "",
+    "ssl-keyfile": "",
+    # The model
+    "config-format": "auto hf mistral",
+    "convert": "auto",
+    "diffusion-config": "{}",
+    "disable-sliding-window": _OFF,
     "hf-config-path": "",
+    "kv-cache-dtype-skip-layers": "",
+    "load-format": "auto hf safetensors fastsafetensors mistral runai_streamer",
     "model-class-overrides": "{}",
+    "model-impl": "auto vllm transformers",
+    "quantization-config": "{}",
+    "quantization-param-path": "",
     "rope-scaling": "{}",
     "rope-theta": "",
-    "disable-sliding-window": "false",
-    "load-format": "auto hf safetensors fastsafetensors mistral runai_streamer",
     "runner": "auto generate",
     "task": "auto generate",
-    "convert": "auto none",
-    "logits-processor*": "",
+    "worker-cls": "auto",
+    "worker-extension-cls": "",
+    # Adapters
+    "default-mm-loras": "{}",
+    "enable-lora-bias": _OFF,
+    "long-lora-scaling-factors": "",
+    "lora-target-modules": "",
+    "prompt-adapters": "",
+    "qlora-adapter-name-or-path": "",
+    # Prompts
+    "chat-template-content-format": "auto string",
+    "exclude-tools-when-tool-choice-none": _ON,
+    "expand-tools-even-if-tool-choice-none": _OFF,
+    "io-processor-plugin": "",
+    "skip-tokenizer-init": _OFF,
+    "tokenizer-mode": "auto hf slow mistral",
+    "tokens-only": _OFF,
+    # Sampling
+    "logits-processor-pattern": "",
+    "logits-processors": "",
     "logprobs-mode": "raw_logprobs",
-    "response-role": "assistant",
-    "return-tokens-as-token-ids": "false",
-    "enable-force-include-usage": "false",
+    "spec-decoding-acceptance-method": "rejection_sampler",
     "watermark-config": "",
+    # Constraints, tools and reasoning
+    "guided-decoding-backend": _GRAMMAR_BACKENDS,
+    "guided-decoding-disable-additional-properties": _OFF,
+    "guided-decoding-disable-any-whitespace": _OFF,
     "reasoning-config": "",
+    "reasoning-parser-plugin": "",
+    "structured-outputs-config.backend": _GRAMMAR_BACKENDS,
+    "structured-outputs-config.disable_additional_properties": _OFF,
+    "structured-outputs-config.disable_any_whitespace": _OFF,
+    "structured-outputs-config.enable_in_reasoning": _OFF,
+    "structured-outputs-config.reasoning_parser_plugin": "",
+    "tool-parser-plugin": "",
     "tool-server": "",
     "tool-strict-level": "auto",
-    "*-plugin": "",
+    # Replies
+    "aux-output-config": "{}",
+    "enable-force-include-usage": _OFF,
+    "enable-return-routed-experts": _OFF,
+    "response-role": "assistant",
+    "return-sampling-mask": _OFF,
+    "return-tokens-as-token-ids": _OFF,
 }
 
-# These say which processes there are, so without them one host would quietly serve less than was asked for.
+# These say which processes there are and where, so without them a host would quietly run something else.
 _MISLEADING = {
-    **dict.fromkeys(("nnodes", "n", "data-parallel-size", "dp"), "1"),
-    **dict.fromkeys(("node-rank", "r"), "0"),
-    "headless": "false",
+    "data-parallel-size": "1",
+    "device-ids": "",
+    "grpc": _OFF,
+    "headless": _OFF,
+    "mm-encoder-only": _OFF,
+    "nnodes": "1",
+    "node-rank": "0",
 }
 
-# The rest tune vLLM's own machinery or its logs, or allow requests that Baton refuses one by one.
+# The rest tune vLLM's own machinery or its logs, or concern requests and models that Baton refuses one by one.
 _IGNORED_VALUES = """
-    *-backend *-config *-threshold *-timeout *-timeout-seconds *mm-* allowed-* anthropic-* api-server-count
-    block-size chat-template-content-format code-revision cohere-format collect-detailed-traces config-format
-    *cp-kv-cache-* cpu-offload-* cudagraph-capture-sizes custom-histogram-buckets device-ids
-    device-memory-utilization disable-access-log-for-endpoints  dp-* elastic-ep-* expert-placement-strategy
-    fingerprint-* h11-* ignore-patterns ir-op-priority jit-monitor-mode kv-cache-dtype-*
-    kv-cache-metrics-sample kv-offloading-* log-config-file log-level lora-dtype lora-extra-vocab-size mamba-*
-    master-* data-parallel-* *-context-parallel-size max-parallel-loading-workers
-    max-cudagraph-capture-size max-log-len max-logprobs max-long-partial-prefills max-num-active-seqs
-    max-num-partial-prefills max-num-queued-* max-num-scheduled-tokens max-seq-len-to-capture media-io-kwargs model-impl
-    num-gpu-blocks-override num-lookahead-slots num-scheduler-steps num-speculative-tokens numa-bind-*
-    offload-* optimization-level per-request-* performance-mode preemption-mode
-    prefill-schedule-interval prefix-cache-* prefix-caching-hash-algo prefix-match-unit pt-load-map-location
-    renderer-num-workers replayssm-* safetensors-* scheduler-cls scheduler-delay-factor scheduling-policy seed
-    show-hidden-metrics-for-version sleep-preserve-* spec-* speculative-model sse-keep-alive-interval stream-interval
-    swap-space tokenizer-mode tokenizer-pool-* ubatch-size uvicorn-log-level video-pruning-* watermark worker-*cls
-    dp[abhelmnpr] [dp]cp asc ac cc dc O
+    additional-config all2all-backend allowed-local-media-path anthropic-disabled-thinking-effort api-server-count
+    attention-backend attention-config block-size code-revision cohere-format compilation-config
+    cp-kv-cache-interleave-size cpu-distributed-timeout-seconds cpu-offload-gb custom-histogram-buckets
+    data-parallel-address data-parallel-backend data-parallel-rank data-parallel-rpc-port data-parallel-size-local
+    data-parallel-start-rank data-parallel-supervisor-port dbo-decode-token-threshold dbo-prefill-token-threshold
+    dcp-comm-backend dcp-kv-cache-interleave-size decode-context-parallel-size disable-access-log-for-endpoints
+    distributed-executor-backend distributed-timeout-seconds dp-supervisor-probe-failure-threshold
+    dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s dp-sync-interval ec-manager-config ec-transfer-config
+    elastic-ep-max-dp-size engram-config eplb-config eplb-step-interval eplb-window-size expert-placement-strategy
+    fault-tolerance-config fingerprint-mode fingerprint-value gdn-prefill-backend ir-op-priority jit-monitor-mode
+    kda-decode-backend kda-prefill-backend kernel-config kv-cache-metrics-sample kv-events-config kv-offloading-backend
+    kv-offloading-size kv-transfer-config limit-mm-per-prompt linear-backend log-config-file log-level logging-config
+    long-prefill-token-threshold lora-dtype lora-extra-vocab-size mamba-backend mamba-block-size mamba-cache-dtype
+    mamba-cache-mode mamba-cache-philox-rounds mamba-ssm-cache-dtype mamba-ssu-algorithm master-addr master-port
+    max-cudagraph-capture-size max-long-partial-prefills max-lora-cls-labels max-num-active-seqs
+    max-num-partial-prefills max-num-scheduled-tokens max-parallel-loading-workers max-prompt-adapter-token
+    max-prompt-adapters max-seq-len-to-capture media-io-kwargs mm-encoder-attn-backend mm-encoder-attn-dtype
+    mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path mm-encoder-tp-mode
+    mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-cache-gb mm-processor-cache-type mm-processor-device
+    mm-processor-kwargs mm-shm-cache-max-object-size-mb mm-tensor-ipc model-loader-extra-config moe-backend
+    num-gpu-blocks-override num-lookahead-slots num-redundant-experts num-scheduler-steps offload-backend
+    offload-group-size offload-num-in-group offload-prefetch-step optimization-level output-tmp-dir
+    override-attention-dtype override-neuron-config override-pooler-config per-request-spec-decode-metrics
+    performance-mode pooler-config preemption-mode prefill-context-parallel-size prefill-schedule-interval
+    prefix-cache-retention-interval prefix-caching-hash-algo prefix-match-unit profiler-config pt-load-map-location
+    renderer-num-workers replayssm-buffer-len safetensors-load-strategy safetensors-prefetch-block-size
+    safetensors-prefetch-num-threads scheduler-cls scheduler-delay-factor scheduling-policy
+    show-hidden-metrics-for-version shutdown-timeout sparse-indexer-topk-backend speculative-disable-by-batch-size
+    speculative-draft-tensor-parallel-size speculative-max-model-len sse-keep-alive-interval stream-interval swap-space
+    tokenizer-pool-extra-config tokenizer-pool-size tokenizer-pool-type typical-acceptance-sampler-posterior-alpha
+    typical-acceptance-sampler-posterior-threshold ubatch-size uvicorn-log-level video-pruning-method video-pruning-rate
+    watermark weight-transfer-config
+"""
+_IGNORED_LISTS = """
+    allowed-media-domains collect-detailed-traces cpu-offload-params cuda-graph-sizes cudagraph-capture-sizes
+    ignore-patterns numa-bind-cpus numa-bind-nodes offload-params sleep-preserve-parameter-names
 """
 _IGNORED_SWITCHES = """
-    enable-* disable-* trust-* use-* allow-* *-lb aggregate-engine-logging async-scheduling calculate-kv-scales
-    cohere-is-* cudagraph-metrics dcp-q-replicate exclude-tools-* fail-on-* fully-sharded-loras grpc
-    interleave-mm-strings jit-monitor-verbose kv-cache-metrics kv-sharing-* language-model-only log-error-stack
-    long-prefill-*-adaptive mm-device-do-normalize numa-bind ray-workers-* return-sampling-mask scheduler-reserve-*
-    skip-mm-profiling sleep-mode-* specialize-active-lora swa-* ep dp[ehm] O[0-3] headless mm-encoder-only
+    aggregate-engine-logging allow-credentials allow-deprecated-quantization async-scheduling calculate-kv-scales
+    cohere-is-reasoning-model cudagraph-metrics data-parallel-external-lb data-parallel-hybrid-lb
+    data-parallel-multi-port-external-lb dcp-q-replicate disable-async-output-proc disable-cascade-attn
+    disable-chunked-mm-input disable-custom-all-reduce disable-frontend-multiprocessing disable-hybrid-kv-cache-manager
+    disable-log-requests disable-logprobs-during-spec-decoding disable-mm-preprocessor-cache
+    disable-nccl-for-dp-synchronization disable-uvicorn-access-log enable-batch-sharded-sampling
+    enable-bf16x3-router-gemm enable-chunked-prefill enable-cumem-allocator enable-dbo enable-elastic-ep
+    enable-ep-weight-filter enable-eplb enable-expert-parallel enable-fault-tolerance enable-flash-late-interaction
+    enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing enable-log-deltas enable-log-outputs
+    enable-logging-iteration-details enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint
+    enable-metrics enable-mfu-metrics enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras
+    enable-multimodal-encoder-data-parallel enable-nccl-comm-suspend enable-offline-docs enable-per-request-metrics
+    enable-prompt-adapter enable-prompt-embeds enable-prompt-tokens-details enable-reasoning enable-request-id-headers
+    enable-scale-out enable-server-load-tracking enable-shm-tensor-arena enable-sleep-mode
+    enable-tokenizer-info-endpoint enable-tower-connector-lora enable-trace-replay eplb-log-balancedness
+    fail-on-environ-validation fully-sharded-loras guided-decoding-disable-fallback interleave-mm-strings
+    jit-monitor-verbose kv-cache-metrics kv-sharing-fast-prefill language-model-only log-error-stack
+    long-prefill-token-threshold-adaptive mm-device-do-normalize multi-step-stream-outputs numa-bind
+    ray-workers-use-nsight scheduler-reserve-full-isl skip-mm-profiling sleep-mode-offload-cudagraph
+    specialize-active-lora speculative-disable-mqa-scorer swa-bounded-replay trust-remote-code
+    trust-request-chat-template trust-request-mm-kwargs use-fp64-gumbel use-replayssm use-tqdm-on-load
+    use-v2-block-manager worker-use-ray
 """
+
+# Baton's own, which are harmless on a command that lacks them, as in a line of `vllm run-batch`.
+_NEEDLESS_VALUES = ["max-log-len", "max-logprobs", "seed"]
+_NEEDLESS_SWITCHES = [
+    "disable-fastapi-docs",
+    "disable-log-stats",
+    "enable-auto-tool-choice",
+    "enable-log-requests",
+    "enable-ssl-refresh",
+]
+
+_CHECKED = _REFUSED | _MISLEADING
+_CHECKED_SWITCHES = [name for name, neutral in _CHECKED.items() if neutral in (_OFF, _ON)]
+SWITCHES = {*_CHECKED_SWITCHES, *_IGNORED_SWITCHES.split(), *_NEEDLESS_SWITCHES}
+LISTS = set(_IGNORED_LISTS.split())
+NAMES = {*_CHECKED, *SWITCHES, *LISTS, *_IGNORED_VALUES.split(), *_NEEDLESS_VALUES}
+
+SHORT_NAMES = {
+    "ac": "attention-config",
+    "asc": "api-server-count",
+    "cc": "compilation-config",
+    "dc": "diffusion-config",
+    "dcp": "decode-context-parallel-size",
+    "dp": "data-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
+    "ep": "enable-expert-parallel",
+    "n": "nnodes",
+    "O": "optimization-level",
+    "pcp": "prefill-context-parallel-size",
+    "r": "node-rank",
+    "spec-draft-tp": "speculative-draft-tensor-parallel-size",
+}
 
 # What to do instead, where there is something.
 ADVICE = {
     **dict.fromkeys(
-        ("nnodes", "n", "node-rank", "r", "headless", "master-addr", "master-port", "distributed-executor-backend"),
+        ("nnodes", "node-rank", "headless", "master-addr", "master-port", "distributed-executor-backend"),
         "a worker starts its own ranks on one host; across hosts, run `baton decode` under torchrun",
     ),
-    **dict.fromkeys(("data-parallel-size", "dp"), "set --decode-workers"),
-    **dict.fromkeys(("enable-expert-parallel", "ep"), "--tensor-parallel-size divides the experts too"),
-    "sse-keep-alive-interval": "set --heartbeat-interval",
     **dict.fromkeys(("ssl-certfile", "ssl-keyfile", "ssl-ca-certs"), "workers take --cluster-certfile instead"),
-    "rope-scaling": """use --hf-overrides '{"rope_scaling": ...}'""",
-    "lora-target-modules": "an adapter applies to every module that it has weights for",
+    **dict.fromkeys(
+        ("h11-max-header-count", "h11-max-incomplete-event-size"), "remove it, and limit headers in a proxy"
+    ),
+    "data-parallel-size": "set --decode-workers",
     "device-ids": "set CUDA_VISIBLE_DEVICES",
-    "max-num-queued-reqs": "set --max-requests",
-    "max-num-queued-tokens": "set --max-queue-time",
-    "shutdown-timeout": "set --drain-timeout",
-    "kv-transfer-config": "prefill and decode are split already; see --kv-transport",
-    "speculative-model": """use --speculative-config '{"model": ...}'""",
-    "num-speculative-tokens": "give it in --speculative-config",
-    "seed": "each request has a seed of its own",
-    "return-tokens-as-token-ids": "set return_tokens_as_token_ids in the request",
+    "enable-expert-parallel": "--tensor-parallel-size divides the experts too",
     "enable-force-include-usage": "set stream_options.include_usage in the request",
+    "grpc": "Baton's own gRPC API is always served, on --grpc-port",
+    "kv-transfer-config": "prefill and decode are split already; see --kv-transport",
+    "lora-target-modules": "an adapter applies to every module that it has weights for",
+    "max-num-queued-tokens": "set --max-queue-time",
+    "return-tokens-as-token-ids": "set return_tokens_as_token_ids in the request",
+    "rope-scaling": """use --hf-overrides '{"rope_scaling": ...}'""",
+    "rope-theta": """use --hf-overrides '{"rope_theta": ...}'""",
+    "shutdown-timeout": "set --drain-timeout",
+    "sse-keep-alive-interval": "set --heartbeat-interval",
 }
 
 
 def judge(name: str, value: str) -> Verdict:
-    """`name` has no dashes in front."""
-    for pattern, neutral in _REFUSED.items():
-        if fnmatchcase(name, pattern):
-            return Verdict.IGNORED if value.lower() in ("", "none", *neutral.split()) else Verdict.REFUSED
-    if name in _MISLEADING:
-        return Verdict.IGNORED if value.lower() == _MISLEADING[name] else Verdict.MISLEADING
-    known = is_switch(name) or _matches(name, _IGNORED_VALUES)
-    return Verdict.IGNORED if known else Verdict.UNKNOWN
-
-
-def is_switch(name: str) -> bool:
-    return _REFUSED.get(name) == "false" or (_matches(name, _IGNORED_SWITCHES) and name not in _IGNORED_VALUES.split())
-
-
-def _matches(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+    """`name` is a long one, with no dashes in front."""
+    if name not in NAMES:
+        return Verdict.UNKNOWN
+    if name not in _CHECKED or value.lower() in ("", "none", *_CHECKED[name].split()):
+        return Verdict.IGNORED
+    return Verdict.REFUSED if name in _REFUSED else Verdict.MISLEADING

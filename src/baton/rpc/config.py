@@ -32,6 +32,8 @@ class PortConfig:
     heartbeat_interval: float = 10
     max_connection_age: float = 300
     allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
     disable_fastapi_docs: bool = False
 
 

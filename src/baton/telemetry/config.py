@@ -13,3 +13,4 @@ class TelemetryConfig:
     log_stats_interval: float = 10
     disable_log_stats: bool = False
     enable_log_requests: bool = False
+    max_log_len: int = 4000

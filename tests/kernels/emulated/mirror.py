@@ -17,7 +17,7 @@ import torch
 from baton.kernels import cpu, native
 
 ROOM = 1 << 30
-DRIVER = "BATON_TEST_DRIVER"  # the command, up to the library's path
+DRIVER = "KERNEL_TEST_DRIVER"  # the command, up to the library's path
 
 
 def bytes_of(tensor):

@@ -82,7 +82,7 @@ def passes(sanitizer, pytest_options):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in (sanitizer.runtime, "libstdc++.so")
     )
-    environment = os.environ | OPTIONS | {"LD_PRELOAD": " ".join(libraries), "BATON_TEST_BUILDS": json.dumps(builds)}
+    environment = os.environ | OPTIONS | {"LD_PRELOAD": " ".join(libraries), "KERNEL_TEST_BUILDS": json.dumps(builds)}
     command = [sys.executable, "-m", "pytest", "-q", "-p", f"{__package__}.plugin", "-m", "not triton and not interop"]
     command += ["--capture=sys", "--timeout=1800"]  # a report ends the process, so pytest would never show it
     tests = [f"tests/kernels/{path}" for path in sanitizer.tests.split()]

@@ -14,7 +14,7 @@ from baton.kernels import cpu, native, quantized
 from baton.kernels.shared_memory import SharedMemory
 
 RUNTIME = ctypes.CDLL(None)
-BUILDS = json.loads(os.environ["BATON_TEST_BUILDS"])  # each one's path, by its name
+BUILDS = json.loads(os.environ["KERNEL_TEST_BUILDS"])  # each one's path, by its name
 GAP = 64  # bytes after each part of a packed matrix: the widest register
 
 
