@@ -146,7 +146,8 @@ def test_the_limit_on_logprobs_cannot_be_raised(serve, limit):
         ("serve m --no-exclude-tools-when-tool-choice-none", "affects answers"),
         ("serve m --swap-space 4 stray", "'stray' is neither a flag"),
         ("serve m --middleware", "--middleware: expected one argument"),
-        ("decode m --no-enable-prefix-caching", "no flag --no-enable-prefix-caching here, only on `baton serve`"),
+        ("decode m --no-enable-prefix-caching", "give it to the router"),
+        ("gateway --no-enforce-eager", "no flag --no-enforce-eager here, only on `baton serve`"),
         ("decode m --ssl-certfile f", "workers take --cluster-certfile"),
     ],
 )
@@ -164,3 +165,9 @@ def test_a_shared_file_gives_a_renamed_flag_only_to_the_services_that_have_it(tm
 
 def test_a_line_of_run_batch_starts_unchanged():
     assert len(read("batch -i a -o b --model m --disable-log-stats --enable-metrics --max-log-len 0")[1]) == 3
+
+
+def test_a_harmless_flag_of_another_service_gets_a_warning():
+    settings, warnings = read("router m --decode d:1 --enable-lora --lora-modules a=b --spec-method ngram")
+    assert len(settings.lora_modules) == 1 and len(warnings) == 2
+    assert len(read("decode m --enable-prefix-caching")[1]) == 1

@@ -169,7 +169,9 @@ def _spell(command: Command, given: Given, warn: Callable[[str], None]) -> list[
     advice = f": {vllm_flags.ADVICE[name]}" if name in vllm_flags.ADVICE else ""
     verdict = vllm_flags.judge(name, " ".join(given.values)) if command.runs_a_service else Verdict.UNKNOWN
     if verdict is Verdict.REFUSED:
-        raise UsageError(f"--{name} affects answers or security, and Baton lacks it{advice or '; remove it to go on'}")
+        raise UsageError(
+            f"--{name} affects answers or security, and this command lacks it{advice or '; remove it to go on'}"
+        )
     if verdict is Verdict.MISLEADING:
         raise UsageError(f"Baton lacks --{name}{advice or '; remove it to go on'}")
     if verdict is Verdict.UNKNOWN:

@@ -24,7 +24,8 @@ _REFUSED = {
     "max-num-queued-tokens": "",
     "h11-max-header-count": "256",
     "h11-max-incomplete-event-size": "4194304",
-    # These four get here only from a command that has no public port.
+    # Baton has these five, so they get here only from a command that lacks them, such as a worker's.
+    "enable-prefix-caching": _ON,
     "ssl-ca-certs": "",
     "ssl-cert-reqs": "0",
     "ssl-certfile": "",
@@ -167,12 +168,13 @@ _IGNORED_SWITCHES = """
 """
 
 # Baton's own, which are harmless on a command that lacks them, as in a line of `vllm run-batch`.
-_NEEDLESS_VALUES = ["max-log-len", "max-logprobs", "seed"]
+_NEEDLESS_VALUES = ["max-log-len", "max-logprobs", "seed", "speculative-config"]
 _NEEDLESS_SWITCHES = [
     "disable-fastapi-docs",
     "disable-log-stats",
     "enable-auto-tool-choice",
     "enable-log-requests",
+    "enable-lora",
     "enable-ssl-refresh",
 ]
 
@@ -220,6 +222,7 @@ ADVICE = {
     "device-ids": "set CUDA_VISIBLE_DEVICES",
     "enable-expert-parallel": "--tensor-parallel-size divides the experts too",
     "enable-force-include-usage": "set stream_options.include_usage in the request",
+    "enable-prefix-caching": "give it to the router",
     "grpc": "Baton's own gRPC API is always served, on --grpc-port",
     "kv-transfer-config": "prefill and decode are split already; see --kv-transport",
     "lora-target-modules": "an adapter applies to every module that it has weights for",
