@@ -1,4 +1,4 @@
-"""Where a decode worker's KV comes from."""
+"""Where a decode worker's KV comes from, and how often its logits are not finite."""
 
 from baton.core.request import Provenance
 from baton.telemetry.instruments import Instruments
@@ -14,6 +14,7 @@ class DecodeMetrics(Instruments):
         self.transfers = self.counter("baton_transfers", "KV transfers.", outcome=("whole", "broken", "cancelled"))
         self.transfer_bytes = self.counter("baton_transfer_bytes", "KV that this rank has received, in whole blocks.")
         self.transfer_s = self.histogram("baton_transfer_seconds", "What moving a prompt's KV added to computing it.")
+        self.non_finite = self.counter("baton_non_finite_logits", "Sequences that failed on NaN or infinite logits.")
 
     def filled(self, prompt: Provenance) -> None:
         self._queries.inc(prompt.cached + prompt.transferred + prompt.computed)

@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import itertools
+import logging
 import time
 from collections.abc import AsyncIterable, Sequence
 from dataclasses import replace
 
 import grpc
 
-from baton.core.errors import RequestError, expired, overloaded
+from baton.core.errors import NON_FINITE_LOGITS, RequestError, expired, overloaded
 from baton.core.layout import Rank
 from baton.core.request import AbortHandOff, Admitted, Cleared, Event, Failed, HandOff, Load, Token
 from baton.decode_service.hand_offs import HandOffs
@@ -25,6 +26,8 @@ from baton.rpc.status import Context, reporting_errors
 from baton.telemetry.spans import Span
 from baton.v1.worker_pb2 import DecodeRequest, StartSequence
 from baton.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
+
+log = logging.getLogger(__name__)
 
 _TOKEN_BYTES, _LOGPROB_BYTES = 24, 8  # in a message, roughly
 
@@ -170,6 +173,10 @@ class DecodeService:
         self._loaded.engine.cancel(job.request.id)
 
     def _fail(self, job: Job, error: RequestError) -> None:
+        if error.reason == NON_FINITE_LOGITS:
+            self.metrics.non_finite.inc()
+            source = "an adapter" if job.request.adapter else "the model"
+            log.error("a sequence has failed, because %s gave logits that are NaN or infinite", source)
         job.caller.fail(job.sequence_id, error)
         self._end(job, error.kind)
 

@@ -22,6 +22,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model_name }} fail, and not by their own fault."
+      - alert: BatonNonFiniteLogits
+        expr: sum by (namespace, model_name, instance) (rate(baton_non_finite_logits_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model_name }} fail on NaN or infinite logits at {{ $labels.instance }}. If no other worker's do, suspect its hardware.
       - alert: BatonOverloaded
         expr: sum by (namespace, model_name) (rate(baton_refusals_total{reason="OVERLOADED"}[5m])) > 0
         for: 10m

@@ -8,6 +8,7 @@
 namespace baton {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 // Adding it leaves the nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
@@ -15,7 +16,7 @@ constexpr float kRounder = 0x1.8p23f;
 // ln 2 in two pieces; the first has so few digits that its small multiples are exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// e^x for x <= 0, to about 2e-7 relative. Zero below -87, where it would be subnormal.
+// e^x for x <= 0, to about 2e-7 relative. Zero below -87, where it would be subnormal, and for NaN.
 BATON_INLINE Reg exp(Reg x) {
   const Reg shifted = fma(x, splat(1.44269504f), splat(kRounder));
   const Reg n = shifted - kRounder;
@@ -44,11 +45,11 @@ BATON_INLINE Reg times_sigmoid(Reg x, Reg t) {
   return (t < 0.f ? x * decay : x) / (1.f + decay);
 }
 
-// cap * tanh(x / cap), to about 2e-7 of cap.
+// cap * tanh(x / cap), to about 2e-7 of cap. NaN stays NaN.
 BATON_INLINE Reg soft_cap(Reg x, float cap) {
   const Reg decay = exp((x < 0.f ? x : -x) * (2.f / cap));
   const Reg size = (1.f - decay) / (1.f + decay) * cap;
-  return x < 0.f ? -size : size;
+  return x < 0.f ? -size : x >= 0.f ? size : x;
 }
 
 BATON_INLINE float exp(float x) { return exp(splat(x))[0]; }
@@ -68,6 +69,11 @@ BATON_INLINE float sum(int64_t count, Term term) {
     BATON_UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
   }
   return lanes[0];
+}
+
+// Zero times a finite number is zero, and times any other is NaN.
+BATON_INLINE bool all_finite(const float* x, int64_t count) {
+  return sum(count, [&](int64_t i) { return load_first(x + i, count - i) * 0.f; }) == 0;
 }
 
 // The largest of `count` floats, passing over NaN.

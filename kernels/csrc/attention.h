@@ -283,7 +283,8 @@ struct Attend {
     std::fill(scores + seen, scores + padded, -kInfinity);
     const float peak = largest(scores, padded);
     const float mass = sum(padded, [&](int64_t i) {
-      const Reg weight = exp(load(scores + i) - peak);
+      const Reg score = load(scores + i);
+      const Reg weight = score == score ? exp(score - peak) : score;  // exp would pass over a key that is NaN
       store(scores + i, weight);
       return weight;
     });

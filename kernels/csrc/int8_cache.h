@@ -44,7 +44,8 @@ BATON_INLINE float encode(float* x, int64_t dim, Emit emit) {
   }
   float lanes[kWidth];
   store(lanes, peaks);
-  const float scale = std::max(largest(lanes, kWidth) * (1.f / 127), 0x1p-64f);
+  // No code stands for NaN, so the scale does.
+  const float scale = all_finite(x, dim) ? std::max(largest(lanes, kWidth) * (1.f / 127), 0x1p-64f) : kNan;
   for (int64_t i = 0; i < dim; ++i) x[i] = x[i] / scale + kRounder;
   for (int64_t i = 0; i < dim; ++i) emit(i, int8_t(bit_cast<uint32_t>(x[i])));
   return scale;

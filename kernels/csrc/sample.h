@@ -101,7 +101,7 @@ struct Sample {
   Edits edits;
   int64_t width;
   int32_t* tokens;  // [rows, width]: the chosen token, then the likeliest ones
-  float* logprobs;  // [rows, width]
+  float* logprobs;  // [rows, width]; a row's first is NaN if any of its logits is not finite
 
   // The noise lies within (-2.9, 16.7), so a token this far below the best can never win.
   static constexpr float kHopeless = -20.f;
@@ -112,7 +112,9 @@ struct Sample {
     thread_local Candidates candidates;
     const float* x = logits + row * vocab;
     tokens[row * width] = targets[row] >= 0 ? targets[row] : choose(row, edits.apply(row, x, vocab), candidates);
+    logprobs[row * width] = 0;  // or the last step's NaN would stay
     if (logprob_counts[row] >= 0) report(row, x, candidates);
+    if (!all_finite(x, vocab)) logprobs[row * width] = kNan;
   }
 
   int32_t choose(int64_t row, const float* x, Candidates& candidates) const {

@@ -279,7 +279,8 @@ class Kernels(Protocol):
     def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
-        For a scaled cache, both are mixed as well.
+        For a scaled cache, both are mixed as well. A NaN in a key or a value must reach every row that attends to it,
+        so that its request fails, and no earlier row, whose blocks other requests may share.
         """
 
     def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
@@ -291,4 +292,6 @@ class Kernels(Protocol):
         """Choose among the first `sampleable` ids.
 
         Returns token ids and their logprobs, both [rows, width]: the chosen token, then the likeliest ones.
+        A row's first logprob is NaN if any of its logits is not finite, even if it asked for no logprobs. Its token
+        is then void, but still an id that the next step can embed.
         """

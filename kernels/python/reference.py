@@ -135,6 +135,9 @@ class ReferenceKernels:
         if attention.rotation is not None:
             queries, keys = (_rotate(x, attention.rotation[positions, None]) for x in (queries, keys))
 
+        # A masked value is still multiplied by zero, so its NaN is moved into its key, which the mask does hide.
+        keys = keys.masked_fill(values.isnan(), torch.nan)
+        values = values.nan_to_num()
         limit = int8_cache.LIMIT if shape.scaled else torch.finfo(shape.dtype).max
         kv = torch.stack([keys, values], dim=1).clamp(-limit, limit)
         blocks = rows.block_tables[rows.table_starts[: rows.count] + positions // shape.block_tokens]
@@ -186,7 +189,9 @@ class ReferenceKernels:
             counters = (sampling.seeds[row], sampling.choices[row], rows.positions[row])
             noise = _gumbel([int(counter) for counter in counters], order[: len(scaled)])
             tokens[row, 0] = order[(scaled + noise).argmax()]
-        return tokens, logits.log_softmax(1).gather(1, tokens.long()).nan_to_num(-9999).clamp(min=-9999)
+        logprobs = logits.log_softmax(1).gather(1, tokens.long()).clamp(min=-9999)
+        logprobs[~logits.isfinite().all(1), 0] = torch.nan
+        return tokens, logprobs
 
 
 def _dense(weight: Matrix, chosen: Tensor | None = None) -> Tensor:

@@ -109,15 +109,6 @@ def test_adapters_that_share_steps_and_take_turns_in_the_slots_answer_as_they_do
         assert engine.run(mixed()) == alone
 
 
-def test_an_adapter_full_of_nan_harms_no_other_request(expected):
-    plan = blueprint(LikeAGpu, enable_lora=True)
-    spoilt = draw_adapter(plan.spec, 4, 0)
-    spoilt.deltas[0, "qkv"][1].a.fill_(torch.nan)
-    crowd = [own for request in requests() for own in (replace(request, adapter=spoilt, grammar=None), request)]
-    with Driver(plan, replace(SIZES, blocks=90)) as engine:  # so few that the others inherit its blocks
-        assert engine.run(crowd)[1::2] == expected
-
-
 def test_a_step_reaches_a_device_by_a_copy():
     batch = Batch(4, 2, 8, LikeAGpu.device)
     (step := Step()).add_rows([5, 6], 30, array("i", [7, 3]))

@@ -138,6 +138,27 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     assert_close(torch.cat(outputs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("cap", [0, 5])
+@pytest.mark.parametrize("head", [1, 2], ids=["key", "value"])
+def test_a_nan_in_the_cache_reaches_the_rows_that_see_it_and_no_earlier_one(kernels, dtype, cap, head):
+    def attended(qkv):
+        attention, rows = Attention(0, 0.3, None, cap=cap), rows_of((range(24), [1, 0]))
+        cache = kernels.kv_cache(KvShape(1, 1, 16, 16, dtype), 2)
+        return kernels.attend(kernels.rope_store(qkv.flatten(1), attention, cache, rows), attention, cache, rows)
+
+    sound = torch.randn(24, 3, 16)
+    broken = sound.clone()
+    broken[19, head, 5] = torch.nan
+    assert torch.equal(attended(broken)[:19], attended(sound)[:19])
+    assert attended(broken)[19:].isnan().any(1).all()
+
+
+def test_a_cap_does_not_hide_nan(kernels):
+    capped = kernels.soft_cap(torch.tensor([[torch.nan, 0, 1e9]]), 30, integers(1))
+    assert_close(capped, torch.tensor([[torch.nan, 0, 30]]), equal_nan=True)
+
+
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_queries_and_keys_are_normalised_before_they_turn(kernels, layer_norm):
     qkv, angles, (weights, biases) = torch.randn(3, 5, 12), torch.rand(3, 4), torch.randn(2, 2, 12)

@@ -71,10 +71,22 @@ def test_edits_change_what_is_chosen_but_not_its_logprob(kernels, many, settings
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 3}, {"top_p": 0.5}])
-def test_broken_logits_still_give_an_id_in_the_vocabulary(kernels, settings):
+def test_broken_logits_are_marked_and_still_give_an_id_in_the_vocabulary(kernels, settings):
     logits = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 20)
     tokens, logprobs = sample(kernels, logits, top=2, **settings)
-    assert tokens.min() >= 0 and tokens.max() < 20 and logprobs.isfinite().all()
+    assert tokens.min() >= 0 and tokens.max() < 20 and logprobs[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top": 2}, {"top": 0, "target": 7}])
+def test_one_logit_that_is_not_finite_marks_its_row_and_no_other(kernels, settings):
+    sound = torch.randn(6, 2101)
+    sound[0, :2] = torch.tensor([3e38, -3e38])
+    broken = sound.clone()
+    broken[1, 0], broken[3, 2100], broken[4, 1500] = torch.nan, torch.inf, -torch.inf
+    tokens, logprobs = sample(kernels, broken, **settings)
+    assert logprobs[:, 0].isnan().tolist() == [False, True, False, True, True, False]
+    for found, expected in zip((tokens, logprobs), sample(kernels, sound, **settings), strict=True):
+        assert torch.equal(found[[0, 2, 5]], expected[[0, 2, 5]])
 
 
 @pytest.mark.parametrize(

@@ -106,11 +106,17 @@ def _rope_store(
 
     block = tl.load(block_tables + tl.load(table_starts + row) + position // BLOCK_TOKENS).to(tl.int64)
     places, slot = block * 2 * KV_HEADS + heads - QUERY_HEADS, position % BLOCK_TOKENS
-    kept = tl.clamp(tl.where(is_value, given, x), -LIMIT, LIMIT)
+    # Attention multiplies a masked value by zero, so a value's NaN is moved into its key, which the mask does hide.
+    value_of_key = tl.load(source + KV_HEADS * DIM + dims, live & ~is_query & ~is_value, 0).to(tl.float32)
+    keys = tl.where(value_of_key == value_of_key, x, float("nan"))
+    values = tl.where(given == given, given, 0)
+    kept = tl.clamp(tl.where(is_value, values, keys), -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
     if cache.dtype.element_ty == tl.int8:
         mixed = _mix(tl.where(is_query, x, kept), dims, MIX_LEVELS)
         x, kept = mixed * (1 / (1 << MIX_LEVELS)), tl.where(is_value, kept, mixed)
-        scales = tl.maximum(tl.max(tl.abs(kept), 1, keep_dims=True) * (1 / TOP_CODE), _LEAST_SCALE)
+        peaks = tl.max(tl.where(kept == kept, tl.abs(kept), float("inf")), 1, keep_dims=True)
+        # No code stands for NaN, so the scale does.
+        scales = tl.where(peaks == float("inf"), float("nan"), tl.maximum(peaks * (1 / TOP_CODE), _LEAST_SCALE))
         kept = (tl.div_rn(kept, scales) + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
         is_kept = ~is_query & (heads < QUERY_HEADS + 2 * KV_HEADS)
         tl.store(locate_scales(cache, places, slot, BLOCK_TOKENS, DIM), scales, is_kept)

@@ -167,14 +167,19 @@ def _mask(
     masked: tl.tensor,
     masks: tl.tensor,
     edited: tl.tensor,
+    logprobs: tl.tensor,
+    WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Copies each row to `edited`, with -inf for what its grammar forbids."""
+    """Copies each row to `edited`, with -inf for what its grammar forbids, and marks a row that is not finite."""
     row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
     if row >= tl.load(count):
         return
     x = _read(logits + row * VOCAB, tokens, VOCAB)
+    not_finite = (tl.abs(x) == float("inf")) & (tokens < VOCAB)  # NaN was read as -inf
+    if tl.max(not_finite.to(tl.int32)) != 0:
+        tl.store(logprobs + row * WIDTH, float("nan"))
     if tl.load(masked + row) != 0:
         bits = tl.load(masks + row * ((VOCAB + 7) // 8) + tokens // 8, tokens < VOCAB, 0).to(tl.int32)
         x = tl.where((bits >> (tokens % 8)) & 1 == 1, x, -float("inf"))
@@ -255,6 +260,9 @@ def _report(
     wanted, logits = tl.load(logprob_counts + row), all_logits + row * VOCAB
     if (row >= tl.load(count)) | (wanted < 0):
         return
+    mark = tl.load(logprobs + row * WIDTH)
+    if mark != mark:  # `_mask` found a logit that is not finite
+        return
     peak, _ = _next_best(logits, float("inf"), -1, VOCAB, LANES)
     log_mass = tl.log(_weigh(logits, peak, 1.0, -float("inf"), 0, VOCAB, LANES)[1])
     logprob = tl.load(logits + tl.load(tokens + row * WIDTH)).to(tl.float32) - peak - log_mass
@@ -272,8 +280,10 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     (size, vocab), count = logits.shape, rows.count
     edited, tokens = torch.empty_like(logits, dtype=torch.float32), count.new_zeros(size, width)
-    logprobs, lanes = edited.new_empty(size, width), min(_MOST_LANES, triton.next_power_of_2(vocab))
-    _mask[size, triton.cdiv(vocab, 2048)](count, logits, edits.masked, edits.masks, edited, vocab, 2048)
+    logprobs, lanes = edited.new_zeros(size, width), min(_MOST_LANES, triton.next_power_of_2(vocab))
+    _mask[size, triton.cdiv(vocab, 2048)](
+        count, logits, edits.masked, edits.masks, edited, logprobs, width, vocab, 2048
+    )
     lists = (edits.counts, edits.tokens, edits.penalties, edits.offsets, edits.tokens.shape[1])
     _edit[(size,)](count, *lists, edited, vocab, 1024)
     filters = (sampling.temperatures, sampling.top_ps, sampling.min_ps, sampling.top_ks)

@@ -58,6 +58,18 @@ def expired() -> RequestError:
     return RequestError(Code.DEADLINE_EXCEEDED, "the request was not finished by its deadline", reason="DEADLINE")
 
 
+NON_FINITE_LOGITS = "NON_FINITE_LOGITS"
+
+
+def non_finite_logits() -> RequestError:
+    """Routers do not try it on another worker, which would compute the same numbers."""
+    message = (
+        "the model computed logits that are NaN or infinite for this request, so its weights or its adapter's are "
+        "damaged, or overflow their type; tell the server's operator, who can try another --dtype"
+    )
+    return RequestError(Code.INTERNAL, message, reason=NON_FINITE_LOGITS)
+
+
 def check_range(field: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:  # NaN fails too
         raise invalid(field, f"must be from {least} to {most}, not {value}")

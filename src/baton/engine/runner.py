@@ -6,9 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
+import numpy as np
 import torch
 
-from baton.core.errors import StartupError
+from baton.core.errors import StartupError, non_finite_logits
 from baton.core.step import Step, StepResult
 from baton.engine import halving
 from baton.engine.batch import logprob_count
@@ -124,6 +125,8 @@ class LocalRunner:
                 for row, count in enumerate(map(logprob_count, step.sample_requests, step.sample_targets))
                 if count >= 0
             }
-            return StepResult(chosen, reported, self._steering.advance(chosen) | errors)
+            not_finite = np.isnan(logprobs[:samples, 0]).nonzero()[0].tolist()
+            failures = {sample: non_finite_logits() for sample in not_finite}
+            return StepResult(chosen, reported, self._steering.advance(chosen) | errors | failures)
 
         return collect

@@ -1,0 +1,55 @@
+"""A request whose logits are not finite fails, and the others in its steps do not notice."""
+
+import queue
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.bench.adapters import draw_adapter
+from baton.core.request import Failed, Token
+from baton.kernels.cpu import CpuKernels
+from tests.engine.test_runner import SIZES, LikeAGpu, expected, requests  # noqa: F401
+from tests.engine.test_speculation import DRAFT, NGRAM, by_lot, speculating  # noqa: F401
+
+
+def outcomes(plan, sizes, crowd, most_rows):
+    """For each request, its tokens with their logprobs, and then the reason if it failed."""
+    engine, heard = plan.build(sizes).engine, queue.SimpleQueue()
+    plan.kernels.most_rows = most_rows
+    ended = engine.start(lambda events, _: [heard.put(event) for event in events])
+    for number, request in enumerate(crowd):
+        engine.add(replace(request, id=number))
+    found, unfinished = [[] for _ in crowd], len(crowd)
+    while unfinished:
+        match heard.get(timeout=120):
+            case Token() as token:
+                found[token.request_id].append((token.token, list(token.logprobs)))
+                unfinished -= bool(token.finish)
+            case Failed() as failure:
+                found[failure.request_id].append(failure.error.reason)
+                unfinished -= 1
+    engine.stop()
+    ended.result(120)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "speculation", "most_rows"),
+    [
+        (CpuKernels, {}, None),
+        (LikeAGpu, {}, None),
+        (LikeAGpu, {}, 40),
+        (CpuKernels, NGRAM, None),
+        (LikeAGpu, DRAFT, None),
+    ],
+)
+def test_an_adapter_full_of_nan_fails_its_own_requests_only(expected, by_lot, kind, speculation, most_rows):  # noqa: F811
+    plan = speculating(speculation, kind, graphs=not most_rows, enable_lora=True)
+    spoilt = draw_adapter(plan.spec, 4, 0)
+    spoilt.deltas[0, "qkv"][1].a.fill_(torch.nan)
+    failing = [replace(request, adapter=spoilt) for request in requests()]
+    crowd = [request for pair in zip(failing, requests(), strict=True) for request in pair]
+    found = outcomes(plan, replace(SIZES, blocks=90), crowd, most_rows)  # so few that the others inherit its blocks
+    assert found[::2] == [["NON_FINITE_LOGITS"]] * len(expected)
+    assert found[1::2] == [list(zip(answer.tokens, answer.logprobs, strict=True)) for answer in expected]
