@@ -18,6 +18,7 @@ from baton.models import quantizing
 from baton.models.config import ModelConfig
 from baton.models.cuts import Cut, Cutter
 from baton.models.division import Division
+from baton.models.finite import check_finite
 from baton.models.folder import ModelFolder
 from baton.models.formats import open_tensors
 from baton.models.plan import Plan
@@ -41,6 +42,7 @@ class WeightFiles:
     ) -> None:
         """With `tensors`, nothing is downloaded."""
         spec, naming = config.spec, config.naming
+        self._model = folder.name
         self._config = config
         self._checkpoint = checkpoint = tensors or open_tensors(folder, config)
         found = [prefix for prefix in naming.prefixes if f"{prefix}{naming.embedding}.weight" in checkpoint.names]
@@ -111,7 +113,9 @@ class WeightFiles:
         """One of several ranks gives its division, and all the ranks' `digests`."""
         if shared.agree(lambda: self._checkpoint.stamp) != self._checkpoint.stamp:
             raise StartupError("the model's files have changed since the server started; restart it to serve them")
-        reader = _Reader(self._config, self._prefix, self._checkpoint, self._plan, kernels, shared, dtype, on_tensor)
+        reader = _Reader(
+            self._model, self._config, self._prefix, self._checkpoint, self._plan, kernels, shared, dtype, on_tensor
+        )
         reader.cuts, shard = self._cuts(division), division.shard if division else Shard()
         reader.digests = {name: digests[name] for name in self._shapes} if digests else {}
         weights = reader.walk(shard)
@@ -148,10 +152,11 @@ class WeightFiles:
 
 
 class _Reader(Inventory):
-    """Each tensor is hashed just before it is packed, by the first worker to get there, so the disk is read once."""
+    """The first worker to get to a tensor hashes, checks and packs it, so the disk is read once."""
 
     def __init__(
         self,
+        model: str,
         config: ModelConfig,
         prefix: str,
         checkpoint: Tensors,
@@ -162,6 +167,7 @@ class _Reader(Inventory):
         on_tensor: Callable[[], object],
     ) -> None:
         super().__init__(config.spec, config.naming, prefix)
+        self._model = model
         self._dtype = dtype
         self.digests: dict[str, bytes] = {}
         self.cuts: Mapping[str, Cut] = {}
@@ -181,6 +187,10 @@ class _Reader(Inventory):
         for name in parts:
             self.digest(name)
         vectors = {name: _dense(self._checkpoint.read(name)).float() for name in parts}
+        for name, vector in vectors.items():
+            # Norms stay in float32, but a GPU narrows biases.
+            dtype = self._kernels.activation_dtype(self._dtype) if name.endswith(".bias") else torch.float32
+            check_finite(vector, dtype, name, self._model)
         own = [vector[self.cuts[name].outputs] if name in self.cuts else vector for name, vector in vectors.items()]
         return torch.cat(own).to(self._kernels.device)
 
@@ -194,7 +204,7 @@ class _Reader(Inventory):
         size = (sum(outputs for outputs, _ in shapes), shapes[0][1], self._dtype)
 
         def load() -> Tensor:
-            tensors = [self._cut(name, _dense(self._read(name, transposed))) for name in parts]
+            tensors = [self._own_part(name, self._read(name, transposed), self._dtype) for name in parts]
             return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
         if not (packing := self._plan.packings[tuple(parts)]):
@@ -212,11 +222,15 @@ class _Reader(Inventory):
     def _read_packed(self, name: str, transposed: bool, packing: Packing) -> Quantized:
         weight, own = self._read(name, transposed), self._checkpoint.packing(name)
         if isinstance(weight, Quantized) and own and quantizing.common_packing([own, packing]) == packing:
+            check_finite(weight.scales, packing.scale_type, name, self._model)
             return quantizing.widen(self.cuts[name].of_quantized(weight) if name in self.cuts else weight, own, packing)
-        return quantizing.quantize(self._cut(name, _dense(weight)), packing, self._kernels.device)
+        return quantizing.quantize(self._own_part(name, weight, torch.float32), packing, self._kernels.device)
 
-    def _cut(self, name: str, weight: Tensor) -> Tensor:
-        return self.cuts[name].of(weight) if name in self.cuts else weight
+    def _own_part(self, name: str, weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
+        """This rank's part of a matrix, which is known to be finite in `dtype`."""
+        part = self.cuts[name].of(_dense(weight)) if name in self.cuts else _dense(weight)
+        check_finite(part, dtype, name, self._model)
+        return part
 
 
 def _dense(weight: Tensor | Quantized) -> Tensor:

@@ -134,7 +134,10 @@ class _Parser:
         if tensor.type != GGMLQuantizationType.F32 or len(tensor.shape) != 1:
             raise ValueError(f"{name} is not a list of float32 numbers")
         self._stream.seek(tensor.offset)
-        return list(self._numbers("f", tensor.shape[0]))
+        numbers = list(self._numbers("f", tensor.shape[0]))
+        if not all(map(math.isfinite, numbers)):
+            raise ValueError(f"{name} holds a NaN or an infinity")
+        return numbers
 
     def _value(self) -> Any:
         if (kind := self._type()) == GGUFValueType.ARRAY:

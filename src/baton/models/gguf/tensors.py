@@ -169,7 +169,8 @@ def _is_readable(kind: Type) -> bool:
 
 
 def _dequantize(data: Bytes, kind: Type) -> Tensor:
-    return torch.from_numpy(quants.dequantize(data, kind))
+    with np.errstate(invalid="ignore", over="ignore"):  # the loader refuses what is not finite, and names the tensor
+        return torch.from_numpy(quants.dequantize(data, kind))
 
 
 def _unpack(data: Bytes, kind: Type) -> Quantized:
