@@ -11,7 +11,6 @@ import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -39,6 +38,7 @@ from baton.models.source import ModelSource
 from tests.checkpoints import ROOT
 from tests.kernels.backends import backend
 from tests.models.families import VARIANTS, folder_of
+from tests.models.hub.test_snapshot import hub  # noqa: F401 (a fixture)
 from tests.system.processes import BATON
 
 GGUF, READY_MADE = ROOT / "tests/models/gguf/files", ROOT / "tests/models/ready_made"
@@ -126,15 +126,11 @@ def test_a_quantized_checkpoints_config_stands_in_for_its_files(name, tmp_path):
     assert "not on this disk" in Outline(EngineConfig(guessed)).files(None).notes[0]
 
 
-def test_a_model_on_the_hub_is_planned_without_fetching_weights(tmp_path, monkeypatch):
-    asked = []
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "a.safetensors"}}')
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **how: asked.append(how) or tmp_path)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["a.safetensors"])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *file, **_: pytest.fail(f"fetched {file}"))
-    assert planned_bytes("some/model") == 2 * 8_030_261_248
-    assert asked and not any(name.endswith("safetensors") for how in asked for name in how["allow_patterns"])
+def test_a_model_on_the_hub_is_planned_without_fetching_weights(hub):  # noqa: F811
+    (hub.folder / "config.json").write_text(json.dumps(LLAMA_8B))
+    outline = Outline(EngineConfig("org/model", revision="v2"))
+    assert outline.weight_bytes(None, 2, Shard()) == 2 * 8_030_261_248
+    assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
 
 
 def test_work_is_counted_as_transformers_counts_parameters(tmp_path):

@@ -12,10 +12,11 @@ import torch
 from baton.client import Code, RequestError
 from tests.adapters import ATTENTION, peft_logits, save_adapter
 from tests.checkpoints import fresh_prompt
+from tests.mock_hub import COMMIT, Hub
 from tests.models.forward import oracle_logits
 from tests.system.fleet import Fleet, Stream, substance
 from tests.system.processes import Process, load_of, wait_until, wait_until_idle
-from tests.system.test_hub import COMMIT, Hub, hub  # noqa: F401 (a fixture)
+from tests.system.test_hub import hub  # noqa: F401 (a fixture)
 
 SETTINGS = [
     {"r": 1, "lora_alpha": 2, "target_modules": ["q_proj", "v_proj"]},

@@ -10,6 +10,7 @@ from tests.checkpoints import ROOT, fresh_prompt
 from tests.kernels.backends import GPU, ON_TRITON
 from tests.models.families import folder_of
 from tests.system.processes import BATON, Process, all_at_once, request_for
+from tests.system.refusals import only_complaint
 
 pytestmark = [*ON_TRITON, pytest.mark.timeout(900)]
 
@@ -51,7 +52,7 @@ def test_split_serving_gives_the_references_tokens(family, flags):
 def test_settings_that_cannot_work_are_refused_in_one_line(tiny_model, flags, message):
     line, no_gpu = [BATON, "serve", tiny_model, "--port=0", "--grpc-port=0", *flags], {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(line, capture_output=True, text=True, env=os.environ | no_gpu)
-    assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.returncode == 1 and message in only_complaint(result.stderr)
 
 
 @pytest.mark.parametrize(

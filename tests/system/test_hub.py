@@ -1,87 +1,27 @@
 """What is asked of a model hub, which is a small stand-in on loopback."""
 
-import hashlib
-import http.server
 import json
-import os
 import re
 import shutil
 import subprocess
-import threading
 from pathlib import Path
-from urllib.parse import parse_qs
 
 import pytest
 
+from tests.mock_hub import COMMIT, serving_hub
 from tests.models.families import folder_of
 from tests.models.gguf.editing import edited
 from tests.models.gguf.originals import FILES, SPLIT, file_of
 from tests.models.test_loading import edit_config
 from tests.system.processes import BATON, Process
-
-COMMIT = "c" * 40
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Has one repository, which is gated and whose only branch is v2."""
-
-    def do_GET(self):
-        folder, path = self.server.folder, self.path.partition("?")[0]
-        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-        revision, name = re.search(r"(?:/(?:revision|resolve|tree|paths-info)/(\w+)/?(.*))?$", path).groups()
-        if self.command == "POST":
-            asked = parse_qs(self.rfile.read(int(self.headers["content-length"])).decode())["paths"]
-            files = {name: files[name] for name in asked if name in files}
-        if revision not in ("v2", COMMIT):
-            self.answer(404, b"", "RevisionNotFound")
-        elif "/tree/" in path or "/paths-info/" in path:
-            listed = [
-                {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
-                for n, c in files.items()
-            ]
-            self.answer(200, json.dumps(listed).encode())
-        elif path.startswith("/api/"):
-            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            self.answer(200, json.dumps(info).encode())
-        elif self.headers["authorization"] != "Bearer accepted":
-            self.answer(403, b"", "GatedRepo")
-        elif name in files and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))):
-            self.answer(206, files[name][int(span[1]) : int(span[2]) + 1])
-        elif name in files:
-            self.server.fetched.add(name)
-            self.answer(200, files[name])
-        else:
-            self.answer(404, b"", "EntryNotFound")
-
-    do_HEAD = do_POST = do_GET
-
-    def answer(self, status, content, error=None):
-        self.send_response(status)
-        headers = {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        cut_short = self.server.breaks and self.path.endswith(".safetensors")
-        self.wfile.write(content if self.command == "GET" and not cut_short else b"")
-
-    def log_message(self, *_):
-        pass
+from tests.system.refusals import only_complaint
 
 
 @pytest.fixture
 def hub(tmp_path):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.fetched = Path(shutil.copytree(folder_of("Gemma 3 multimodal"), tmp_path / "hub")), set()
-        server.breaks = False
-        server.environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_TOKEN": "accepted",
-            "NO_PROXY": "127.0.0.1",
-        }
-        threading.Thread(target=server.serve_forever).start()
+    folder = Path(shutil.copytree(folder_of("Gemma 3 multimodal"), tmp_path / "hub"))
+    with serving_hub(folder, tmp_path / "home") as server:
         yield server
-        server.shutdown()
 
 
 def test_only_the_files_needed_are_fetched_and_then_serve_offline(hub):
@@ -101,8 +41,19 @@ def test_only_the_files_needed_are_fetched_and_then_serve_offline(hub):
             file.unlink()
 
 
+def test_a_start_says_what_it_does_and_a_silent_hub_does_not_hold_up_the_next(hub):
+    with Process("serve", "org/model", "--revision=v2", env=hub.environment) as server:
+        assert server.address and server.log.splitlines()[0].endswith("starting, with the model org/model")
+        for step in (r"downloading \S+\.safetensors of org/model \(", "loading the weights of org/model"):
+            assert re.search(step, server.log)
+    hub.silent = True
+    with Process("serve", "org/model", "--revision=v2", env=hub.environment) as server:
+        assert server.client().generate([5], max_tokens=1).usage.completion_tokens == 1
+        assert "using the cached copy of org/model" in server.log and "downloading" not in server.log
+
+
 def test_a_download_that_keeps_breaking_ends_in_a_line_that_names_the_file(hub):
-    hub.breaks = True
+    hub.in_transit = lambda name, content: b"" if name.endswith(".safetensors") else content
     with Process("decode", "org/model", "--revision=v2", env=hub.environment) as worker:
         assert worker.popen.wait() == 1
         assert ".safetensors of org/model cannot be fetched" in worker.log.splitlines()[-1]
@@ -121,7 +72,7 @@ def test_a_refusal_comes_before_any_weights_are_fetched(hub, flags, config, mess
     edit_config(hub.folder, **config)
     line = [BATON, "serve", "org/model", "--port=0", "--grpc-port=0", "--revision=v2", *flags]
     result = subprocess.run(line, capture_output=True, text=True, env=hub.environment)
-    assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.returncode == 1 and message in only_complaint(result.stderr)
     assert not any(name.endswith(".safetensors") for name in hub.fetched)
 
 
@@ -159,5 +110,5 @@ def test_only_the_chosen_gguf_model_is_fetched_and_then_serves_offline(gguf_hub)
 def test_a_refusal_comes_before_a_gguf_file_is_fetched(gguf_hub, arguments, message):
     line = [BATON, "serve", *arguments, "--port=0", "--grpc-port=0", "--revision=v2"]
     result = subprocess.run(line, capture_output=True, text=True, env=gguf_hub.environment)
-    assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.returncode == 1 and message in only_complaint(result.stderr)
     assert not any(name.endswith(".gguf") for name in gguf_hub.fetched)

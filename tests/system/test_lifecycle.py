@@ -13,6 +13,7 @@ import pytest
 
 from tests.checkpoints import REAL_MODEL
 from tests.system.processes import BATON, Process, wait_until
+from tests.system.refusals import only_complaint
 
 
 def gone(processes):
@@ -97,8 +98,7 @@ def refusal(*arguments):
     line = [BATON, "serve", "--port=0", "--grpc-port=0", *arguments]
     result = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert result.returncode != 0 and not result.stdout
-    (message,) = result.stderr.splitlines()
-    return message
+    return only_complaint(result.stderr)
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])

@@ -17,6 +17,7 @@ from tests.system.fleet import DRAINING, Fleet, Stream, free_port, substance
 from tests.system.forked import PARALYSING, Forked
 from tests.system.hosts import Hosted, two_hosts
 from tests.system.processes import BATON, Process, wait_until
+from tests.system.refusals import complaints_in, only_complaint
 from tests.system.test_failover import LONG
 from tests.system.test_lifecycle import gone, refusal
 
@@ -44,7 +45,7 @@ def plain(plain_router):
 
 
 def complaints(process):
-    return [line for line in process.log.splitlines() if not re.match(r"\d\d:\d\d:\d\d ", line)]
+    return complaints_in(process.log)
 
 
 def test_a_grid_answers_as_one_rank_does_and_is_started_again_when_a_rank_dies(model, plain):
@@ -159,8 +160,7 @@ def test_a_failure_of_one_follower_or_of_all_is_told_once(model):
         ]:
             with Forked("decode", model, "-pp=3", flag) as worker:
                 assert worker.popen.wait() == 1
-                (line,) = worker.log.splitlines()
-                assert words in line
+                assert words in only_complaint(worker.log)
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,8 @@ def _run(args: argparse.Namespace) -> int:
         check_flags(config_from(EngineConfig, args))
         if args.kv_transport == "nixl":
             _check_extra("nixl")
+    if getattr(args, "model", None) and not args.parent:
+        log.info("starting, with the model %s", args.model)  # before the imports, which take seconds
     if extra == "worker":
         place = None if args.parent else place_from_torchrun(os.environ)
         if args.tensor_parallel_size * args.pipeline_parallel_size > 1 or (place and place.ranks > 1):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.identity import ModelIdentity
+from baton.core.units import readable
 from baton.engine import devices, heap, host, sizing
 from baton.engine.adapters import Adapters
 from baton.engine.backends import choose_kernels
@@ -119,7 +120,7 @@ class _Ready:
         log.info(
             "loaded %s: %s weights, %s, %sKV cache for %d tokens (up to %s%s)%s",
             *(config.model, kept or str(self._loaded.dtype).removeprefix("torch."), self._kernels_name),
-            *("int8 " * store.cache.shape.scaled, blocks * BLOCK_TOKENS, sizing.readable(blocks * store.block_bytes)),
+            *("int8 " * store.cache.shape.scaled, blocks * BLOCK_TOKENS, readable(blocks * store.block_bytes)),
             " a rank" if self.blueprint.ranks else "",
             f", guessing with {speculation.model or 'n-grams'}" if speculation else "",
         )

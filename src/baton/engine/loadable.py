@@ -1,8 +1,11 @@
 """One model on its way from files to a back end: the one that is served, or its draft."""
 
+import contextlib
 import functools
 import logging
+import sys
 from collections import ChainMap
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +27,7 @@ from baton.models.division import Division
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
 from baton.models.plan import least_weight_bytes
+from baton.models.progress import logging_progress
 from baton.models.source import ModelSource
 from baton.models.tokenizer import load_tokenizer
 
@@ -84,17 +88,17 @@ class Loadable:
     def load(self, kernels: Kernels, shared: SharedMemory, makes_tokens: bool) -> Loaded:
         for note in self.files.notes if shared.index == 0 else ():
             log.warning("%s", note)
-        spec, dtype, quiet = self.model.spec, self._dtype(kernels), shared.index > 0 or bool(self._world) or None
+        spec, dtype = self.model.spec, self._dtype(kernels)
         ranks, digests = None, {}
-        if self._world:
-            ranks = Ranks(self._world, self.files.divide(self._shard, kernels.exact))
-            digests = dict(ChainMap(*self._world.collect(self.files.digests(self._shard))))
         with (
-            tqdm(total=self.files.tensors, desc="Loading weights", unit="tensor", leave=False, disable=quiet) as bar,
+            self._showing_progress(shared.index == 0) as on_tensor,
             naming_the_flag("the weights", "free the device of other programs, or serve a smaller model"),
         ):
+            if self._world:
+                ranks = Ranks(self._world, self.files.divide(self._shard, kernels.exact))
+                digests = dict(ChainMap(*self._world.collect(self.files.digests(self._shard))))
             loaded = self.files.load(
-                kernels, shared, dtype, makes_tokens, bar.update, ranks.division if ranks else None, digests
+                kernels, shared, dtype, makes_tokens, on_tensor, ranks.division if ranks else None, digests
             )
         sampleable = min(spec.vocab_size, max(self.vocabulary.values(), default=spec.vocab_size) + 1)
         blueprint = Blueprint(self.config, spec, loaded.weights, kernels, sampleable, makes_tokens, ranks=ranks)
@@ -107,6 +111,26 @@ class Loadable:
             raise StartupError(f"the draft model of --speculative-config: {error}") from error
         check_draft_vocabulary(self.config.model, self.vocabulary, draft.config.model, draft.vocabulary)
         return draft
+
+    @contextlib.contextmanager
+    def _showing_progress(self, speaks: bool) -> Iterator[Callable[[], object]]:
+        """Yields what to call for each tensor. Of the processes that load together, only one `speaks`."""
+        if not speaks:
+            yield lambda: None
+            return
+        total, done = self.files.tensors // self._shard.pipeline, 0
+
+        def on_tensor() -> None:
+            nonlocal done
+            if done < total:  # a stage's share is only about that
+                done += 1
+                bar.update()
+
+        with (
+            logging_progress(f"loading the weights of {self.config.model}", lambda: done / total, sys.stderr.isatty()),
+            tqdm(total=total, unit="tensor", leave=False, disable=None) as bar,
+        ):
+            yield on_tensor
 
     def _dtype(self, kernels: Kernels) -> torch.dtype:
         """On a GPU the activations share it, so there range counts for more than precision."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.errors import StartupError
+from baton.core.units import readable
 from baton.engine.config import EngineConfig
 
 # Of the memory left beside the weights. The rest is for activations, the other services and the system.
@@ -26,11 +27,6 @@ class GpuMemory:
     total: int
     within_reach: int  # free, or this worker's already
     peak: int  # the most that this worker has held
-
-
-def readable(size: float) -> str:
-    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if size >= pair[0]), (2**10, "KiB"))
-    return f"{size / unit:.1f} {name}"
 
 
 def least(everyone: Sequence[Sizes]) -> Sizes:

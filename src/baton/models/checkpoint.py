@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.core.errors import StartupError
+from baton.models.damage import way_to_replace
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 FLOATS = tuple(DTYPES)
@@ -33,7 +34,7 @@ class Checkpoint:
                         if file.name == Path(index.get(name, file.name)).name:
                             self._add(name, file, tensors.get_slice(name))
             except (OSError, SafetensorError) as error:
-                way_out = "run `git lfs pull`" if _is_lfs_pointer(file) else "delete it, and download it again"
+                way_out = "run `git lfs pull`" if _is_lfs_pointer(file) else way_to_replace(file)
                 raise StartupError(f"{file} is damaged or cut short ({error}); {way_out}") from error
 
         self.stamp = stamp_of(files)

@@ -1,27 +1,29 @@
-"""Finds a model's files, on disk or on the Hugging Face hub. Needs no torch."""
+"""Finds a model's files, in a folder or on the Hugging Face hub. Needs no torch."""
 
-import io
 import json
-import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
-from baton.core.errors import StartupError, first_line
+from baton.core.errors import StartupError
 from baton.models.gguf import choice, settings
 from baton.models.gguf.header import MAGIC, Header, read_header
+from baton.models.hub.snapshot import Snapshot, open_snapshot
 from baton.models.source import ModelSource
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _NOT_THE_MODEL = ("consolidated", "adapter_model", ".")  # the last for the "._" files that macOS adds to archives
-_SETTINGS_FILES = ["config.json", "generation_config.json", "quantize_config.json", "quant_config.json", _INDEX]
+_SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+    _INDEX,
+]
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer.model",
@@ -35,23 +37,21 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _IN_GGUF = {"config.json": settings.model_settings, "generation_config.json": settings.generation_settings}
-_RANGE_BYTES = 4 << 20  # of a GGUF file's header that are asked of the hub at a time
-
-# It warns when a repository has none of the files asked for, as one that holds only GGUF files does not.
-logging.getLogger("huggingface_hub._snapshot_download").addFilter(
-    lambda record: "No files matched" not in str(record.msg)
-)
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     name: str  # as the user gave it
     path: Path  # of a hub model, a snapshot that is named for its commit
-    on_hub: bool = False
+    snapshot: Snapshot | None = None  # if it is on the hub
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
     other_tokenizer: "ModelFolder | None" = None
     stored_bits: int = 0  # of the layers' weights, if the files tell of it and the config does not
     gguf: Header | None = None  # if the model is a GGUF file, which then stands for all the others
+
+    @property
+    def on_hub(self) -> bool:
+        return self.snapshot is not None
 
     def read_json(self, file: str) -> dict[str, Any]:
         """A settings file's content; empty if the model has no such file."""
@@ -70,10 +70,8 @@ class ModelFolder:
     def weight_files(self, spare: str) -> tuple[list[Path], dict[str, str]]:
         """The checkpoint's files, and its index if it has one. Files that hold only `spare` tensors are not fetched."""
         names, index = self._indexed(spare)
-        for name in names:
-            if not self.fetch(name):
-                raise StartupError(f"{self.name} lacks {name}, which its index lists; download it again")
-        names = names or ([_SINGLE] if self.fetch(_SINGLE) else self._loose_shards())
+        names = names or self._unindexed()
+        self._fetch_all(names)
         return [self.path / name for name in names], index
 
     def has_weights(self, spare: str) -> bool:
@@ -89,31 +87,32 @@ class ModelFolder:
         return sorted({file for tensor, file in index.items() if not re.search(spare, tensor)}), index
 
     def fetch_gguf(self) -> None:
-        for file in self.gguf.files if self.gguf else ():
-            self.fetch(file)
+        self._fetch_all(self.gguf.files if self.gguf else ())
 
-    def _loose_shards(self) -> list[str]:
-        if self.on_hub:
-            with _explaining_hub_errors(self.name, "the weights"):
-                unwanted = ["*/*", *(f"{start}*" for start in _NOT_THE_MODEL)]
-                huggingface_hub.snapshot_download(
-                    self.name, revision=self.path.name, allow_patterns="*.safetensors", ignore_patterns=unwanted
-                )
-        names = sorted(
-            file.name for file in self.path.glob("*.safetensors") if not file.name.startswith(_NOT_THE_MODEL)
-        )
+    def fetch(self, name: str, then: Sequence[str] = ()) -> bool:
+        """Whether it has this file. `then` are those that will be fetched next."""
+        return self.snapshot.fetch(name, then) if self.snapshot else (self.path / name).exists()
+
+    def list_files(self) -> list[str]:
+        """Big GGUF models are published in a subfolder each."""
+        if self.snapshot:
+            return self.snapshot.names()
+        return [file.relative_to(self.path).as_posix() for start in ("*", "*/*.gguf") for file in self.path.glob(start)]
+
+    def _fetch_all(self, names: Sequence[str]) -> None:
+        for position, name in enumerate(names):
+            if not self.fetch(name, then=names[position + 1 :]):
+                raise StartupError(f"{self.name} lacks {name}, which its index lists; download it again")
+
+    def _unindexed(self) -> list[str]:
+        names = _safetensors_among(self.list_files())
+        if not names and self.snapshot:  # perhaps only the cache lacks them
+            names = _safetensors_among(self.snapshot.require_hub("the weights").files)
         if not names:
             raise StartupError(
                 f"{self.name} has no {_SINGLE}; Baton never unpickles, so save other formats again with transformers"
             )
-        return names
-
-    def fetch(self, name: str) -> bool:
-        """Whether it has this file."""
-        if self.on_hub and not (self.path / name).exists():
-            with _explaining_hub_errors(self.name, name), suppress(hub_errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(_place_and_choice(self.name)[0], name, revision=self.path.name)
-        return (self.path / name).exists()
+        return [_SINGLE] if _SINGLE in names else names
 
 
 def open_model(source: ModelSource) -> ModelFolder:
@@ -138,7 +137,8 @@ def open_folder(name: str, revision: str | None, files: list[str]) -> ModelFolde
         return ModelFolder(name, path)
     if _is_local(name):
         raise StartupError(f"{name} is not a folder; give one, or a Hugging Face id")
-    return ModelFolder(name, _snapshot(name, revision, files), on_hub=True)
+    snapshot = open_snapshot(name, revision, files, suffice=set(files).issubset)
+    return ModelFolder(name, snapshot.path, snapshot)
 
 
 def hub_id(model: str) -> str:
@@ -163,11 +163,10 @@ def _open(name: str, revision: str | None, files: list[str], will_do: Callable[[
     elif _is_local(place):
         raise StartupError(f"{name} is not a folder or a GGUF file; give one of those, or a Hugging Face id")
     else:
-        folder = ModelFolder(name, _snapshot(place, revision, [] if wanted else files), on_hub=True)
+        snapshot = open_snapshot(place, revision, [] if wanted else files, suffice=_is_more_than_settings)
+        folder = ModelFolder(name, snapshot.path, snapshot)
 
-    if not wanted and will_do([file.name for file in folder.path.glob("*")]):
-        return folder
-    listed = _list_files(folder)
+    listed = folder.list_files()
     if not wanted and (will_do(listed) or not choice.models_among(listed)):
         return folder
     return _with_gguf(folder, choice.choose(place, listed, wanted), listed)
@@ -188,27 +187,18 @@ def _place_and_choice(name: str) -> tuple[str, str]:
     return (match[1], match[2]) if match and not Path(name).expanduser().exists() else (name, "")
 
 
-def _snapshot(repository: str, revision: str | None, files: list[str]) -> Path:
-    with _explaining_hub_errors(repository), disable_progress_bars():
-        try:
-            snapshot = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=files)
-        except hub_errors.LocalEntryNotFoundError as error:
-            # Offline, a cache that another program filled may lack optional files. Needed ones are named later.
-            if not (snapshot := getattr(error, "snapshot_path", "")):
-                raise
-    return Path(snapshot)
+def _is_more_than_settings(files: list[str]) -> bool:
+    """A router's cache has a tokenizer and no weights."""
+    return has_tokenizer(files) or _has_safetensors(files) or bool(choice.models_among(files))
 
 
-def _list_files(folder: ModelFolder) -> list[str]:
-    """Without the hub, those that are in the cache. Big GGUF models are published in a subfolder each."""
-    if folder.on_hub:
-        with suppress(Exception):  # its HTTP client raises types of its own
-            return huggingface_hub.list_repo_files(_place_and_choice(folder.name)[0], revision=folder.path.name)
-    return [file.relative_to(folder.path).as_posix() for start in ("*", "*/*.gguf") for file in folder.path.glob(start)]
+def _safetensors_among(files: Iterable[str]) -> list[str]:
+    at_top = (file for file in files if re.fullmatch(r"[^/]+\.safetensors", file))
+    return sorted(file for file in at_top if not file.startswith(_NOT_THE_MODEL))
 
 
 def _has_safetensors(files: list[str]) -> bool:
-    return any(re.fullmatch(r"[^/]+\.safetensors", file) and not file.startswith(_NOT_THE_MODEL) for file in files)
+    return bool(_safetensors_among(files))
 
 
 def _is_gguf(path: Path) -> bool:
@@ -225,48 +215,21 @@ def _with_gguf(folder: ModelFolder, chosen: str, listed: list[str]) -> ModelFold
 
     @contextmanager
     def open_file(file: str) -> Iterator[BinaryIO]:
-        if (folder.path / file).exists():
+        if folder.snapshot and file in listed:
+            with folder.snapshot.open(file) as stream:
+                yield stream
+        elif (folder.path / file).exists():
             try:
                 with (folder.path / file).open("rb") as stream:
                     yield stream
             except OSError as error:
                 raise StartupError(f"cannot read {folder.path / file}: {error.strerror}") from error
-        elif folder.on_hub and file in listed:
-            repository = _place_and_choice(folder.name)[0]
-            with _explaining_hub_errors(repository, file):
-                remote = huggingface_hub.HfFileSystem().open(
-                    f"{repository}@{folder.path.name}/{file}", cache_type="none"
-                )
-                with io.BufferedReader(remote, _RANGE_BYTES) as stream:
-                    yield stream
         else:
             raise StartupError(f"{folder.name} lacks its part {file}; download it again")
 
-    header = read_header(folder.name, choice.parts_of(chosen), open_file)
+    header = read_header(folder.name, folder.path, choice.parts_of(chosen), open_file)
     return replace(folder, gguf=header, stored_bits=settings.stored_bits(header))
 
 
 def _is_safetensors_name(file: object) -> bool:
     return isinstance(file, str) and file.endswith(".safetensors") and not {"/", ".."} & set(Path(file).parts)
-
-
-@contextmanager
-def _explaining_hub_errors(name: str, file: str = "") -> Iterator[None]:
-    try:
-        yield
-    except StartupError:
-        raise
-    except hub_errors.GatedRepoError as error:
-        raise StartupError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from error
-    except hub_errors.RevisionNotFoundError as error:
-        raise StartupError(f"{name} has no such revision; give a branch, a tag or a commit of it") from error
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-        raise StartupError(
-            f"{name} is neither a folder nor a model on Hugging Face; check the name, or set HF_TOKEN if it is private"
-        ) from error
-    except Exception as error:  # the hub's HTTP client raises types of its own
-        what = f"{file} of {name}" if file else f"{name} is not a folder, and"
-        raise StartupError(
-            f"{what} cannot be fetched from Hugging Face: {first_line(error.__cause__ or error).rstrip('.')}; "
-            "run again once it can be reached"
-        ) from error

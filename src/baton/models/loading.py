@@ -180,7 +180,7 @@ class _Reader(Inventory):
     def digest(self, name: str) -> bytes:
         if name not in self.digests:
             self.digests[name] = self._shared.agree(functools.partial(self._checkpoint.digest, name))
-            self._on_tensor()
+        self._on_tensor()
         return self.digests[name]
 
     def _vector(self, parts: Shapes) -> Tensor:

@@ -48,6 +48,7 @@ class Quantization:
 
 def read_quantization(folder: ModelFolder, config: Settings, naming: Naming) -> Quantization | None:
     """`config` is config.json. Raises a ValueError for what cannot be read."""
+    _refuse_modelopt(folder)
     parts = (config, config.get("text_config") or {})
     inside = _object("quantization_config", next((part[key] for part in parts for key in _KEYS if part.get(key)), {}))
     if not (settings := _with_side_file(folder, inside)):
@@ -57,6 +58,17 @@ def read_quantization(folder: ModelFolder, config: Settings, naming: Naming) -> 
         return _READERS[method](settings, naming)
     except ValueError as error:
         raise ValueError(f"in its {method} quantization, {error}") from None
+
+
+def _refuse_modelopt(folder: ModelFolder) -> None:
+    """NVIDIA's ModelOpt often leaves config.json as it was, and says what it did in a file of its own."""
+    settings = folder.read_json("hf_quant_config.json")
+    scheme = _object("quantization", settings.get("quantization")) or settings
+    if key := next((key for key in ("quant_algo", "kv_cache_quant_algo") if scheme.get(key)), None):
+        raise ValueError(
+            f"hf_quant_config.json says that ModelOpt has quantized it ({key} {scheme[key]!r}), which is not "
+            f"supported; serve the model that it was made from, or one in {', '.join(_READERS)}"
+        )
 
 
 def _with_side_file(folder: ModelFolder, inside: Settings) -> Settings:

@@ -7,6 +7,7 @@ from baton.bench.plan.outline import Outline
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
+from baton.core.units import readable
 from baton.engine import sizing
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_flags, check_gpu_dtype
@@ -104,7 +105,7 @@ class Sizer:
         try:
             sizes = sizing.least([needs.fit_host(free, processes, one_copy) for needs in ranks])
         except StartupError as refusal:
-            raise StartupError(f"beside Python and its libraries ({sizing.readable(own)}), {refusal}") from refusal
+            raise StartupError(f"beside Python and its libraries ({readable(own)}), {refusal}") from refusal
         own += processes * len({layer.rope for layer in spec.layers} - {None}) * sizes.max_model_len * spec.head_dim * 4
         weights = sum(needs.weight_bytes for needs in ranks) * (1 if one_copy else workers)
         adapters = workers * sum(needs.adapter_bytes for needs in ranks)

@@ -25,7 +25,7 @@ class Outline:
     """From the headers of a GGUF file or of weights that are on this disk, and otherwise from the config."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._folder = folder = replace(open_model(config), on_hub=False)  # so that nothing more can be fetched
+        self._folder = folder = replace(open_model(config), snapshot=None)  # so that nothing more can be fetched
         self._model = model = read_config(folder)
         self._files: dict[str, WeightFiles] = {}
         self._sizes: dict[tuple[str, int, Shard], int] = {}

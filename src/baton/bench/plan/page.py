@@ -7,7 +7,7 @@ from baton.bench.plan.memory import Fit
 from baton.bench.plan.planner import Advice, Flags, Plan
 from baton.bench.plan.workers import NIXL_RATE, Layout
 from baton.core.blocks import BLOCK_TOKENS
-from baton.engine.sizing import readable
+from baton.core.units import readable
 
 _WIDTH = 100
 

@@ -9,12 +9,14 @@ import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from baton.core.errors import StartupError
+from baton.models.damage import way_to_replace
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -63,7 +65,7 @@ class Header:
 
 
 def read_header(
-    name: str, files: Sequence[str], open_file: Callable[[str], AbstractContextManager[BinaryIO]]
+    name: str, folder: Path, files: Sequence[str], open_file: Callable[[str], AbstractContextManager[BinaryIO]]
 ) -> Header:
     parts = []
     for file in files:
@@ -72,7 +74,7 @@ def read_header(
                 parts.append(_Parser(file, stream).parse())
             except ValueError as error:
                 raise StartupError(
-                    f"{file} is damaged or cut short ({error}); delete it, and download it again"
+                    f"{file} is damaged or cut short ({error}); {way_to_replace(folder / file)}"
                 ) from error
     metadata = parts[0].metadata
     tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}

@@ -17,6 +17,7 @@ from baton.core.errors import StartupError
 from baton.kernels.quantized import Packing, Quantized
 from baton.models.checkpoint import stamp_of
 from baton.models.config import ModelConfig
+from baton.models.damage import way_to_replace
 from baton.models.gguf.header import ROPE_TENSORS, Header, StoredTensor
 from baton.models.gguf.settings import kept_bits
 
@@ -104,7 +105,8 @@ class GgufTensors:
         """Its last dimension is in bytes."""
         data = np.fromfile(self._folder / stored.file, np.uint8, stored.size, offset=stored.offset)
         if data.size < stored.size:
-            raise StartupError(f"{self._folder / stored.file} is cut short; delete it, and download it again")
+            file = self._folder / stored.file
+            raise StartupError(f"{file} is cut short; {way_to_replace(file)}")
         return data.reshape(*stored.shape[:-1], -1)
 
 
