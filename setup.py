@@ -1,9 +1,11 @@
 """Builds the CPU kernels, once per instruction set. Everything else is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # -ffp-contract=off: a multiply and an add fuse only where the source says so, or builds would differ in their bits.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
@@ -15,7 +17,22 @@ if platform.machine() == "x86_64":
 elif platform.machine() in ("aarch64", "arm64"):
     BUILDS["neon"] = ["-DBATON_NEON", "-fno-schedule-insns"]  # or GCC hoists loads until a tile's sums spill
 
+
+class BuildInParallel(build_ext):
+    """Each build takes a minute or so. They compile the same source, so each needs a folder for its object file."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = len(BUILDS)
+
+    def build_extension(self, extension: Extension) -> None:
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(command, extension)
+
+
 setup(
+    cmdclass={"build_ext": BuildInParallel},
     ext_modules=[
         Extension(
             f"baton.kernels._{name}",
@@ -26,5 +43,5 @@ setup(
             optional=True,  # without a compiler Baton installs all the same, and runs on the torch reference
         )
         for name, flags in BUILDS.items()
-    ]
+    ],
 )

@@ -78,7 +78,7 @@ def create_app(api: Api, exposition: Exposition, config: PortConfig) -> FastAPI:
     _add_probes(app, api, exposition)
     _add_error_handlers(app)
     exposition.add(metrics := HttpMetrics())
-    app.add_middleware(Reception, api, metrics)
+    app.add_middleware(Reception, api=api, metrics=metrics)
     if origins := config.allowed_origins:  # outermost, so that a preflight needs no key and a page can read a refusal
         shown = [REQUEST_ID, "retry-after", "www-authenticate"]
         app.add_middleware(

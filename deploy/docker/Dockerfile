@@ -26,11 +26,11 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.
 USER 10001:10001
 
 
-# Every command. Without the index of a CPU-only torch, the image also holds CUDA's libraries, to no purpose.
+# Every command, with a torch that has none of CUDA's libraries.
 FROM runtime AS cpu
 ARG TORCH_INDEX
 ARG EXTRAS=all
-RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+RUN --mount=source=deploy,target=/deploy /deploy/install-torch "$PIP_CONSTRAINT" "${TORCH_INDEX:-cpu}"
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[$EXTRAS]"
 # The wheel is built even if its kernels do not compile.
 RUN python -c "from baton.kernels import native; assert native.builds(), 'the kernels were not built'"
@@ -43,9 +43,9 @@ ARG TORCH_INDEX
 ARG EXTRAS=all
 # Triton compiles its launchers as a worker starts.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
-RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
-RUN python -c "import torch; assert torch.version.cuda, 'this torch has no CUDA; give another TORCH_INDEX'"
+RUN --mount=source=deploy,target=/deploy /deploy/install-torch "$PIP_CONSTRAINT" "${TORCH_INDEX:-default}"
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install "$(echo /wheel/*.whl)[$EXTRAS]"
+RUN python -c "import torch; assert torch.version.cuda, 'this torch has no CUDA; give another TORCH_INDEX'"
 # The path is where GKE mounts the driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001

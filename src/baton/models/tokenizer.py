@@ -141,7 +141,8 @@ def _convert_older_files(folder: ModelFolder, model_config: Any) -> PreTrainedTo
 def _read_chat_templates(folder: ModelFolder) -> str | dict[str, str] | None:
     """One template, or several by name. Files come before the tokenizer's config, and that before the processor's."""
     files = {file.stem: file for file in folder.path.glob("additional_chat_templates/*.jinja")}
-    files |= {"default": file for file in folder.path.glob("chat_template.jinja")}
+    if (default := folder.path / "chat_template.jinja").exists():
+        files["default"] = default
     templates = {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
     if templates:
         return templates["default"] if templates.keys() == {"default"} else templates

@@ -1,0 +1,43 @@
+"""SmolLM2-1.7B-Instruct, which is large enough to call tools, through the split path."""
+
+import pytest
+import torch
+from langchain_openai import ChatOpenAI
+from langchain_tests import integration_tests
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from baton.v1 import inference_pb2 as pb
+from tests.checkpoints import BIG_MODEL, PROSE
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+
+
+def test_it_gives_transformers_tokens_and_logprobs(big_server):
+    chat = [{"role": "user", "content": f"Say what this means: {PROSE[3000:3400]}"}]
+    with big_server.client() as client:
+        response = client.generate(chat, temperature=0, max_tokens=32, logprobs=0)
+    (choice,), (route,) = response.choices, response.routes
+    assert route.transferred_blocks > 4 and big_server.stub().GetModelInfo(pb.GetModelInfoRequest()).exact
+
+    tokenizer = AutoTokenizer.from_pretrained(BIG_MODEL)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert response.usage.prompt_tokens == len(prompt)
+    # If each token is the likeliest after those before it, greedy decoding would give them all.
+    with torch.inference_mode():
+        model = AutoModelForCausalLM.from_pretrained(BIG_MODEL, dtype=torch.float32)
+        logits = model(torch.tensor([[*prompt, *choice.token_ids]])).logits[0, len(prompt) - 1 : -1]
+    logprobs, tokens = logits.log_softmax(1).max(1)
+    assert (choice.token_ids, choice.text) == (tokens.tolist(), tokenizer.decode(tokens, skip_special_tokens=True))
+    assert [entry.chosen.logprob for entry in choice.logprobs] == pytest.approx(logprobs.tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_langchains_own_test_of_unicode_in_tool_calls(big_server, use_responses_api):
+    settings = {"base_url": f"{big_server.url}/v1", "api_key": "unused", "model": BIG_MODEL, "temperature": 0}
+    settings |= {"use_responses_api": use_responses_api, "max_tokens": 200}
+
+    class Suite(integration_tests.ChatModelIntegrationTests):
+        chat_model_class = ChatOpenAI
+        has_tool_calling = True  # or the test would be skipped
+
+    Suite().test_unicode_tool_call_integration(ChatOpenAI(**settings))
