@@ -29,6 +29,7 @@ TextOrObject = Annotated[Annotated[str, Tag("<text>")] | Annotated[T, Tag("<obje
 _PARAMS = {
     "chat": "messages",
     "chat.required_tool": "tool_choice",
+    "chat.allowed_tools": "tool_choice",
     "chat.template_kwargs": "chat_template_kwargs",
     "beam_search": "use_beam_search",
     "beam_search.width": "best_of",
@@ -72,7 +73,7 @@ class Body(BaseModel):
 
 
 class JsonSchema(Body):
-    schema_: Json = Field(alias="schema")
+    schema_: Json = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Body):

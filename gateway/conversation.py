@@ -1,13 +1,16 @@
 """Messages and tools as the chat routes take them, and the gRPC chat that they mean."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator, model_validator
 
 from baton.core.errors import invalid
 from baton.gateway.bodies import Body, Items, Json, TextOrList, TextOrObject, if_set, json_text
 from baton.v1 import inference_pb2 as pb
+
+Named = TypeVar("Named")
+Allowed = TypeVar("Allowed")
 
 _TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
@@ -60,6 +63,44 @@ class FunctionOnly(Body):
         return kind
 
 
+class AllowedTools(Body):
+    """A `tool_choice` that narrows the tools which may be called, and leaves the prompt as it is."""
+
+    mode: Literal["auto", "required"]
+
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+
+def _choice_kind(choice: Any) -> str:
+    if not isinstance(choice, dict):
+        return "<text>"
+    return "<allowed_tools>" if choice.get("type") == "allowed_tools" else "<object>"
+
+
+ToolChoice = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[Named, Tag("<object>")] | Annotated[Allowed, Tag("<allowed_tools>")],
+    Discriminator(_choice_kind),
+]
+
+
+def _tool_choice(choice: str | Function | AllowedTools) -> Json:
+    """As fields of the gRPC chat."""
+    if isinstance(choice, str):
+        if choice not in _TOOL_CHOICES:
+            raise invalid("tool_choice", f"must be auto, none, required or an object, not {choice[:40]!r}")
+        return {"tool_choice": _TOOL_CHOICES[choice]}
+    if isinstance(choice, Function):
+        if not choice.name:
+            raise invalid("tool_choice", "names no function")
+        return {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "required_tool": choice.name}
+    if names := choice.names():
+        return {"tool_choice": _TOOL_CHOICES[choice.mode], "allowed_tools": names}
+    if choice.mode == "required":
+        raise invalid("tool_choice", "requires a call, but allows no tools")
+    return {"tool_choice": pb.TOOL_CHOICE_NONE}
+
+
 class TemplateBody(Body):
     """The fields that steer a chat template, on every route that has one."""
 
@@ -71,18 +112,17 @@ class TemplateBody(Body):
     add_generation_prompt: bool | None = None
 
     def _chat(
-        self, messages: Sequence[pb.ChatMessage], tools: Sequence[Function], choice: str | Function, effort: str | None
+        self,
+        messages: Sequence[pb.ChatMessage],
+        tools: Sequence[Function],
+        choice: str | Function | AllowedTools,
+        effort: str | None,
     ) -> pb.Chat:
-        if isinstance(choice, str) and choice not in _TOOL_CHOICES:
-            raise invalid("tool_choice", f"must be auto, none, required or a function, not {choice[:40]!r}")
-        if not isinstance(choice, str) and not choice.name:
-            raise invalid("tool_choice", "names no function")
         thinking: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return pb.Chat(
             messages=messages,
             tools=map(Function.to_tool, tools),
-            tool_choice=_TOOL_CHOICES[choice] if isinstance(choice, str) else pb.TOOL_CHOICE_REQUIRED,
-            required_tool="" if isinstance(choice, str) else choice.name,
+            **_tool_choice(choice),
             template_kwargs=json_text(thinking | self.chat_template_kwargs or None),
             continue_final_message=self.continue_final_message,
             **if_set(parallel_tool_calls=self.parallel_tool_calls, add_generation_prompt=self.add_generation_prompt),
@@ -93,6 +133,18 @@ class Tool(FunctionOnly):
     unsupported: ClassVar = Function.unsupported
 
     function: Function
+
+
+class AllowedFunctions(AllowedTools):
+    tools: Items[Tool]
+
+    def names(self) -> list[str]:
+        return [tool.function.name for tool in self.tools]
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedFunctions
 
 
 class Invocation(Body):
@@ -134,10 +186,14 @@ class Conversation(TemplateBody):
 
     messages: Items[Message]
     tools: Items[Tool] = []
-    tool_choice: TextOrObject[Tool] = "auto"
+    tool_choice: ToolChoice[Tool, AllowedChoice] = "auto"
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def to_chat(self) -> pb.Chat:
-        choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function
         messages = [message.to_message() for message in self.messages]
-        return self._chat(messages, [tool.function for tool in self.tools], choice, self.reasoning_effort)
+        return self._chat(messages, [tool.function for tool in self.tools], self._choice(), self.reasoning_effort)
+
+    def _choice(self) -> str | Function | AllowedTools:
+        if isinstance(self.tool_choice, AllowedChoice):
+            return self.tool_choice.allowed_tools
+        return self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function

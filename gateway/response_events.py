@@ -20,6 +20,7 @@ _KINDS = {
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
 }
+_CHOICE_FIELDS: Json = {"type": True, "name": True, "mode": True, "tools": {"__all__": {"type", "name"}}}
 
 
 class ResponsesReply:
@@ -161,7 +162,7 @@ class ResponsesReply:
             "incomplete_details": None,
             "output": [],
             "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.name},
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(include=_CHOICE_FIELDS),
             "text": {
                 "format": wanted.model_dump(by_alias=True, include=None if wanted.type == "json_schema" else {"type"})
             },

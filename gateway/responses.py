@@ -4,8 +4,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from baton.gateway.bodies import Body, Count, GenerationBody, Items, Json, TextOrList, TextOrObject, format_constraint
-from baton.gateway.conversation import Content, Function, FunctionOnly, Part, TemplateBody, text_of
+from baton.gateway.bodies import Body, Count, GenerationBody, Items, Json, TextOrList, format_constraint
+from baton.gateway.conversation import (
+    AllowedTools,
+    Content,
+    Function,
+    FunctionOnly,
+    Part,
+    TemplateBody,
+    ToolChoice,
+    text_of,
+)
 from baton.v1 import inference_pb2 as pb
 
 
@@ -50,6 +59,14 @@ class FlatTool(Function, FunctionOnly):
     pass
 
 
+class AllowedFlatTools(AllowedTools):
+    type: Literal["allowed_tools"]
+    tools: Items[FlatTool]
+
+    def names(self) -> list[str]:
+        return [tool.name for tool in self.tools]
+
+
 class Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "output"
@@ -75,7 +92,7 @@ class ResponsesBody(GenerationBody, TemplateBody):
     input: TextOrList[Item]
     instructions: str | None = None
     tools: Items[FlatTool] = []
-    tool_choice: TextOrObject[FlatTool] = "auto"
+    tool_choice: ToolChoice[FlatTool, AllowedFlatTools] = "auto"
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: Count | None = None

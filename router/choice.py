@@ -1,10 +1,10 @@
 """One choice's tokens, turned into the pieces that a client gets."""
 
+from baton.models.vocabulary import Vocabulary
 from baton.router.detokenizer import Detokenizer
 from baton.router.parser import Parser
 from baton.router.stops import StopStrings
 from baton.router.validation import ValidRequest
-from baton.router.vocabulary import Vocabulary
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceToken
 

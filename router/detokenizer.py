@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Container
 
-from baton.router.vocabulary import Vocabulary
+from baton.models.vocabulary import Vocabulary
 
 
 class Detokenizer:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing, suppress
 
 from baton.core.errors import RequestError, expired, invalid
+from baton.models.vocabulary import Vocabulary
 from baton.router.beam_search import BeamSearch
 from baton.router.choice import ChoiceWriter, describe_logprobs
 from baton.router.grammar import blame
@@ -14,7 +15,6 @@ from baton.router.terms import Terms
 from baton.router.token_log import TokenLog, Tokens
 from baton.router.trip import Trip
 from baton.router.validation import ValidRequest
-from baton.router.vocabulary import Vocabulary
 from baton.rpc.config import TIMER_SLACK_S
 from baton.v1 import inference_pb2 as pb
 

@@ -14,16 +14,15 @@ from baton.router.parser import Syntax, Thinking
 from baton.router.tools import Tool, Toolset
 from baton.v1 import inference_pb2 as pb
 
-# Between JSON's tokens: a space, or a new line with its indentation. Left free, a small model may never stop.
-_JSON_OPTIONS: dict[str, object] = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _ANY_TEXT = "/(?s:.*)/"
+# Lark's strings, comments and regular expressions, and the names of tokens that stand between them.
+_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*+"?|(?:#|//).*|/(?:\\.|[^/\\])++/?|<[^<>\s]++>')
 
 
 def write_grammar(constraint: pb.Constraint, syntax: Syntax | None, added_tokens: Mapping[str, int]) -> str:
-    """In llguidance's format; empty if the answer is free."""
-    content, tools = _read_constraint(constraint), syntax.tools if syntax else None
-    if not content and not (tools and (tools.required or any(tool.strict for tool in tools.offered.values()))):
+    """In llguidance's format, whose schemas the worker translates. Empty if the answer is free."""
+    content, tools = _read_constraint(constraint, added_tokens), syntax.tools if syntax else None
+    if not content and not (tools and tools.needs_grammar):
         return ""
     if content and not (syntax and (tools or syntax.thinking is not Thinking.OFF)):
         return json.dumps({"grammars": [content]}, ensure_ascii=False)
@@ -43,7 +42,7 @@ def blame(refusal: RequestError, field: str, syntax: Syntax | None) -> RequestEr
     return invalid(field, verdict + cause)
 
 
-def _read_constraint(constraint: pb.Constraint) -> dict[str, Any] | None:
+def _read_constraint(constraint: pb.Constraint, added_tokens: Mapping[str, int]) -> dict[str, Any] | None:
     kind = constraint.WhichOneof("kind")
     field = f"constraint.{kind}"
     check_size(field, constraint.ByteSize(), limits.MAX_SCHEMA_CHARACTERS, "bytes")
@@ -60,7 +59,7 @@ def _read_constraint(constraint: pb.Constraint) -> dict[str, Any] | None:
             return {"lark_grammar": f"start: {' | '.join(map(_literal, constraint.choice.values))}"}
         case "grammar":
             try:
-                return {"lark_grammar": gbnf_to_lark.any_to_lark(constraint.grammar)}
+                return {"lark_grammar": _with_token_ids(gbnf_to_lark.any_to_lark(constraint.grammar), added_tokens)}
             except Exception as error:  # its parser raises bare Exceptions
                 raise invalid(field, f"is neither Lark nor GBNF: {first_line(error)[:300]}") from error
     return None
@@ -68,21 +67,15 @@ def _read_constraint(constraint: pb.Constraint) -> dict[str, Any] | None:
 
 def _json(schema: Mapping[str, Any], lenient: bool = False) -> dict[str, Any]:
     """If `lenient`, keywords that cannot be enforced are passed over rather than refused."""
-    options = _JSON_OPTIONS | {"lenient": lenient, "coerce_one_of": lenient}
-    return {"json_schema": {**_without_unknown_formats(schema), "x-guidance": options}}
+    return {"json_schema": {**schema, "x-guidance": {"lenient": lenient}}}
 
 
-def _without_unknown_formats(node: Any) -> Any:
-    """JSON Schema takes them as remarks, and pydantic writes some, such as "path"."""
-    if isinstance(node, list):
-        return list(map(_without_unknown_formats, node))
-    if not isinstance(node, dict):
-        return node
-    return {
-        key: value if key in ("const", "enum") else _without_unknown_formats(value)
-        for key, value in node.items()
-        if not (key == "format" and isinstance(value, str) and value not in _FORMATS)
-    }
+def _with_token_ids(lark: str, added_tokens: Mapping[str, int]) -> str:
+    """llguidance finds only special tokens by name, but a grammar may name any that was added, such as <think>."""
+    return _LARK_PIECE.sub(
+        lambda piece: f"<[{added_tokens[piece[0]]}]>" if piece[0][0] == "<" and piece[0] in added_tokens else piece[0],
+        lark,
+    )
 
 
 def _literal(text: str) -> str:
@@ -135,7 +128,10 @@ class _Writer:
                 continue
             schema = _arguments(tool) if tools.required or tool.strict else {"type": "object"}
             arguments = self._refer(f"tool_{index}", _json(schema, lenient=not tool.strict))
-            options.append(f"{self._spell(dialect.head.replace('NAME', name))} {arguments} {self._spell(dialect.tail)}")
+            head = dialect.head.replace("NAME", name)
+            # A bare call begins as JSON content does, and the lexer never backtracks, so both need the same lexemes.
+            pieces = re.findall(r'"[^"]*"|.', head) if dialect.bare and content else [head]
+            options.append(f"{' '.join(map(self._spell, pieces))} {arguments} {self._spell(dialect.tail)}")
         self._rules.append(f"call: {' | '.join(options)}")
         more = f"({self._spell(dialect.separator)} call)*" if tools.parallel else ""
         begin = f'" "? {self._spell(dialect.begin)}' if dialect.begin else ""

@@ -10,10 +10,10 @@ from baton.core.request import Sampling
 from baton.models.config import read_config
 from baton.models.folder import ModelFolder
 from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
+from baton.models.vocabulary import Vocabulary
 from baton.router.chat import ChatTemplate
 from baton.router.config import RouterConfig
 from baton.router.prompts import Prompts
-from baton.router.vocabulary import Vocabulary
 from baton.rpc.wire import read_sampling
 from baton.v1 import inference_pb2 as pb
 

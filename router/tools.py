@@ -33,6 +33,11 @@ class Toolset:
     required: bool
     parallel: bool
 
+    @property
+    def needs_grammar(self) -> bool:
+        is_narrowed = len(self.callable) < len(self.offered)
+        return self.required or is_narrowed or any(tool.strict for tool in self.callable.values())
+
 
 def read_tools(chat: pb.Chat) -> Toolset | None:
     """None if the model is to call none."""
@@ -50,13 +55,16 @@ def read_tools(chat: pb.Chat) -> Toolset | None:
 
     if chat.tool_choice not in pb.ToolChoice.values():
         raise invalid("chat.tool_choice", f"has the unknown value {chat.tool_choice}")
+    if unknown := [name for name in chat.allowed_tools if name not in tools]:
+        raise invalid("chat.allowed_tools", f"names {unknown[0][:200]!r}, which is not among the tools offered")
+    allowed = {name: tools[name] for name in chat.allowed_tools} or tools
     if name := chat.required_tool:
-        if name not in tools or chat.tool_choice == pb.TOOL_CHOICE_NONE:
-            raise invalid("chat.required_tool", f"names {name[:200]!r}, which is not among the tools offered")
+        if name not in allowed or chat.tool_choice == pb.TOOL_CHOICE_NONE:
+            raise invalid("chat.required_tool", f"names {name[:200]!r}, which is not among the tools allowed")
         return Toolset(tools, {name: tools[name]}, required=True, parallel=False)
     required = chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     if required and not tools:
         raise invalid("chat.tool_choice", "requires a call, but there are no tools")
     if not tools or chat.tool_choice == pb.TOOL_CHOICE_NONE:
         return None
-    return Toolset(tools, tools, required, chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"))
+    return Toolset(tools, allowed, required, chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"))

@@ -8,8 +8,8 @@ from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.source import ModelSource
 from baton.models.tokenizer import load_tokenizer
+from baton.models.vocabulary import Vocabulary
 from baton.router.detokenizer import Detokenizer
-from baton.router.vocabulary import Vocabulary
 from tests.checkpoints import PROSE, REAL_MODEL, sentence_piece_tokenizer, tiny_tokenizer
 
 WORDS = ["the", "License", " ", " ", "  ", "\n", "\t", "wörld", "你好", "🙂", "👍🏽", "\u00ad", ",", " .", "'s", "</s>"]

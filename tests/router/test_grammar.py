@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from baton.engine.grammars import Grammars
+from baton.models.vocabulary import Vocabulary
 from baton.router.grammar import write_grammar
 from baton.router.parser import Thinking
-from baton.router.vocabulary import Vocabulary
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import tiny_tokenizer
+from tests.engine import languages
 from tests.router.answers import DIALECTS, WEATHER, parse, syntax_for
 
 EOS = 2
@@ -101,3 +102,22 @@ def test_calls_fit_their_schemas(markers, dialect, mode):
             elif constraint and not choice.tool_calls:
                 assert len(json.loads(choice.text)) <= 2
     assert set(names) == ({"weather"} if mode == "named" else {"weather", "now"})
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, pb.TOOL_CHOICE_REQUIRED])
+def test_only_allowed_tools_are_called(dialect, choice):
+    syntax, tokens = syntax_for(dialect, tool_choice=choice, allowed_tools=["weather"]), languages.language()
+    grammar = tokens.grammar(syntax)
+    assert list(syntax.tools.offered) == ["weather", "now"]
+    assert tokens.accepts(grammar, syntax.dialect.write([("weather", '{"city": "Oslo"}')] * 2))
+    assert not tokens.accepts(grammar, syntax.dialect.write([("now", "{}")]))
+    assert tokens.accepts(grammar, "No.") == (choice == pb.TOOL_CHOICE_AUTO)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_json_content_may_begin_as_a_call_does(dialect):
+    syntax, tokens = syntax_for(dialect, constrained=True), languages.language()
+    grammar = tokens.grammar(syntax, json_object=True)
+    for text in ('{"a": 1}', '{"name": "Bob"}', syntax.dialect.write([("now", "{}")])):
+        assert tokens.accepts(grammar, text)

@@ -21,11 +21,15 @@ def tool(name="f", **more):
     return {"type": "function", "function": {"name": name, **more}}
 
 
+def allowing(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 def nested(depth):
     return functools.reduce(lambda inner, _: {"items": inner}, range(depth), {})
 
 
-CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"items": {"$ref": f"#/$defs/{(i + 1) % 9000}"}} for i in range(9000)}}
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"items": {"$ref": f"#/$defs/{(i + 1) % 1000}"}} for i in range(1000)}}
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
 
 # (route, fields, the field named, part of the message)
@@ -89,16 +93,24 @@ BAD = [
     ),
     (
         CHAT,
-        {"response_format": {"type": "json_schema", "json_schema": {}}},
-        "response_format.json_schema.schema",
+        {"response_format": {"type": "json_schema"}},
+        "response_format.json_schema",
         "missing",
     ),
     (CHAT, {"tools": [tool(parameters=UNIQUE, strict=True)]}, "tools[0]", "uniqueItems"),
     (CHAT, {"tools": [tool(), tool("g", parameters=UNIQUE, strict=True)], "guided_regex": "a"}, "tools[1]", "(g) has"),
-    (CHAT, {"tools": [tool()], "guided_json": UNIQUE}, "guided_json", "cannot be enforced: Unimplemented"),
+    (
+        CHAT,
+        {"tools": [tool()], "guided_json": UNIQUE},
+        "guided_json",
+        "cannot be enforced: uniqueItems, at",
+    ),
     (CHAT, {"tools": [tool(), tool()]}, "tools[1]", "name of its own"),
     (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "custom tools are not supported"),
     (CHAT, {"tools": [tool()], "tool_choice": tool("g")}, "tool_choice", "not among"),
+    (CHAT, {"tools": [tool()], "tool_choice": allowing("auto", tool("g"))}, "tool_choice", "'g', which is not among"),
+    (CHAT, {"tools": [tool()], "tool_choice": allowing("required")}, "tool_choice", "allows no tools"),
+    (CHAT, {"tools": [tool()], "tool_choice": allowing("none", tool())}, "tool_choice.allowed_tools.mode", "auto"),
     (CHAT, {"tools": [tool()], "tool_choice": tool("")}, "tool_choice", "names no function"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
     (CHAT, {"tools": [tool(parameters={"type": "nope"})], "tool_choice": "required"}, "tools[0]", "nope"),

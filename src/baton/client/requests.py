@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     tools: Sequence[Json]  # with Tool's fields
     tool_choice: Literal["auto", "none", "required"]
     required_tool: str
+    allowed_tools: Sequence[str]
     parallel_tool_calls: bool
     template_kwargs: Json
     continue_final_message: bool

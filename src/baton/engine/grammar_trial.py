@@ -1,4 +1,4 @@
-"""Tries each new grammar in a process that can be lost.
+"""Prepares and tries each new grammar in a process that can be lost.
 
 llguidance follows references by recursion, so a long chain of them overflows its stack, and some grammars take minutes
 and gigabytes to compile. None of that can be caught or interrupted within a process.
@@ -6,72 +6,122 @@ and gigabytes to compile. None of that can be caught or interrupted within a pro
 
 import contextlib
 import json
+import pickle
+import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from baton.engine.schemas.keywords import SchemaError
+from baton.engine.schemas.translation import Translation
+from baton.engine.token_trie import Tokens, build_trie
+
+Part = dict[str, Any]
+
 _COMPILE_CPU_S = 3
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 2 << 20  # well below a worker's threads', so that what passes here has room to spare there
+# A new lexer does its most work in a few masks, such as the first within a long enum. This much takes about 0.1 s.
+_LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=1_000_000)
+_TOO_DEEP = "it is too large, or its references run too deep"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str = ""  # empty if the grammar is safe to compile
+    grammar: str = ""  # with its schemas translated
+    compile_s: float = 0
 
 
 def compile_grammar(trie: LLTokenizer, grammar: str) -> LLMatcher:
-    state = LLMatcher(trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    state.compute_bitmask()  # some faults show only now
-    return state
+    return LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
 
 
 class Trial:
     """For one thread. The process starts on first use, and ends with this one."""
 
-    def __init__(self, trie_arguments: dict[str, Any]) -> None:
-        self._trie_arguments = trie_arguments
-        self._process: subprocess.Popen[str] | None = None
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def problem_with(self, grammar: str) -> str:
-        """Empty if it is safe to compile."""
+    def judge(self, grammar: str) -> Verdict:
         messages: list[object] = [grammar]
-        if not self._process or self._process.poll() is not None:
+        is_new = not self._process or self._process.poll() is not None
+        if is_new:
             command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
-            messages.insert(0, self._trie_arguments)
-        assert self._process.stdin and self._process.stdout
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            messages.insert(0, self._tokens)
+        assert self._process and self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
-            print(*map(json.dumps, messages), sep="\n", file=self._process.stdin, flush=True)
-        if answer := self._process.stdout.readline():
-            return str(json.loads(answer))
+            self._process.stdin.writelines(map(pickle.dumps, messages))
+            self._process.stdin.flush()
+        answer = self._process.stdout.readline()
+        if answer.endswith(b"\n"):
+            return Verdict(**json.loads(answer))
         if self._process.wait() == -signal.SIGPROF:
-            return f"compiling it takes more than the limit of {_COMPILE_CPU_S} s"
-        return "it is too large, or its references run too deep"
+            return Verdict(f"compiling it takes more than the limit of {_COMPILE_CPU_S} s")
+        return Verdict(_TOO_DEEP) if is_new else self.judge(grammar)  # earlier grammars may have used up its memory
 
 
-def _problem_with(trie: LLTokenizer, grammar: str) -> str:
-    """llguidance does not say which of a grammar's named parts is at fault, so each is then tried alone."""
-    if problem := compile_grammar(trie, grammar).get_error():
+def _judge(trie: LLTokenizer, grammar: str) -> Verdict:
+    """The grammar is a list of parts. The first may refer to the others, which have names."""
+    try:
+        parts = json.loads(grammar)["grammars"]
+    except (ValueError, LookupError, TypeError):
+        return Verdict("it is not a list of grammars in llguidance's format")
+    verdict = _try(trie, parts)
+    if verdict.problem:  # llguidance does not say which part is at fault, so each is tried alone
         signal.setitimer(signal.ITIMER_PROF, _COMPILE_CPU_S)
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # it need not be a list of parts
-            for part in json.loads(grammar)["grammars"][1:]:
-                if compile_grammar(trie, json.dumps({"grammars": [part]})).get_error() == problem:
-                    return f"in {part['name']}: {problem}"
-    return problem
+        for part in parts[1:]:
+            if _try(trie, [part]).problem == verdict.problem:
+                return Verdict(f"in {part['name']}: {verdict.problem}")
+    return verdict
+
+
+def _try(trie: LLTokenizer, parts: list[Part]) -> Verdict:
+    try:
+        grammar = json.dumps({"grammars": _without_schemas(parts)}, ensure_ascii=False)
+    except SchemaError as error:
+        return Verdict(str(error))
+    except RecursionError:
+        return Verdict(_TOO_DEEP)
+    began = time.thread_time()
+    state = compile_grammar(trie, grammar)
+    compile_s = time.thread_time() - began
+    state.compute_bitmask()  # some faults show only now
+    return Verdict(state.get_error()) if state.is_error() else Verdict(grammar=grammar, compile_s=compile_s)
+
+
+def _without_schemas(parts: list[Part]) -> list[Part]:
+    """The parts that are JSON schemas become rules of the first."""
+    translation, rules = Translation(), {}
+    for part in parts:
+        if "json_schema" in part:
+            lenient = part["json_schema"].get("x-guidance", {}).get("lenient", False)
+            rules[f"@{part.get('name')}"] = translation.add(part["json_schema"], lenient)
+    if not rules:
+        return parts
+    first = parts[0].get("lark_grammar", f"start: @{parts[0].get('name')}")
+    lark = re.sub(r"@\w+", lambda name: rules.get(name[0], name[0]), first)
+    others = [part for part in parts[1:] if "json_schema" not in part]
+    return [{"lark_grammar": f"{lark}\n{translation.write()}"}, *others]
 
 
 def _serve() -> None:
-    try:
-        trie = LLTokenizer(**json.loads(input()))
-    except ValueError as error:
-        input()
-        print(json.dumps(f"llguidance cannot read this model's tokenizer: {error}"), flush=True)
-        return
-    for line in sys.stdin:
+    trie = build_trie(pickle.load(sys.stdin.buffer))
+    while True:  # until the pipe closes, and pickle raises
+        grammar = pickle.load(sys.stdin.buffer)
         signal.setitimer(signal.ITIMER_PROF, _COMPILE_CPU_S)  # its signal ends the process
-        print(json.dumps(_problem_with(trie, json.loads(line))), flush=True)
+        verdict = _judge(trie, grammar)
         signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(vars(verdict)), flush=True)
 
 
 if __name__ == "__main__":

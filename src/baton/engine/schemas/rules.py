@@ -1,0 +1,69 @@
+"""Collects a Lark grammar, and leaves out the rules that no text can complete."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+EMPTY = '""'
+
+
+class Rules:
+    """An alternative is Lark text that needs every rule it names. Its regular expressions go through `terminal`."""
+
+    def __init__(self) -> None:
+        self._alternatives: dict[str, dict[str, list[str]]] = {}  # for each rule, with the rules that each names
+        self._terminals: dict[str, str] = {}  # names by definition
+        self._unsettled: list[str] = []
+        self._complete: set[str] = set()  # the rules that some text completes
+
+    def add(self, alternatives: Iterable[str] = ()) -> str:
+        name = f"r{len(self._alternatives)}"
+        self._alternatives[name] = {}
+        self._unsettled.append(name)
+        self.extend(name, alternatives)
+        return name
+
+    def extend(self, name: str, alternatives: Iterable[str]) -> None:
+        self._alternatives[name] |= {text: re.findall(r"\br\d+\b", text) for text in alternatives}
+
+    def sequence(self, alternatives: list[str]) -> str:
+        """Text that stands for them all, and can be followed by more."""
+        return alternatives[0] if len(alternatives) == 1 else self.add(alternatives)
+
+    def terminal(self, definition: str) -> str:
+        return self._terminals.setdefault(definition, f"T{len(self._terminals)}")
+
+    def settle(self) -> None:
+        """Finds which rules can be completed. Those added so far must have all their alternatives."""
+        waiting = defaultdict(list)  # for each rule, the alternatives that need it: their rule, and what they lack
+        ready = []
+        for name in self._unsettled:
+            for needs in self._alternatives[name].values():
+                if not (lacking := set(needs) - self._complete):
+                    ready.append(name)
+                for need in lacking:
+                    waiting[need].append((name, lacking))
+        self._unsettled.clear()
+        while ready:
+            self._complete.add(done := ready.pop())
+            for name, lacking in waiting.pop(done, ()):
+                lacking.remove(done)
+                if not lacking:
+                    ready.append(name)
+
+    def obstacles(self, start: str) -> list[str]:
+        """Empty if some text completes the rule. Otherwise it, a rule that it lacks, and so on inwards."""
+        chain: dict[str, None] = {}
+        name = None if start in self._complete else start
+        while name and name not in chain:
+            chain[name] = None
+            needs = (need for needs in self._alternatives[name].values() for need in needs)
+            name = next((need for need in needs if need not in self._complete), None)
+        return list(chain)
+
+    def lines(self) -> Iterator[str]:
+        for name, alternatives in self._alternatives.items():
+            if kept := [text for text, needs in alternatives.items() if self._complete.issuperset(needs)]:
+                yield f"{name}: {' | '.join(kept)}"
+        for definition, name in self._terminals.items():
+            yield f"{name}: {definition}"
