@@ -12,6 +12,8 @@ SOURCES := pyproject.toml setup.py constraints.txt $(wildcard kernels/csrc/*)
 PROTOS := $(wildcard protos/baton/v1/*.proto)
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
 BREAKING := $(BIN)/buf breaking protos --against protos/released.binpb
+# A file's tests share their servers, so each file stays in one process.
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 APART := triton or real or install or interop or images
 
 .PHONY: serve test test-fleet test-triton test-real test-install test-interop test-images lint format stubs pins release
@@ -21,15 +23,15 @@ serve: .venv/.serve
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -m 'not (fleet or $(APART))' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not (fleet or $(APART))' $(ARGS)
 
 # Starts, breaks and drains servers in many shapes, and runs engines of several ranks.
 test-fleet: .venv/.dev
-	$(BIN)/pytest -m 'fleet and not ($(APART))' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'fleet and not ($(APART))' $(ARGS)
 
 # The GPU back end. Without a GPU, it is interpreted and compiled.
 test-triton: .venv/.dev
-	$(BIN)/pytest -m triton $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m triton $(ARGS)
 
 # SmolLM2-1.7B, and the tokenizers of other families.
 test-real: .venv/.dev .venv/tokenizers/gemma3 .venv/tokenizers/qwen3
@@ -37,11 +39,11 @@ test-real: .venv/.dev .venv/tokenizers/gemma3 .venv/tokenizers/qwen3
 
 # Resolves the pins for every platform. Serves from a wheel, a git URL and the lowest versions that are allowed.
 test-install: .venv/.dev
-	$(BIN)/pytest -m install $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m install $(ARGS)
 
 # Needs the programs that .ci/run installs.
 test-interop: .venv/.dev .venv/xds
-	$(BIN)/pytest -m interop $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m interop $(ARGS)
 
 # Builds the slim and cpu images, and serves from them. Needs root and buildah.
 test-images: .venv/.dev

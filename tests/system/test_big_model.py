@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from langchain_openai import ChatOpenAI
-from langchain_tests import integration_tests
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.v1 import inference_pb2 as pb
@@ -31,8 +29,12 @@ def test_it_gives_transformers_tokens_and_logprobs(big_server):
     assert [entry.chosen.logprob for entry in choice.logprobs] == pytest.approx(logprobs.tolist(), abs=0.02)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnknownMarkWarning")  # of LangChain's other tests
 @pytest.mark.parametrize("use_responses_api", [False, True])
 def test_langchains_own_test_of_unicode_in_tool_calls(big_server, use_responses_api):
+    from langchain_openai import ChatOpenAI
+    from langchain_tests import integration_tests
+
     settings = {"base_url": f"{big_server.url}/v1", "api_key": "unused", "model": BIG_MODEL, "temperature": 0}
     settings |= {"use_responses_api": use_responses_api, "max_tokens": 200}
 
