@@ -13,7 +13,7 @@ import pytest
 from baton.core.errors import RequestError
 from baton.router.tools import read_tools
 from baton.v1 import inference_pb2 as pb
-from tests.engine.languages import REAL, language
+from tests.engine.languages import REAL, allowed_by, language
 from tests.engine.random_schemas import random_schema
 from tests.router.answers import syntax_for
 
@@ -131,11 +131,14 @@ def test_no_spelling_lets_an_invalid_value_through(schema, text):
 def test_a_pattern_means_what_it_means_to_llguidance(pattern):
     texts = ["", "\n", *'abÉéΩ🙂]|"\\/1', "aa", "ab", "Ab", "AB", "ac", "bc", "a b", "a-.", "É1", "ÉK", "éa", "é\u2003"]
     own, verdicts = language().start(language().grammar(schema={"pattern": pattern})), set()
+    # Here a name that matches must be refused in every spelling, even if it is plain.
+    names = language().start(language().grammar(schema={"patternProperties": {pattern: False}}))
     theirs = language().start(language().grammar(grammar=f"start: %json {json.dumps({'pattern': pattern})}"))
     for text in texts:
         verdicts.add(expected := language().continues(theirs.fork(), json.dumps(text, ensure_ascii=False)))
-        for spelled in (json.dumps(text, ensure_ascii=False), escaped(text)):
+        for spelled in (json.dumps(text, ensure_ascii=False), json.dumps(text)):
             assert language().continues(own.fork(), spelled) == expected, spelled
+        assert language().continues(names.fork(), f"{{{escaped(text)}: 1}}") != expected, text
     assert verdicts == {True, False}
 
 
@@ -204,9 +207,17 @@ def test_only_days_that_exist(kind, time):
 )
 def test_formats(kind, valid, invalid):
     for text in valid + invalid:
-        assert (
-            accepts({"format": kind}, json.dumps(text)) == accepts({"format": kind}, escaped(text)) == (text in valid)
-        )
+        assert accepts({"format": kind}, json.dumps(text)) == (text in valid)
+        assert accepts({"format": kind}, escaped(text)) == (text in valid and kind not in ("duration", "hostname"))
+
+
+@pytest.mark.parametrize("schema", [{"enum": ["a", "b 2"]}, {"pattern": "^[a-f]+$"}, {"pattern": r"^\w{1,3}$"}])
+def test_no_escape_can_be_begun_in_a_string_that_holds_only_plain_characters(schema):
+    tokens = language()
+    within = tokens.start(tokens.grammar(schema=schema), tokens.encode('"'))
+    assert not any(b"\\" in tokens.vocabulary.bytes_of(token) for token in allowed_by(within))
+    assert accepts(schema, '"a"')
+    assert accepts({"anyOf": [{"type": "string"} | schema, {"const": "é"}]}, escaped("é"))
 
 
 def test_property_names_are_enforced():

@@ -5,7 +5,14 @@ import functools
 import llguidance
 import regex
 
-from baton.engine.schemas.spellings import ANY_CHARACTER, LAST_CODE_POINT, Ranges, spell_character
+from baton.engine.schemas.spellings import (
+    ANY_CHARACTER,
+    LAST_CODE_POINT,
+    Ranges,
+    is_plain,
+    spell_character,
+    spell_unescaped,
+)
 
 ANY_STRING = f'/"{ANY_CHARACTER}*"/'
 
@@ -46,14 +53,16 @@ def problem_with(pattern: str) -> str:
 
 
 @functools.lru_cache(256)
-def spell_pattern(pattern: str) -> str:
+def spell_pattern(pattern: str, escape_plain: bool = True) -> str:
     """Matches a JSON string, with its quotes, in whose value the pattern is found.
 
-    No character is spelled as a bare quote, so the quotes can stand for the anchors.
+    No character is spelled as a bare quote, so the quotes can stand for the anchors. Without `escape_plain`, a
+    pattern that only plain strings can match gets no escapes.
     """
     source = llguidance.regex_to_lark(pattern, use_ascii="dw")
     flags = [_DEFAULT_FLAGS]  # for each group that is open
-    pieces, outermost_kinds, position = [], [], 0
+    pieces: list[str | Ranges] = []
+    outermost_kinds, position = [], 0
     while piece := _next_piece(source, position, flags[-1]):
         position, kind = piece.end(), piece.lastgroup
         if len(flags) == 1:
@@ -72,11 +81,13 @@ def spell_pattern(pattern: str) -> str:
             case "start" | "end":
                 pieces.append('"')
             case "character":
-                pieces.append(spell_character(_code_points(piece[0], flags[-1])))
+                pieces.append(_code_points(piece[0], flags[-1]))
             case _:
                 pieces.append(piece[0])
-    spelled = "".join(pieces)
     is_anchored = outermost_kinds[:1] == ["start"] and outermost_kinds[-1] == "end" and "bar" not in outermost_kinds
+    is_all_plain = is_anchored and all(isinstance(each, str) or is_plain(each) for each in pieces)
+    spell = spell_unescaped if is_all_plain and not escape_plain else spell_character
+    spelled = "".join(each if isinstance(each, str) else spell(each) for each in pieces)
     if is_anchored:
         return f"/{spelled}/"
     return f'({ANY_STRING} & /(?:"{ANY_CHARACTER}*)?(?:{spelled})(?:{ANY_CHARACTER}*")?/)'
@@ -87,7 +98,8 @@ def repeated_character(pattern: str) -> tuple[str, int] | None:
     pieces = list(_PIECE.finditer(llguidance.regex_to_lark(pattern, use_ascii="dw")))
     if [piece.lastgroup for piece in pieces] != ["start", "character", "repeat", "end"] or pieces[2][0] not in "*+":
         return None
-    return spell_character(_code_points(pieces[1][0], _DEFAULT_FLAGS)), int(pieces[2][0] == "+")
+    ranges = _code_points(pieces[1][0], _DEFAULT_FLAGS)
+    return spell_unescaped(ranges) if is_plain(ranges) else spell_character(ranges), int(pieces[2][0] == "+")
 
 
 def _next_piece(source: str, position: int, flags: frozenset[str]) -> regex.Match[str] | None:

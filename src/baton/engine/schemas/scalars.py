@@ -14,7 +14,7 @@ from baton.engine.schemas.formats import FORMATS
 from baton.engine.schemas.keywords import Schema
 from baton.engine.schemas.numbers import spell_numbers
 from baton.engine.schemas.patterns import ANY_STRING, repeated_character, spell_pattern
-from baton.engine.schemas.spellings import ANY_CHARACTER, spell_texts
+from baton.engine.schemas.spellings import ANY_CHARACTER, PLAIN, spell_texts
 
 # A larger listing of strings would compile too slowly if its plain characters had their escapes.
 _MAX_ESCAPED_LISTING = 4096
@@ -48,7 +48,7 @@ def string_terminal(case: Case) -> str | None:
         patterns, least = [], max(least, needed)
     if most is not None and least > most:
         return None
-    conditions = list(map(spell_pattern, patterns))
+    conditions = [spell_pattern(pattern, escape_plain=False) for pattern in patterns]
     if least or most is not None or character != ANY_CHARACTER:
         conditions.append(f'/"{character}{{{least},{"" if most is None else most}}}"/')
     terminal = " & ".join(conditions) or ANY_STRING
@@ -67,7 +67,8 @@ def listed_strings(case: Case) -> list[str]:
 
 
 def listing_terminal(texts: list[str]) -> str:
-    return f"/{spell_texts(texts, escape_plain=sum(map(len, texts)) <= _MAX_ESCAPED_LISTING)}/"
+    escape_plain = sum(map(len, texts)) <= _MAX_ESCAPED_LISTING and not all(map(PLAIN.fullmatch, texts))
+    return f"/{spell_texts(texts, escape_plain)}/"
 
 
 def _listed_spellings(case: Case, value: object) -> Iterator[str]:

@@ -11,7 +11,9 @@ from collections.abc import Callable, Collection, Iterable
 Ranges = tuple[tuple[int, int], ...]
 
 LAST_CODE_POINT = 0x10FFFF
-PLAIN = re.compile(r"[A-Za-z0-9_ .-]*")  # what no encoder escapes
+# What no encoder escapes. A string that can hold nothing else gets one spelling, so no escape can be begun in it: a
+# model that did not expect the string would stumble into one, and spend six tokens on a letter.
+PLAIN = re.compile(r"[A-Za-z0-9_ .-]*")
 
 _NOTHING = r"[^\s\S]"
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, LAST_CODE_POINT))
@@ -40,6 +42,15 @@ def spell_character(ranges: Ranges) -> str:
     for lows, highs in _divide(paired, 0x400).items():
         options.append(rf"\\u{_hexadecimal(_shifted(highs, 0xD800))}\\u{_hexadecimal(_shifted(lows, 0xDC00))}")
     return f"(?:{'|'.join(options) or _NOTHING})"
+
+
+def is_plain(ranges: Ranges) -> bool:
+    return all(last < 0x80 and PLAIN.fullmatch("".join(map(chr, range(first, last + 1)))) for first, last in ranges)
+
+
+def spell_unescaped(ranges: Ranges) -> str:
+    """Matches one of these plain characters, written as itself."""
+    return _character_class(ranges) if ranges else _NOTHING
 
 
 def spell_texts(texts: Collection[str], escape_plain: bool = True) -> str:

@@ -128,7 +128,6 @@ class Translation:
         """Lark for each name with its value."""
         names = case.names
         usable = set(names if allowed == ANY_STRING else strings.matching(allowed, names) if allowed else ())
-        # With one spelling a name is forced, so a model that did not expect it cannot stumble into an escape.
         is_plain = all(map(PLAIN.fullmatch, names))
         members = {}
         for name in names:
