@@ -21,7 +21,7 @@ FILES = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--e
 
 # Other programs' flags, which a page names apart from their commands.
 FOREIGN_FLAGS = {
-    "README.md": {"index-url"},
+    "CHANGELOG.md": {"enable-auth", "enable-tls", "allowed-ips"},  # of no program
     "docs/bench.md": {"profile", "backend"},
     "docs/from-vllm.md": {"flag"},
     "docs/parallelism.md": {"node-rank", "max-restarts", "shutdown-timeout"},
@@ -55,7 +55,7 @@ def test_flags_and_variables_exist(page):
     scripts = [*ROOT.glob("src/baton/bench/**/*.py"), *ROOT.glob("tests/**/*.py")]
     of_scripts = {name for file in scripts for name in re.findall(r'add_\w+\(\s*"--([\w-]+)', file.read_text())}
     others = {name for name in named if not is_ours(name)} - of_scripts - FOREIGN_FLAGS.get(page.name, set())
-    if page.name == "docs/from-vllm.md":
+    if page.name in ("docs/from-vllm.md", "CHANGELOG.md"):
         others = others - vllm_flags.NAMES - vllm_renames.NAMES
     assert not others
     variables = re.findall(r"\bBATON_([A-Z_]+)", page.text)
