@@ -1,4 +1,4 @@
-"""The slim and cpu images, built with buildah, and serving as their own user.
+"""The slim and cpu images of the last commit, built with buildah, and serving as their own user.
 
 No registry of images is needed: the base is a minimal Debian with its Python, made by debootstrap. It is given this
 host's certificates, and any folder of wheels in PIP_FIND_LINKS, so that it installs what the host would.
@@ -82,9 +82,10 @@ def buildah(tmp_path_factory):
     make_base(buildah, folder / "base")
     wheels = Path(os.environ.get("PIP_FIND_LINKS") or tmp_path_factory.mktemp("no wheels"))
     options = [*ISOLATION, *LIMITS, buildah.policy, "--layers", "--pull=never", f"--volume={wheels}:/wheels:ro"]
-    options += ["--build-arg=BASE=localhost/base", f"--file={ROOT}/deploy/docker/Dockerfile"]
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone := folder / "clone"], check=True)
+    options += ["--build-arg=BASE=localhost/base", f"--file={clone}/deploy/docker/Dockerfile"]
     for target in ("slim", "cpu"):
-        print(buildah("build", *options, f"--target={target}", f"--tag=baton:{target}", ROOT))
+        print(buildah("build", *options, f"--target={target}", f"--tag=baton:{target}", clone))
     print(buildah("images"))
     snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"])
     yield buildah

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # For each extra, modules that only an install with it has.
 _EXTRAS = {
-    "worker": ["grpc_health", "transformers", "torch", "psutil", "xxhash", "llguidance"],
+    "worker": ["grpc_health", "transformers", "torch", "psutil", "xxhash", "llguidance", "referencing"],
     "router": ["grpc_health", "transformers", "jinja2", "xxhash", "llguidance", "limits"],
     "gateway": ["grpc_health", "fastapi", "uvicorn", "tqdm"],
 }
