@@ -84,7 +84,7 @@ speculation-speed: .venv/.dev
 
 # Installs nothing. Without .venv, $(PYTHON) needs torch, triton, transformers and pytest.
 gpu-check:
-	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m baton.bench.gpu_check $(ARGS)
+	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu.check $(ARGS)
 
 lint: .venv/.dev .venv/protoc
 	$(BIN)/ruff check .

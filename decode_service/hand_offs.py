@@ -10,7 +10,7 @@ from opentelemetry.trace import SpanKind
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import StartupError
 from baton.core.layout import Rank
-from baton.core.pace import Meter
+from baton.core.pace import PaceMeter
 from baton.core.request import HandOff
 from baton.decode_service.followers import FollowersShare
 from baton.decode_service.jobs import Job
@@ -30,7 +30,12 @@ log = logging.getLogger(__name__)
 
 class HandOffs:
     def __init__(
-        self, loaded: LoadedEngine, config: WorkerConfig, meter: Meter, metrics: DecodeMetrics, ranks: Sequence[Rank]
+        self,
+        loaded: LoadedEngine,
+        config: WorkerConfig,
+        meter: PaceMeter,
+        metrics: DecodeMetrics,
+        ranks: Sequence[Rank],
     ) -> None:
         # Raises when a follower can no longer be told to stop writing, which the worker must not outlive.
         self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from baton.core.adapters import Adapter
 from baton.core.errors import RequestError
-from baton.core.request import Request
+from baton.core.request import Goal, Request
 from baton.engine.assembly import LoadedEngine
 from baton.rpc import wire
 from baton.v1.kv_transfer_pb2 import TransferRequest
@@ -89,7 +89,7 @@ def _for_kv(request_id: int, request: TransferRequest, adapter: Adapter | None) 
     return Request(
         request_id,
         list(request.tokens),
-        max_tokens=0,
+        goal=Goal.FILL_KV,
         cache_salt=request.cache_salt,
         priority=request.priority,
         adapter=adapter,

@@ -3,7 +3,7 @@
 import grpc
 
 from baton.engine.assembly import LoadedRank
-from baton.kv_transfer.supplier import Supplier
+from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import Leases
 from baton.prefill_service.requests import check_request, part_wanted
 from baton.rpc.cluster import Cluster
@@ -17,7 +17,7 @@ class PrefillRank:
 
     def __init__(self, loaded: LoadedRank, server: grpc.aio.Server, config: WorkerConfig, leader_address: str) -> None:
         self._identity, self._store = loaded.identity, loaded.store
-        self._supplier = Supplier(loaded.store, config)
+        self._supplier = TransferServer(loaded.store, config)
         self._leases = Leases(leader_address, Cluster(config), config.peer_timeout)
         add_KvTransferServiceServicer_to_server(self, server)
 

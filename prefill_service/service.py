@@ -9,7 +9,7 @@ from baton.core.layout import Rank
 from baton.core.request import Event, Failed, Filled, Load
 from baton.engine.assembly import LoadedEngine
 from baton.kv_transfer.layouts import encode_ranks
-from baton.kv_transfer.supplier import Supplier
+from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import Lessor
 from baton.prefill_service.pins import Pins
 from baton.prefill_service.requests import check_request, has_box, part_wanted
@@ -37,7 +37,7 @@ class PrefillService:
         self._identity = loaded.identity
         self._stores = {loaded.draft.fingerprint: loaded.draft.store} if loaded.draft else {}
         self._stores[loaded.identity.fingerprint] = loaded.store
-        self._supplier = Supplier(loaded.store, config)
+        self._supplier = TransferServer(loaded.store, config)
         self._pins = Pins(loaded)
         add_PrefillServiceServicer_to_server(self, server)
         add_KvTransferServiceServicer_to_server(self, server)

@@ -13,8 +13,8 @@ from baton.core.errors import Code, RequestError, StartupError, check_size, inva
 from baton.models.peft import MAX_RANK, AdapterFiles, open_adapter
 from baton.router import limits
 from baton.router.config import LoraModule
-from baton.router.model_text import ModelText
-from baton.rpc.ledger import Ledger
+from baton.router.text.model_text import ModelText
+from baton.rpc.adapter_registry import AdapterRegistry
 from baton.v1.inference_pb2 import LoadAdapterRequest
 from baton.v1.worker_pb2 import Naming
 
@@ -28,7 +28,7 @@ class Catalog:
         self.folder = config.lora_folder and Path(os.path.realpath(config.lora_folder))
         if self.folder and not os.path.isdir(self.folder):  # noqa: PTH112 (pathlib raises for some paths)
             raise StartupError(f"--lora-folder {config.lora_folder} is not a folder")
-        self.ledger = Ledger()
+        self.ledger = AdapterRegistry()
         if self.folder:
             self.ledger.follow(self._apply)
         self._base_names = text.names

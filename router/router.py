@@ -7,16 +7,16 @@ from contextlib import aclosing
 
 from baton.core.errors import Code, RequestError, check_range, expired
 from baton.core.placement import Demand
-from baton.router.call import Call
+from baton.router.access.crowd import Crowd
 from baton.router.catalog import Catalog
 from baton.router.config import FleetConfig
-from baton.router.crowd import Crowd
-from baton.router.fleet import Fleet, Needs
-from baton.router.generation import Generation
+from baton.router.fleet.fleet import Fleet, Requirements
+from baton.router.fleet.terms import Terms
+from baton.router.generation.generation import Generation
+from baton.router.generation.validation import ValidRequest, validate
 from baton.router.limits import MAX_TIMEOUT_S
-from baton.router.model_text import ModelText
-from baton.router.terms import Terms
-from baton.router.validation import ValidRequest, validate
+from baton.router.monitoring.call import Call
+from baton.router.text.model_text import ModelText
 from baton.rpc.aside import aside
 from baton.rpc.keys import Tenant
 from baton.v1 import inference_pb2 as pb
@@ -24,7 +24,7 @@ from baton.v1.worker_pb2 import Naming
 
 
 class Router:
-    """Callers reach it through a `Visit`. `fleet.run` must be running."""
+    """Callers reach it through a `CallerApi`. `fleet.run` must be running."""
 
     def __init__(self, text: ModelText, config: FleetConfig) -> None:
         self._catalog = Catalog(text)
@@ -119,7 +119,7 @@ class Router:
         if not (terms := Terms(self.fleet, deadline, request.resume, naming)).under_way:
             demand = Demand(1, priority=request.priority, adapter=naming.adapter.digest)
             terms.part_ahead = self._part_ahead(tenant)
-            terms.check_queue(self.fleet.place(demand, Needs(lora_rank=naming.rank)))
+            terms.check_queue(self.fleet.place(demand, Requirements(lora_rank=naming.rank)))
         return terms
 
     def _part_ahead(self, tenant: Tenant) -> float:

@@ -5,8 +5,8 @@ from contextlib import aclosing, asynccontextmanager
 
 import grpc
 
+from baton.router.caller import CallerApi
 from baton.router.limits import MAX_TIMEOUT_S
-from baton.router.visit import Visit
 from baton.rpc.headers import REQUEST_ID
 from baton.rpc.heartbeats import beating
 from baton.rpc.status import Context, headers_of, reporting_errors
@@ -19,7 +19,7 @@ from baton.v1.inference_pb2_grpc import add_AdapterServiceServicer_to_server, ad
 class RouterService:
     names = ("baton.v1.InferenceService", "baton.v1.FleetService", "baton.v1.AdapterService")
 
-    def __init__(self, api: Visit, server: grpc.aio.Server, heartbeat_s: float) -> None:
+    def __init__(self, api: CallerApi, server: grpc.aio.Server, heartbeat_s: float) -> None:
         self._api = api
         self._heartbeat_s = heartbeat_s
         add_InferenceServiceServicer_to_server(self, server)
@@ -71,7 +71,7 @@ class RouterService:
         await self._api.on_behalf(headers_of(context)).caller()
 
     @asynccontextmanager
-    async def _visit(self, context: Context) -> AsyncIterator[Visit]:
+    async def _visit(self, context: Context) -> AsyncIterator[CallerApi]:
         """The request's id goes back in the trailers: headers, once sent, would forbid a proxy to retry."""
         headers = headers_of(context).with_request_id()
         context.set_trailing_metadata(trailers := ((REQUEST_ID, headers.request_id),))

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from baton.bench.load import generator
-from baton.bench.load.runs import Setting, sum_up
+from baton.bench.load.runs import RunSettings, sum_up
 from baton.bench.load.targets import Tokens, Usage
-from baton.bench.load.workloads import Order, Shape, made_up, paced
+from baton.bench.load.workloads import PlannedRequest, WorkloadShape, made_up, paced
 
 
 class Clock(selectors.DefaultSelector):
@@ -40,9 +40,11 @@ def offer(monkeypatch):
         offering = generator.Generator(SimpleNamespace(ask=ask), timeout_s=9)
         with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner:
             runner.get_loop().time = lambda: clock.now
-            runner.run(offering.offer([Order(at_s, [(0, 39)], 11) for at_s in times_s], concurrency, open_loop))
+            runner.run(
+                offering.offer([PlannedRequest(at_s, [(0, 39)], 11) for at_s in times_s], concurrency, open_loop)
+            )
         names = dict.fromkeys(("label", "target", "model", "workload", "began"), "")
-        return sum_up(Setting(**names, requests=len(times_s), rate=None, concurrency=None, **limits), offering)
+        return sum_up(RunSettings(**names, requests=len(times_s), rate=None, concurrency=None, **limits), offering)
 
     return run
 
@@ -89,7 +91,9 @@ def test_a_generator_that_falls_behind_says_so_and_hides_nothing(offer):
 
 @pytest.mark.parametrize(("arrivals", "deviation_s"), [("poisson", 0.25), ("even", 0)])
 def test_arrivals_have_the_rate_and_follow_the_seed(arrivals, deviation_s):
-    orders, again, other = (paced(made_up(Shape((1, 9), (1, 9), 0, 1, arrivals, seed), 4001), 4) for seed in (1, 1, 2))
+    orders, again, other = (
+        paced(made_up(WorkloadShape((1, 9), (1, 9), 0, 1, arrivals, seed), 4001), 4) for seed in (1, 1, 2)
+    )
     assert orders == again != other and orders[-1].at_s == pytest.approx(1000)
     gaps_s = [later.at_s - earlier.at_s for earlier, later in pairwise(orders)]
     assert statistics.stdev(gaps_s) == pytest.approx(deviation_s, rel=0.05)

@@ -20,8 +20,7 @@ from baton.bench.plan.hardware import GPUS
 from baton.bench.plan.memory import Sizer
 from baton.bench.plan.outline import Outline
 from baton.bench.plan.planner import Planner
-from baton.bench.weights import LLAMA_8B as SHAPE_8B
-from baton.bench.work import Work
+from baton.bench.plan.work import Work
 from baton.cli.flag import UsageError
 from baton.cli.plan import plan
 from baton.cli.settings import config_from, read_settings
@@ -35,6 +34,7 @@ from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
 from baton.models.source import ModelSource
+from benchmarks.weights import LLAMA_8B as SHAPE_8B
 from tests.checkpoints import ROOT
 from tests.kernels.backends import backend
 from tests.models.families import VARIANTS, folder_of

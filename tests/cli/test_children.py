@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from baton.cli import children
 from baton.core.errors import StartupError
 from baton.engine.config import EngineConfig
-from baton.engine.gpus import Seat
+from baton.engine.gpus import WorkerAssignment
 
 
 class ScriptedChild:
@@ -44,7 +44,7 @@ def test_a_successor_that_hangs_while_it_loads_is_replaced(monkeypatch, caplog):
         membership = SimpleNamespace(set=lambda _role, _name, addresses: members.put_nowait(list(addresses)))
         fleet = SimpleNamespace(membership=membership, links={}, config=SimpleNamespace(peer_timeout=5))
         serving.set()
-        keeper = children.Keeper(Seat("decode", EngineConfig("model"), None), lambda _: next(line))
+        keeper = children.Keeper(WorkerAssignment("decode", EngineConfig("model"), None), lambda _: next(line))
         async with asyncio.TaskGroup() as tasks:
             keeping = tasks.create_task(keeper.run(fleet, None, serving))
             seen = [await members.get() for _ in range(4)]

@@ -6,15 +6,15 @@ import pytest
 
 from baton.core.blocks import BLOCK_TOKENS, prompt_keys
 from baton.core.pace import Pace
-from baton.core.placement import Demand, Pledge, Reason, Split, place
+from baton.core.placement import Demand, Reason, Reservation, Split, place
 from baton.core.request import Load
-from baton.core.view import Room, WorkerView
+from baton.core.view import Capacity, WorkerView
 
 PACE = Pace(token_s=0.001, step_s=0.01, stay_s=5)
 
 
 def worker(cached=None, *, fingerprint="a", pace=PACE, blocks=10_000, sequences=64, **load):
-    view = WorkerView(fingerprint, Room(blocks, sequences, adapters=2))
+    view = WorkerView(fingerprint, Capacity(blocks, sequences, adapters=2))
     view.report(Load(**load), pace)
     view.change_cache(cached.keys if cached else (), ())
     return view
@@ -28,7 +28,7 @@ def prompt(*runs, **settings):
 
 def pledge(demand, decode, prefill=()):
     placement = place(demand, Split.AUTO, decode, prefill)
-    return placement, Pledge(demand, placement)
+    return placement, Reservation(demand, placement)
 
 
 def serve(demand, decode, prefill=()):

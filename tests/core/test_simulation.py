@@ -3,7 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
-from baton.core.request import PrefillSource, Request, Sampling
+from baton.core.request import Goal, PrefillSource, Request, Sampling
 from tests.core.simulation import VOCABULARY, Worker, solo_output, true_kv
 
 CLAIMS = [{"tenant": "a"}, {"tenant": "b"}, {"tenant": "c", "weight": 3}]
@@ -12,7 +12,7 @@ CLAIMS = [{"tenant": "a"}, {"tenant": "b"}, {"tenant": "c", "weight": 3}]
 def random_request(rng, request_id, stems, kv_only):
     tokens = rng.choice(stems)[: rng.randrange(80)] + rng.choices(range(VOCABULARY), k=rng.choice([1, 2, 15, 16, 17]))
     if kv_only:
-        return Request(request_id, (tokens * BLOCK_TOKENS)[: blocks_for(len(tokens)) * BLOCK_TOKENS], 0)
+        return Request(request_id, (tokens * BLOCK_TOKENS)[: blocks_for(len(tokens)) * BLOCK_TOKENS], goal=Goal.FILL_KV)
     return Request(
         request_id,
         tokens,

@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import replace
 
-from baton.router.tools import read_tools
+from baton.router.text.tools import read_tools
 from baton.v1 import inference_pb2 as pb
 from tests.engine.languages import language
 from tests.router.answers import syntax_for

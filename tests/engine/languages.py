@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from baton.engine.grammars import Grammars
 from baton.models.vocabulary import Vocabulary
-from baton.router.grammar import write_grammar
+from baton.router.text.grammar import write_grammar
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import BIG_MODEL, sentence_piece_tokenizer, tiny_tokenizer
 

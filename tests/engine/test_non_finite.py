@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.bench.adapters import draw_adapter
 from baton.core.request import Failed, Token
 from baton.kernels.cpu import CpuKernels
+from benchmarks.adapters import draw_adapter
 from tests.engine.test_runner import SIZES, LikeAGpu, expected, requests  # noqa: F401
 from tests.engine.test_speculation import DRAFT, NGRAM, by_lot, speculating  # noqa: F401
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from baton.bench.driver import Driver
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.core.request import Request, Sampling
@@ -19,6 +18,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division
 from baton.engine.ranks.world import World
 from baton.kernels.shared_memory import SharedMemory, create_file
+from benchmarks.driver import Driver
 from tests.adapters import ATTENTION, config_of, save_adapter, weights_of
 from tests.checkpoints import REAL_MODEL, ROOT, save_tiny_model
 from tests.models.families import VARIANTS

@@ -10,21 +10,21 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from baton.bench.adapters import draw_adapter
-from baton.bench.driver import Driver
-from baton.bench.weights import build_model
 from baton.core.errors import StartupError
 from baton.core.request import Request, Sampling
 from baton.core.step import Step
 from baton.engine import devices
-from baton.engine.batch import Batch
-from baton.engine.blueprint import Blueprint
+from baton.engine.builder import EngineBuilder
 from baton.engine.config import EngineConfig
-from baton.engine.passes import buckets_for
+from baton.engine.forward import buckets_for
+from baton.engine.input_batch import InputBatch
 from baton.engine.sizing import GpuMemory, Sizes
 from baton.engine.steering import Steering
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.shared_memory import SharedMemory, create_file
+from benchmarks.adapters import draw_adapter
+from benchmarks.driver import Driver
+from benchmarks.weights import build_model
 from tests.checkpoints import TINY_SIZES
 from tests.kernels.backends import NATIVE
 
@@ -52,7 +52,7 @@ def blueprint(kind, graphs=True, **flags):
     kernels.graphs = graphs
     spec, weights = build_model(AutoConfig.for_model("llama", **TINY_SIZES), kernels, torch.bfloat16)
     flags = {"max_num_batched_tokens": 700, "max_num_seqs": 20} | flags
-    return Blueprint(EngineConfig("", **flags), spec, weights, kernels, spec.vocab_size)
+    return EngineBuilder(EngineConfig("", **flags), spec, weights, kernels, spec.vocab_size)
 
 
 class Alternating:
@@ -110,7 +110,7 @@ def test_adapters_that_share_steps_and_take_turns_in_the_slots_answer_as_they_do
 
 
 def test_a_step_reaches_a_device_by_a_copy():
-    batch = Batch(4, 2, 8, LikeAGpu.device)
+    batch = InputBatch(4, 2, 8, LikeAGpu.device)
     (step := Step()).add_rows([5, 6], 30, array("i", [7, 3]))
     batch.load(step)
     batch._staging.zero_()  # as the next step may, while this one runs

@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from baton.core.errors import RequestError
-from baton.router.tools import read_tools
+from baton.router.text.tools import read_tools
 from baton.v1 import inference_pb2 as pb
 from tests.engine.languages import REAL, allowed_by, language
 from tests.engine.random_schemas import random_schema

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 
-from baton.bench.driver import Driver
 from baton.core.errors import StartupError
 from baton.core.request import Request, Sampling
 from baton.core.step import Run, Step
@@ -16,6 +15,7 @@ from baton.engine.speculation.config import SpeculationConfig, read_speculation
 from baton.engine.speculation.lookup import Lookup
 from baton.engine.speculation.payoff import Payoff
 from baton.kernels.cpu import CpuKernels
+from benchmarks.driver import Driver
 from tests.engine.test_runner import SIZES, LikeAGpu, blueprint, expected, requests  # noqa: F401
 
 NGRAM, DRAFT = {"method": "ngram", "num_speculative_tokens": 6}, {"model": "itself", "num_speculative_tokens": 5}

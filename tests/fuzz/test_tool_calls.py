@@ -1,7 +1,7 @@
 import pytest
 
-from baton.router import cursor, json_reader
-from baton.router.cursor import Cursor
+from baton.router.text import cursor, json_reader
+from baton.router.text.cursor import Cursor
 from tests.fuzz.tool_calls import KINDS, fuzz
 
 

@@ -18,9 +18,9 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
-from baton.router import parser
-from baton.router.cursor import Cursor
-from baton.router.parser import THINK_TAGS, Thinking
+from baton.router.text import parser
+from baton.router.text.cursor import Cursor
+from baton.router.text.parser import THINK_TAGS, Thinking
 from tests.router.answers import DIALECTS, chop, parse, syntax_for
 
 MARKUP = [

@@ -12,10 +12,9 @@ import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from baton.bench.weights import LLAMA_8B, build_model
-from baton.engine.batch import Batch
-from baton.engine.blueprint import kv_shape
-from baton.engine.passes import Passes
+from baton.engine.builder import kv_shape
+from baton.engine.forward import ForwardPasses
+from baton.engine.input_batch import InputBatch
 from baton.kernels.gpu import cache as paging
 from baton.kernels.gpu.backend import GpuKernels
 from baton.kernels.gpu.chip import Chip
@@ -23,6 +22,7 @@ from baton.kernels.protocol import LogitEdits, Matrix
 from baton.models.adapter_memory import AdapterMemory
 from baton.models.decoder import Decoder
 from baton.models.quantizing import INT4, INT8
+from benchmarks.weights import LLAMA_8B, build_model
 
 # An A100, an L4 and an H100.
 CHIPS = {80: Chip(80, 108, 163 << 10), 89: Chip(89, 58, 99 << 10), 90: Chip(90, 132, 227 << 10)}
@@ -75,7 +75,9 @@ def main(capability, dtype):
             decoder = Decoder(spec, adapters.weights if adapters else weights, kernels, 16)
             cache = kernels.kv_cache(kv_shape(spec, dtype, kv_cache_dtype), 30_000)
             edits = LogitEdits.allocate(256, 99, spec.vocab_size, device)
-            passes = Passes(decoder, cache, Batch(8192, 256, 4096, device, 8), edits, spec.vocab_size, adapters)
+            passes = ForwardPasses(
+                decoder, cache, InputBatch(8192, 256, 4096, device, 8), edits, spec.vocab_size, adapters
+            )
             passes.warm_up()
             for inward in (False, True):
                 paging.move_blocks(cache, torch.zeros(1).long(), 0, cache.data[:1, :1], inward)

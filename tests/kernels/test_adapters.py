@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.bench.adapters import draw_adapter
 from baton.core.adapters import AdapterRef
 from baton.core.errors import StartupError
 from baton.engine.assembly import load_engine
@@ -15,6 +14,7 @@ from baton.engine.config import EngineConfig
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.adapter_weights import AdapterWeights
 from baton.models.spec import site_shapes
+from benchmarks.adapters import draw_adapter
 from tests.kernels.backends import ALL, NATIVE, backend
 from tests.models.families import folder_of
 from tests.models.forward import Model

@@ -15,7 +15,7 @@ import torch
 from baton.core.errors import Code, RequestError
 from baton.engine.store import PoolStore
 from baton.kernels.protocol import KvShape
-from baton.kv_transfer.supplier import Supplier
+from baton.kv_transfer.server import TransferServer
 from baton.rpc.channels import open_channel
 from baton.rpc.config import WorkerConfig
 from baton.rpc.endpoints import Server
@@ -80,7 +80,7 @@ def slots_taken(end):
 class _Service:
     def __init__(self, transport, seed, peer_timeout):
         self._store = pool("portable", int(seed))
-        self._supplier = Supplier(self._store, WorkerConfig(transport, float(peer_timeout)))
+        self._supplier = TransferServer(self._store, WorkerConfig(transport, float(peer_timeout)))
         self._calls = 0
 
     async def Transfer(self, _requests, context):

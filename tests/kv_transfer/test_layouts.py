@@ -15,7 +15,8 @@ from baton.core.errors import Code, RequestError, StartupError
 from baton.core.layout import Box, Rank, Shard
 from baton.core.request import Failed, Load
 from baton.decode_service.rank import DecodeRank
-from baton.kv_transfer import frames, supplier
+from baton.kv_transfer import frames
+from baton.kv_transfer import server as supplier
 from baton.kv_transfer.frames import Assembler, TransferError
 from baton.kv_transfer.layouts import choose_sources, encode_box, encode_ranks
 from baton.rpc.channels import open_channel

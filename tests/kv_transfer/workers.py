@@ -9,7 +9,7 @@ import torch
 
 from baton.core.identity import ModelIdentity
 from baton.core.layout import Rank
-from baton.core.pace import Meter
+from baton.core.pace import PaceMeter
 from baton.core.request import Filled, HandOff, Load, Request
 from baton.core.scheduler import SchedulerConfig
 from baton.decode_service.hand_offs import HandOffs
@@ -104,7 +104,7 @@ class Decode(Worker):
     seed, kernels = 1, "reference"
 
     def _lead(self, loaded, ranks):
-        return HandOffs(loaded, self.config, Meter(256), DecodeMetrics(), ranks)
+        return HandOffs(loaded, self.config, PaceMeter(256), DecodeMetrics(), ranks)
 
     def _follow(self, loaded, server):
         return DecodeRank(loaded, server, self.config)

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from baton.core.request import Request
 from baton.core.step import DRAW, Step
-from baton.engine.batch import Batch
-from baton.engine.blueprint import kv_shape
+from baton.engine.builder import kv_shape
+from baton.engine.input_batch import InputBatch
 from baton.engine.store import PoolStore
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.adapter_memory import AdapterMemory
@@ -68,7 +68,7 @@ class Model:
         rows = len(step.token_ids)
         for row in range(rows):
             step.add_sample(row, Request(0, [0], 1), DRAW)
-        batch = Batch(rows, rows, len(step.block_tables), self._decoder.kernels.device, self._slots)
+        batch = InputBatch(rows, rows, len(step.block_tables), self._decoder.kernels.device, self._slots)
         batch.load(step)
         inputs, _ = batch.views(rows, rows, bool(adapters))
         hidden = self._decoder.forward(inputs, self._cache)

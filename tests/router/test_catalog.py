@@ -8,7 +8,7 @@ from baton.core.errors import RequestError
 from baton.models.folder import open_model
 from baton.router import catalog, limits
 from baton.router.config import RouterConfig
-from baton.router.model_text import ModelText
+from baton.router.text.model_text import ModelText
 from baton.v1.inference_pb2 import LoadAdapterRequest
 from baton.v1.worker_pb2 import Naming
 from tests.adapters import save_adapter

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from baton.core.errors import RequestError, StartupError
-from baton.router.chat import ChatTemplate
 from baton.router.config import RouterConfig
-from baton.router.parser import Thinking
+from baton.router.text.chat import ChatTemplate
+from baton.router.text.parser import Thinking
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import tiny_tokenizer
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from baton.core.errors import RequestError
-from baton.router.crowd import Crowd
+from baton.router.access.crowd import Crowd
 from baton.rpc.keys import Tenant
 
 FLOOD, QUIET, HEAVY = Tenant("flood"), Tenant("quiet"), Tenant("heavy", 3)

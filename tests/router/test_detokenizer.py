@@ -9,7 +9,7 @@ from baton.models.folder import open_model
 from baton.models.source import ModelSource
 from baton.models.tokenizer import load_tokenizer
 from baton.models.vocabulary import Vocabulary
-from baton.router.detokenizer import Detokenizer
+from baton.router.text.detokenizer import Detokenizer
 from tests.checkpoints import PROSE, REAL_MODEL, sentence_piece_tokenizer, tiny_tokenizer
 
 WORDS = ["the", "License", " ", " ", "  ", "\n", "\t", "wörld", "你好", "🙂", "👍🏽", "\u00ad", ",", " .", "'s", "</s>"]

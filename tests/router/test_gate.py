@@ -1,7 +1,7 @@
 import pytest
 
+from baton.router.access.control import AccessControl
 from baton.router.config import AccessConfig
-from baton.router.gate import Gate
 
 
 @pytest.mark.parametrize(
@@ -15,5 +15,5 @@ from baton.router.gate import Gate
     ],
 )
 def test_a_router_that_strangers_could_use_says_so(settings, warned, caplog):
-    Gate(AccessConfig(**settings))
+    AccessControl(AccessConfig(**settings))
     assert ("NO AUTHENTICATION" in caplog.text) == warned

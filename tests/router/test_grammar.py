@@ -11,8 +11,8 @@ import pytest
 
 from baton.engine.grammars import Grammars
 from baton.models.vocabulary import Vocabulary
-from baton.router.grammar import write_grammar
-from baton.router.parser import Thinking
+from baton.router.text.grammar import write_grammar
+from baton.router.text.parser import Thinking
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import tiny_tokenizer
 from tests.engine import languages

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from baton.router.links import Link
+from baton.router.fleet.links import Link
+from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import ClusterConfig
-from baton.rpc.ledger import Ledger
 from baton.v1 import worker_pb2, worker_pb2_grpc
 
 STEP = worker_pb2.DecodeResponse(tokens=[{"id": number, "position": 1000, "token": 1000} for number in range(256)])
@@ -37,7 +37,7 @@ def test_what_a_busy_router_has_not_read_stays_with_the_worker_and_a_large_messa
         unread_bytes.append(worker.steps_sent * STEP.ByteSize())
 
     async def follow():
-        link = Link("decode", address, address, 60, Cluster(ClusterConfig()), Ledger(), lambda _: "", be_busy)
+        link = Link("decode", address, address, 60, Cluster(ClusterConfig()), AdapterRegistry(), lambda _: "", be_busy)
         running = asyncio.create_task(link.run())
         async with asyncio.timeout(60):
             while not (link.worker and link.worker.cached == set(MANY_KEYS)):  # noqa: ASYNC110

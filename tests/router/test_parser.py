@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from baton.router.parser import Thinking
+from baton.router.text.parser import Thinking
 from tests.router.answers import DIALECTS, parse, syntax_for
 
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from baton.core.errors import RequestError
-from baton.router.counts import Counts
-from baton.router.quotas import Quotas
+from baton.router.access.counts import Counts
+from baton.router.access.quotas import Quotas
 from baton.rpc.keys import Limits, Rate, Tenant
 
 TENANT = Tenant("single", limits=Limits(requests=(Rate(100, "day", 86_400),), concurrency=1))

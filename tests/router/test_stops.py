@@ -1,6 +1,6 @@
 import random
 
-from baton.router.stops import StopStrings
+from baton.router.text.stops import StopStrings
 from tests.router.answers import chop
 
 

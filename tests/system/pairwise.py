@@ -22,8 +22,8 @@ import torch
 
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.layout import Shard
-from baton.engine.blueprint import kv_shape
-from baton.models.division import Division
+from baton.engine.builder import kv_shape
+from baton.models.sharding import Sharding
 from baton.v1.inference_pb2 import FINISH_REASON_LENGTH
 from tests.adapters import ATTENTION, config_of, save_adapter
 from tests.checkpoints import save_tiny_model
@@ -174,7 +174,7 @@ def _small_pool(row):
     def block_bytes(part):
         return kv_shape(part, torch.float16, "int8" if row.kv else "auto").block_bytes
 
-    largest = max(block_bytes(Division(spec, shard).spec) for shard in _shard(row).everyone())
+    largest = max(block_bytes(Sharding(spec, shard).spec) for shard in _shard(row).everyone())
     return f"--kv-cache-memory-bytes={SMALL_POOL * (largest + block_bytes(spec) * (row.speculation == 'draft'))}"
 
 

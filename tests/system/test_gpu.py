@@ -68,7 +68,7 @@ def test_the_gpu_check_passes_its_rehearsal_without_the_services_libraries(part,
     program = (
         "import runpy, sys;"
         "sys.modules.update(dict.fromkeys(['grpc', 'llguidance', 'uvloop', 'xxhash']));"
-        "runpy.run_module('baton.bench.gpu_check', run_name='__main__')"
+        "runpy.run_module('benchmarks.gpu.check', run_name='__main__')"
     )
     command, variables = [sys.executable, "-c", program, "--rehearse", f"--only={part}"], {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
@@ -76,6 +76,6 @@ def test_the_gpu_check_passes_its_rehearsal_without_the_services_libraries(part,
 
 
 def test_the_gpu_check_passes_its_rehearsal_of_two_ranks():
-    command = [sys.executable, "-m", "baton.bench.gpu_check", "--rehearse", "--only=ranks"]
+    command = [sys.executable, "-m", "benchmarks.gpu.check", "--rehearse", "--only=ranks"]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "1"})
     assert result.returncode == 0 and result.stdout.count("ok: ") == 2, result.stdout + result.stderr

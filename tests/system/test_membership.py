@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 
 from baton.core.placement import Demand
 from baton.models.tokenizer import vocabulary_digest
-from baton.router import fleet as routing
 from baton.router.config import FleetConfig
-from baton.router.workers import Worker
-from baton.rpc.ledger import Ledger
+from baton.router.fleet import fleet as routing
+from baton.router.fleet.workers import Worker
+from baton.rpc.adapter_registry import AdapterRegistry
 from baton.v1.worker_pb2 import WorkerInfo, WorkerReport
 from tests.checkpoints import fresh_prompt
 from tests.system.fleet import Fleet, Stream, free_port
@@ -94,10 +94,10 @@ def test_a_name_is_followed_as_its_addresses_come_and_go(tiny_model, monkeypatch
         await asyncio.to_thread(wait_until, lambda: fleet.membership.problems, "the lookup to fail")
         hosts[:] = ["127.0.0.2"]
         await expect(2)
-        (in_use := fleet.place(Demand(1), routing.Needs()).decode).holds += 1
+        (in_use := fleet.place(Demand(1), routing.Requirements()).decode).holds += 1
         hosts[:] = ["127.0.0.3"]
         await expect(3)
-        assert in_use.connected and fleet.place(Demand(1), routing.Needs()).decode is not in_use
+        assert in_use.connected and fleet.place(Demand(1), routing.Requirements()).decode is not in_use
         in_use.holds -= 1
         await asyncio.to_thread(wait_until, lambda: len(fleet.links) == 1, "the old link to end")
         hosts.clear()
@@ -109,6 +109,6 @@ def test_a_name_is_followed_as_its_addresses_come_and_go(tiny_model, monkeypatch
     flags = (tiny_model, f"--grpc-port={port}", "--kv-cache-memory-bytes=1M")
     with Forked("decode", *flags, "--host=127.0.0.2"), Forked("decode", *flags, "--host=127.0.0.3"):
         digest = vocabulary_digest(AutoTokenizer.from_pretrained(tiny_model).get_vocab())
-        fleet = routing.Fleet(FleetConfig(resolve_interval=0.05, cluster_secret=SECRET), digest, Ledger())
+        fleet = routing.Fleet(FleetConfig(resolve_interval=0.05, cluster_secret=SECRET), digest, AdapterRegistry())
         monkeypatch.setattr(socket, "getaddrinfo", resolve)
         asyncio.run(scenario())

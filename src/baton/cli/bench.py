@@ -22,10 +22,10 @@ from baton.bench.load import workloads
 from baton.bench.load.generator import Answer, Generator
 from baton.bench.load.openai_target import OpenAiTarget
 from baton.bench.load.report import as_html
-from baton.bench.load.runs import Results, Run, Setting, read_runs, sum_up
+from baton.bench.load.runs import Results, Run, RunSettings, read_runs, sum_up
 from baton.bench.load.table import as_text
-from baton.bench.load.targets import Asking, Failure, GrpcTarget, Target, printable
-from baton.bench.load.workloads import Order, Shape
+from baton.bench.load.targets import Failure, GrpcTarget, RequestOptions, Target, printable
+from baton.bench.load.workloads import PlannedRequest, WorkloadShape
 from baton.bench.traces import read_trace
 from baton.cli.bench_flags import ANSWER_TOKENS, MADE_UP, MOST_AT_ONCE, PROMPT_TOKENS, REQUESTS
 from baton.cli.connections import own_key, router_certificates
@@ -64,13 +64,13 @@ async def _until_signal(work: Coroutine[None, None, None]) -> bool:
     return stopped.is_set()
 
 
-async def _sweep(args: argparse.Namespace, orders: Sequence[Order], workload: str, runs: list[Run]) -> None:
+async def _sweep(args: argparse.Namespace, orders: Sequence[PlannedRequest], workload: str, runs: list[Run]) -> None:
     rates = args.rate or [workloads.mean_rate(orders) if args.trace else math.inf]
     async with contextlib.aclosing(_target(args)) as target:
         model = await _warm_up(args, target)
         print(printable(f"{model} at {target.address}, {len(orders)} requests: {workload}"), file=sys.stderr)
         for concurrency, rate in itertools.product(args.concurrency or [None], rates):
-            setting = Setting(
+            setting = RunSettings(
                 label=args.label or target.address,
                 target=target.address,
                 model=model,
@@ -88,7 +88,7 @@ async def _sweep(args: argparse.Namespace, orders: Sequence[Order], workload: st
 
 
 async def _measure(
-    args: argparse.Namespace, target: Target, setting: Setting, orders: Sequence[Order], runs: list[Run]
+    args: argparse.Namespace, target: Target, setting: RunSettings, orders: Sequence[PlannedRequest], runs: list[Run]
 ) -> None:
     failures = itertools.count(1)
 
@@ -109,13 +109,15 @@ async def _measure(
             _save(args, runs)
 
 
-def _workload(args: argparse.Namespace) -> tuple[list[Order], str]:
+def _workload(args: argparse.Namespace) -> tuple[list[PlannedRequest], str]:
     given = {name: value for flag in MADE_UP if (value := getattr(args, name := flag.name.replace("-", "_")))}
     if not args.trace:
         for flag, needed in (("length_scale", "trace"), ("prefixes", "prefix_tokens")):
             if getattr(args, flag) and not getattr(args, needed):
                 raise UsageError(f"--{flag} needs --{needed}".replace("_", "-"))
-        shape = replace(Shape((PROMPT_TOKENS, PROMPT_TOKENS), (ANSWER_TOKENS, ANSWER_TOKENS), seed=args.seed), **given)
+        shape = replace(
+            WorkloadShape((PROMPT_TOKENS, PROMPT_TOKENS), (ANSWER_TOKENS, ANSWER_TOKENS), seed=args.seed), **given
+        )
         return workloads.made_up(shape, args.requests or REQUESTS), str(shape)
     if given:
         raise UsageError(f"--{min(given)} is for made-up requests, and a --trace has its own".replace("_", "-"))
@@ -130,7 +132,7 @@ def _workload(args: argparse.Namespace) -> tuple[list[Order], str]:
 
 def _target(args: argparse.Namespace) -> Target:
     """A --url may be anybody's, so it never gets the router's key, which may have come from a variable or a file."""
-    asking, certificates = config_from(Asking, args), router_certificates(args)
+    asking, certificates = config_from(RequestOptions, args), router_certificates(args)
     if not args.url:
         api = RemoteApi(args.router, tls=certificates).on_behalf(key_headers(own_key(args)))
         return GrpcTarget(args.router, api, asking)
@@ -148,7 +150,7 @@ async def _warm_up(args: argparse.Namespace, target: Target) -> str:
         async with asyncio.timeout(args.timeout):
             model = await target.find_model()
         for _ in range(args.warm_up):
-            await (generator := Generator(target, args.timeout)).offer([Order(0, [(0, 32)], 8)], 1)
+            await (generator := Generator(target, args.timeout)).offer([PlannedRequest(0, [(0, 32)], 8)], 1)
             if failure := generator.answers[0].failure:
                 raise failure
     except TimeoutError:

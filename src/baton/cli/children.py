@@ -13,9 +13,9 @@ from typing import Any
 from baton.cli.lifetime import first_of
 from baton.cli.supervision import Child
 from baton.core.errors import StartupError
-from baton.engine.gpus import Seat, ranks_of
+from baton.engine.gpus import WorkerAssignment, ranks_of
 from baton.kernels.shared_memory import create_file
-from baton.router.fleet import Fleet
+from baton.router.fleet.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _TICK_S = 0.1
 class Keeper:
     """Keeps one seat filled."""
 
-    def __init__(self, seat: Seat, launch: Callable[[Seat], Child]) -> None:
+    def __init__(self, seat: WorkerAssignment, launch: Callable[[WorkerAssignment], Child]) -> None:
         self.child = launch(seat)
         self.role = seat.role
         self.metrics_address = ""  # while it has a worker that serves
@@ -100,7 +100,7 @@ def metrics_addresses(keepers: Sequence[Keeper]) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def running_workers(seats: Sequence[Seat], flags: Mapping[str, object]) -> Iterator[list[Keeper]]:
+def running_workers(seats: Sequence[WorkerAssignment], flags: Mapping[str, object]) -> Iterator[list[Keeper]]:
     """Workers of one rank share a file of weights. Any other rank has its own, which its successor finds filled."""
     whole, keepers, index = create_file(), [], 0
     files = [[create_file() for _ in range(ranks_of(s.config))] if ranks_of(s.config) > 1 else [whole] for s in seats]

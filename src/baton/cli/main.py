@@ -14,7 +14,7 @@ from baton.cli.settings import config_from, read_settings
 from baton.core.errors import RequestError, StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_flags
-from baton.engine.ranks.place import place_from_torchrun
+from baton.engine.ranks.topology import place_from_torchrun
 
 log = logging.getLogger(__name__)
 

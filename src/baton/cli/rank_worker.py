@@ -19,9 +19,9 @@ from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_enough
 from baton.engine.gpus import usable_gpus
 from baton.engine.ranks.likeness import describe_model
-from baton.engine.ranks.meeting import Meeting, form_world
-from baton.engine.ranks.place import Place
-from baton.engine.ranks.ties import Ties
+from baton.engine.ranks.rendezvous import Rendezvous, form_world
+from baton.engine.ranks.topology import RankTopology
+from baton.engine.ranks.watchdog import RankWatchdog
 from baton.engine.ranks.world import World
 from baton.kernels.shared_memory import SharedMemory
 from baton.prefill_service.rank import PrefillRank
@@ -37,7 +37,9 @@ _OF_A_HOST = ("threads", "device", "kv_cache_memory_bytes", "gpu_memory_utilizat
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
-async def run_rank(args: argparse.Namespace, place: Place, meeting: Meeting, ties: Ties, file: int) -> None:
+async def run_rank(
+    args: argparse.Namespace, place: RankTopology, meeting: Rendezvous, ties: RankWatchdog, file: int
+) -> None:
     """Returns only on the leader. `file` is for this rank's weights."""
     parent, kind, worker_config = args.parent, SERVICES[args.command], config_from(WorkerConfig, args)
     server, address = _listen(args, place, meeting)
@@ -82,7 +84,7 @@ async def run_rank(args: argparse.Namespace, place: Place, meeting: Meeting, tie
             await serve(args, server, monitoring, loaded, service, stop, asked_to_drain=drain)
 
 
-def _listen(args: argparse.Namespace, place: Place, meeting: Meeting) -> tuple[Server, str]:
+def _listen(args: argparse.Namespace, place: RankTopology, meeting: Rendezvous) -> tuple[Server, str]:
     """With the address that the other ranks dial."""
     if is_loopback(args.host) and not is_loopback(meeting.host):
         raise StartupError(f"ranks on other hosts cannot reach --host {args.host}; give 0.0.0.0, or {meeting.host}")
@@ -102,12 +104,12 @@ def _settings(args: argparse.Namespace, device: str) -> dict[str, object]:
     return {"Baton's version": own_version(), "the command": args.command, "the device": device, **flags}
 
 
-def _wait_for_all(world: World, ties: Ties) -> None:
+def _wait_for_all(world: World, ties: RankWatchdog) -> None:
     ties.say("loaded")
     world.collect(None)
 
 
-async def _follow(loaded: LoadedRank, ties: Ties, config: WorkerConfig) -> None:
+async def _follow(loaded: LoadedRank, ties: RankWatchdog, config: WorkerConfig) -> None:
     """A signal to any rank is meant for the worker, so a follower passes it on, and works while the leader drains."""
 
     async def drain() -> None:

@@ -24,17 +24,17 @@ from baton.core.errors import StartupError, first_line
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_enough, check_world_size
 from baton.engine.gpus import put_first, ranks_of, usable_gpus
-from baton.engine.ranks.place import LOOPBACK, Place
-from baton.engine.ranks.ties import Ending, Ties
+from baton.engine.ranks.topology import LOOPBACK, RankTopology
+from baton.engine.ranks.watchdog import RankWatchdog, Shutdown
 
 if TYPE_CHECKING:
-    from baton.engine.ranks.meeting import Meeting
+    from baton.engine.ranks.rendezvous import Rendezvous
 
 _START_METHOD = "spawn"  # CUDA does not survive a fork
 _EXIT_S = 2
 
 
-def run_ranks(args: argparse.Namespace, place: Place | None) -> NoReturn:
+def run_ranks(args: argparse.Namespace, place: RankTopology | None) -> NoReturn:
     """`place` is what torchrun has given this process. Without one it leads, and starts the others."""
     gc.disable()  # as for any service
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -44,7 +44,7 @@ def run_ranks(args: argparse.Namespace, place: Place | None) -> NoReturn:
         _lead(args)
     if place.ranks == 1:
         check_world_size(config_from(EngineConfig, args), place.ranks)
-    from baton.engine.ranks.meeting import meet_under_torchrun
+    from baton.engine.ranks.rendezvous import meet_under_torchrun
     from baton.kernels.shared_memory import create_file
 
     meeting = meet_under_torchrun(place)
@@ -54,7 +54,7 @@ def run_ranks(args: argparse.Namespace, place: Place | None) -> NoReturn:
 def _lead(args: argparse.Namespace) -> NoReturn:
     import torch.multiprocessing
 
-    from baton.engine.ranks.meeting import Meeting, loopback_store
+    from baton.engine.ranks.rendezvous import Rendezvous, loopback_store
     from baton.kernels.shared_memory import create_file
     from baton.models.config import read_config
     from baton.models.folder import open_model
@@ -73,19 +73,19 @@ def _lead(args: argparse.Namespace) -> NoReturn:
         with theirs:
             socket.send_fds(sockets[rank], [b"\n"], [files[rank]])
             followers.append(
-                context.Process(target=_follow, args=(args, Place(rank, ranks, rank, ranks), theirs, port))
+                context.Process(target=_follow, args=(args, RankTopology(rank, ranks, rank, ranks), theirs, port))
             )
             followers[-1].start()
     signal.signal(signal.SIGINT, on_interrupt)
-    leader = _Rank(args, Place(0, ranks, 0, ranks), sockets, followers)
-    leader.run(files[0], lambda: Meeting(loopback_store(port, listener), sockets, LOOPBACK))
+    leader = _Rank(args, RankTopology(0, ranks, 0, ranks), sockets, followers)
+    leader.run(files[0], lambda: Rendezvous(loopback_store(port, listener), sockets, LOOPBACK))
 
 
-def _follow(args: argparse.Namespace, place: Place, leader: socket.socket, port: int) -> NoReturn:
-    def meet() -> "Meeting":
-        from baton.engine.ranks.meeting import Meeting, loopback_store
+def _follow(args: argparse.Namespace, place: RankTopology, leader: socket.socket, port: int) -> NoReturn:
+    def meet() -> "Rendezvous":
+        from baton.engine.ranks.rendezvous import Rendezvous, loopback_store
 
-        return Meeting(loopback_store(port), {0: leader}, LOOPBACK)
+        return Rendezvous(loopback_store(port), {0: leader}, LOOPBACK)
 
     gc.disable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -98,7 +98,7 @@ class _Rank:
     def __init__(
         self,
         args: argparse.Namespace,
-        place: Place,
+        place: RankTopology,
         sockets: dict[int, socket.socket],
         followers: Sequence[BaseProcess] = (),
         spawned: bool = False,
@@ -108,9 +108,9 @@ class _Rank:
         self._place = place
         self._followers = followers
         self._spawned = spawned
-        self._ties = Ties(place.rank, sockets, args.peer_timeout, self._leave)
+        self._ties = RankWatchdog(place.rank, sockets, args.peer_timeout, self._leave)
 
-    def run(self, file: int, meet: Callable[[], "Meeting"]) -> NoReturn:
+    def run(self, file: int, meet: Callable[[], "Rendezvous"]) -> NoReturn:
         place, config = self._place, config_from(EngineConfig, self._args)
         if place.local_rank:
             logging.getLogger("baton").setLevel(logging.WARNING)
@@ -125,18 +125,18 @@ class _Rank:
 
             uvloop.new_event_loop().run_until_complete(run_rank(self._args, place, meet(), self._ties, file))
         except StartupError as error:
-            self._ties.end(Ending(str(error) if place.beside_leader else f"on {socket.gethostname()}, {error}"))
+            self._ties.end(Shutdown(str(error) if place.beside_leader else f"on {socket.gethostname()}, {error}"))
         except Exception as error:
             self._ties.hold_if_ending()
             traceback.print_exception(error)
-            self._ties.end(Ending(f"{self._name(place.rank)} has crashed: {first_line(error)}"))
-        self._ties.end(Ending())
+            self._ties.end(Shutdown(f"{self._name(place.rank)} has crashed: {first_line(error)}"))
+        self._ties.end(Shutdown())
 
     def _name(self, rank: int) -> str:
         pid = f" (pid {self._followers[rank - 1].pid})" if self._followers and rank else ""
         return f"rank {rank} of the {self._args.command} worker{pid}"
 
-    def _leave(self, ending: Ending) -> NoReturn:
+    def _leave(self, ending: Shutdown) -> NoReturn:
         """The first rank that is left on each host says why."""
         place, parent, cause = self._place, self._args.parent, ending.cause
         if ending.lost and self._followers and not ending.silent:

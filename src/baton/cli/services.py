@@ -37,9 +37,9 @@ from baton.telemetry.export import export_spans
 from baton.telemetry.exposition import Exposition
 
 if TYPE_CHECKING:
-    from baton.router.fleet import Fleet
-    from baton.router.model_text import ModelText
-    from baton.router.visit import Visit
+    from baton.router.caller import CallerApi
+    from baton.router.fleet.fleet import Fleet
+    from baton.router.text.model_text import ModelText
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ def _load_text(args: argparse.Namespace) -> "ModelText":
     config = config_from(RouterConfig, args)
     folder = open_model(config)  # before the slow import, so that a wrong name is refused at once
     import_transformers_without_torch()
-    from baton.router.model_text import ModelText
+    from baton.router.text.model_text import ModelText
 
     return ModelText(folder, config)
 
@@ -157,7 +157,7 @@ def _load_text(args: argparse.Namespace) -> "ModelText":
 @contextlib.asynccontextmanager
 async def _local_fleet(
     args: argparse.Namespace, server: Server | None, exposition: Exposition
-) -> AsyncIterator[tuple["Visit", list[asyncio.Task[Any]]]]:
+) -> AsyncIterator[tuple["CallerApi", list[asyncio.Task[Any]]]]:
     """A router whose workers are our children, and the tasks that fail if it cannot go on."""
     from baton.cli.children import metrics_addresses, running_workers
 
@@ -199,16 +199,16 @@ async def _routing(
     exposition: Exposition,
     decode: Sequence[str],
     prefill: Sequence[str],
-) -> AsyncIterator[tuple["Visit", list[asyncio.Task[Any]]]]:
-    from baton.router.gate import Gate
-    from baton.router.monitor import Monitor
+) -> AsyncIterator[tuple["CallerApi", list[asyncio.Task[Any]]]]:
+    from baton.router.access.control import AccessControl
+    from baton.router.caller import CallerApi
+    from baton.router.monitoring.monitor import Monitor
     from baton.router.router import Router
     from baton.router.service import RouterService
-    from baton.router.visit import Visit
 
     router = Router(text, config_from(FleetConfig, args))
     watcher = Monitor(router.fleet, text.names[0], config_from(TelemetryConfig, args))
-    api = Visit(router, Gate(config_from(AccessConfig, args)), watcher)
+    api = CallerApi(router, AccessControl(config_from(AccessConfig, args)), watcher)
     exposition.add(watcher.metrics)
     if server:
         service = RouterService(api, server.grpc, args.heartbeat_interval)

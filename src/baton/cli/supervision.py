@@ -19,7 +19,7 @@ from typing import Any
 
 from baton.cli.sources import PREFIX
 from baton.core.errors import StartupError
-from baton.engine.gpus import VISIBLE, Seat
+from baton.engine.gpus import VISIBLE, WorkerAssignment
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Child:
     """`baton serve`'s view of one run of a worker."""
 
     def __init__(
-        self, seat: Seat, flags: Mapping[str, object], shared_memory: list[int], workers: int, index: int
+        self, seat: WorkerAssignment, flags: Mapping[str, object], shared_memory: list[int], workers: int, index: int
     ) -> None:
         """`flags` are those that all the workers get."""
         self.role = role = seat.role

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from baton.rpc.config import LOCAL_ROUTER
 
 if TYPE_CHECKING:
-    from baton.router.model_text import ModelText
+    from baton.router.text.model_text import ModelText
 
 
 def welcome(args: argparse.Namespace, text: "ModelText", rest: str, grpc: str, needs_key: bool) -> str:

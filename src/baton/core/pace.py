@@ -37,7 +37,7 @@ class _Recent:
             self._seconds, self._count = self._seconds - seconds, self._count - count
 
 
-class Meter:
+class PaceMeter:
     def __init__(self, max_step_tokens: int) -> None:
         self._long_step = max(2, max_step_tokens // 4)  # a shorter one is mostly a step's fixed cost
         self._tokens, self._steps, self._stays, self._transfers = _Recent(), _Recent(), _Recent(), _Recent()

@@ -101,7 +101,7 @@ def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P
     return Placement(worker, reason, wait_s, has)
 
 
-class Pledge:
+class Reservation:
     """Counts a placement against its workers: the prompt until it is `filled`, and the sequences until they `end`."""
 
     def __init__(self, demand: Demand, placement: Placement[D, P]) -> None:

@@ -5,9 +5,10 @@ one token, go first, so that prompts slow them down but never starve them.
 """
 
 from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from baton.core.fair_queue import FairQueue
+from baton.core.request import Goal
 from baton.core.sequence import Sequence
 from baton.core.step import DRAW, Run, Step
-from baton.core.turns import Turns
 
 # A later, shorter prompt passes a long one, unless this many times their difference in length was computed in between.
 _PATIENCE = 4
@@ -15,7 +16,7 @@ _PATIENCE = 4
 
 class Planner:
     def __init__(
-        self, pool: BlockPool, turns: Turns, *, max_rows: int, max_samples: int, lookahead: int, stages: int
+        self, pool: BlockPool, turns: FairQueue, *, max_rows: int, max_samples: int, lookahead: int, stages: int
     ) -> None:
         self._pool, self._turns = pool, turns
         self._max_rows, self._max_samples = max_rows, max_samples
@@ -53,7 +54,7 @@ class Planner:
                 if sequence.last_step == previous_step:  # its token is being drawn, where the next step can take it
                     streams.append(sequence)
             elif not sequence.arriving:
-                (streams if lacking == 1 and sequence.request.max_tokens else prompts).append(sequence)
+                (streams if lacking == 1 and sequence.request.goal is Goal.GENERATE else prompts).append(sequence)
         for sequence in prompts:  # it never changes and the clock only runs on, so newcomers cannot pass for ever
             sequence.due = sequence.due or self._rows + _PATIENCE * (len(sequence.tokens) - sequence.planned)
         return streams, sorted(prompts, key=lambda sequence: (sequence.rank[:2], sequence.due))
@@ -74,7 +75,7 @@ class Planner:
         request, tokens, start = sequence.request, sequence.tokens, sequence.planned
         first_row, first_sample, room = len(step.token_ids), len(step.sample_rows), 0
         # A row's logits tell of the token after it.
-        first_wanted = max(start, sequence.unreported - 1) if request.max_tokens else sequence.final_length
+        first_wanted = max(start, sequence.unreported - 1) if request.goal is Goal.GENERATE else sequence.final_length
         end = min(len(tokens), start + self._max_rows - first_row, first_wanted + self._max_samples - first_sample)
         sequence.planned = end
         for position in range(first_wanted, end):

@@ -72,13 +72,16 @@ class PrefillSource:
     min_blocks: int = 1
 
 
+class Goal(enum.Enum):
+    GENERATE = enum.auto()  # continue the tokens with up to `max_tokens` more
+    FILL_KV = enum.auto()  # compute the tokens' KV, and pin it until the request is cancelled
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Continue these tokens. With `max_tokens` 0, compute their KV and pin it until the request is cancelled."""
-
     id: int
     tokens: Sequence[int]
-    max_tokens: int
+    max_tokens: int = 0  # at least 1 if the goal is to generate
     sampling: Sampling = field(default_factory=Sampling)
     choice: int = 0
     stop_tokens: frozenset[int] = frozenset()
@@ -94,6 +97,11 @@ class Request:
     adapter: Adapter | None = None
     tenant: str = ""  # whose turns it takes
     weight: float = 1  # that tenant's
+    goal: Goal = Goal.GENERATE
+
+    def __post_init__(self) -> None:
+        if (self.goal is Goal.GENERATE) != (self.max_tokens > 0):
+            raise ValueError(f"A request with the goal {self.goal.name} cannot have max_tokens={self.max_tokens}.")
 
     @property
     def adapter_digest(self) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from baton.core.adapters import AdapterSlots
 from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from baton.core.errors import Code, RequestError, overloaded
+from baton.core.fair_queue import FairQueue, by_rank
 from baton.core.planner import Planner
 from baton.core.request import (
     AbortHandOff,
@@ -21,6 +22,7 @@ from baton.core.request import (
     Event,
     Failed,
     Filled,
+    Goal,
     HandOff,
     Load,
     Provenance,
@@ -28,7 +30,6 @@ from baton.core.request import (
 )
 from baton.core.sequence import Sequence
 from baton.core.step import Step, StepResult
-from baton.core.turns import Turns, by_rank
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Scheduler:
         self._adapters = AdapterSlots(config.max_adapters)
         self.config = config
         self._sequences: dict[int, Sequence] = {}
-        self._turns = Turns(self._pool, config.max_sequences)  # has those that wait; they hold no blocks
+        self._turns = FairQueue(self._pool, config.max_sequences)  # has those that wait; they hold no blocks
         self._planner = Planner(
             self._pool,
             self._turns,
@@ -254,7 +255,7 @@ class Scheduler:
             self._hand_offs[request.id], sequence.arriving = sequence, len(lacking)
             tokens, targets = sequence.tokens[: len(reusable) * BLOCK_TOKENS], blocks[len(cached) : len(reusable)]
             self._events.append(HandOff(request.id, source.address, tokens, len(cached), targets))
-        if cached and not request.max_tokens:
+        if cached and request.goal is Goal.FILL_KV:
             self._events.append(Filled(request.id, cached))
         return True
 
@@ -268,7 +269,7 @@ class Scheduler:
         for index in range(first, end):
             self._pool.publish(sequence.blocks[index], sequence.hashes[index])
             self._filling.pop(sequence.hashes[index], None)
-        if not sequence.request.max_tokens:
+        if sequence.request.goal is Goal.FILL_KV:
             self._events.append(Filled(sequence.request.id, sequence.blocks[first:end].tolist()))
 
     def _fail(self, sequence: Sequence, error: RequestError) -> None:

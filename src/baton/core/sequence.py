@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field, replace
 
 from baton.core.blocks import BLOCK_TOKENS, extend_hashes
-from baton.core.request import Finish, Logprobs, PrefillSource, Provenance, Request, Token
+from baton.core.request import Finish, Goal, Logprobs, PrefillSource, Provenance, Request, Token
 from baton.core.step import NO_ADAPTER
 
 
@@ -46,7 +46,9 @@ class Sequence:
     @property
     def reusable_blocks(self) -> int:
         """How many blocks may come from elsewhere. A token whose logits are wanted must be computed here."""
-        return (self.unreported - bool(self.request.max_tokens)) // BLOCK_TOKENS
+        needs_logits = self.request.goal is Goal.GENERATE
+        reusable_tokens = self.unreported - 1 if needs_logits else self.unreported
+        return reusable_tokens // BLOCK_TOKENS
 
     def hash_blocks(self) -> None:
         extend_hashes(self.hashes, self.tokens, self.request.cache_salt, self.request.adapter_digest)

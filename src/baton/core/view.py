@@ -15,7 +15,7 @@ _DRAW_LIMIT = 8
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     blocks: int
     sequences: int
     adapters: int = 0
@@ -50,7 +50,7 @@ class _Tally:
 class WorkerView:
     """Work counts from the moment that it is placed, or a burst would all go to the worker that looked idle."""
 
-    def __init__(self, fingerprint: str, room: Room) -> None:
+    def __init__(self, fingerprint: str, room: Capacity) -> None:
         self.fingerprint = fingerprint
         self.room = room
         self.load = Load()

@@ -12,10 +12,10 @@ from baton.engine.adapters import Adapters
 from baton.engine.backends import choose_kernels
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_draft_positions, check_flags
+from baton.engine.footprint import Footprint
 from baton.engine.grammars import Grammars
 from baton.engine.loadable import Loadable
 from baton.engine.loop import Engine
-from baton.engine.needs import Needs
 from baton.engine.ranks.steps import Follower
 from baton.engine.ranks.world import World
 from baton.engine.speculation.config import read_speculation
@@ -138,7 +138,7 @@ def _estimate(
     weigh: Callable[[Loadable, int], int],
 ) -> sizing.Sizes:
     """The first of `models` is the one that is served. With `one_copy`, the host's workers share their weights."""
-    needs = Needs.of(
+    needs = Footprint.of(
         models[0].config, [each.own_spec for each in models], lambda size: sum(weigh(each, size) for each in models)
     )
     if memory := devices.gpu_memory(kernels.device):

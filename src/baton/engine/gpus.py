@@ -19,7 +19,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerAssignment:
     role: str
     config: EngineConfig
     gpu: str | None = None  # its CUDA_VISIBLE_DEVICES, with a name for each rank
@@ -64,7 +64,7 @@ def seat_workers(
     split: Split,
     gpus: Sequence[str],
     of_prefill: EngineConfig | None = None,
-) -> list[Seat]:
+) -> list[WorkerAssignment]:
     """Decode workers first. Each rank gets a GPU of its own, and workers share only if the flags leave no other way."""
     prefill, of_prefill = 0 if split == Split.NEVER else prefill, of_prefill or config
     check_enough(config, gpus, ranks_of(config))
@@ -76,7 +76,7 @@ def seat_workers(
         outcome = f"starting {room} of {prefill} prefill workers" if room else "serving colocated"
         log.warning("%s, since each rank needs a GPU and there are %d; --split always shares them", outcome, len(gpus))
         prefill = room
-    seats = [Seat("decode", config)] * decode + [Seat("prefill", of_prefill)] * prefill
+    seats = [WorkerAssignment("decode", config)] * decode + [WorkerAssignment("prefill", of_prefill)] * prefill
     if not gpus:
         return [replace(seat, config=replace(seat.config, device="cpu")) for seat in seats]
     turn = itertools.cycle(gpus)
@@ -85,7 +85,7 @@ def seat_workers(
         log.info("using %d of %d GPUs; --decode-workers and --prefill-workers put more to work", len(users), len(gpus))
     shares = [config.gpu_share / max(users[gpu] for gpu in own) for own in taken]
     return [
-        Seat(seat.role, replace(seat.config, device="cuda", gpu_memory_utilization=share), ",".join(own))
+        WorkerAssignment(seat.role, replace(seat.config, device="cuda", gpu_memory_utilization=share), ",".join(own))
         for seat, own, share in zip(seats, taken, shares, strict=True)
     ]
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
-from baton.engine.blueprint import Blueprint, Ranks, kv_shape, naming_the_flag
+from baton.engine.builder import EngineBuilder, Ranks, kv_shape, naming_the_flag
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_draft_vocabulary, check_gpu_dtype
 from baton.engine.ranks.world import World
@@ -23,11 +23,11 @@ from baton.engine.speculation.config import SpeculationConfig
 from baton.kernels.protocol import Kernels
 from baton.kernels.shared_memory import SharedMemory
 from baton.models.config import read_config
-from baton.models.division import Division
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
 from baton.models.plan import least_weight_bytes
 from baton.models.progress import logging_progress
+from baton.models.sharding import Sharding
 from baton.models.source import ModelSource
 from baton.models.tokenizer import load_tokenizer
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Loaded:
-    blueprint: Blueprint
+    blueprint: EngineBuilder
     digest: str
     dtype: torch.dtype
 
@@ -67,7 +67,7 @@ class Loadable:
         self.model = read_config(self.folder)
         self._world, self._shard = world, world.shard if world else Shard()
         check_division(self.model.spec, self._shard.tensor, self._shard.pipeline)
-        self.own_spec = Division(self.model.spec, self._shard).spec
+        self.own_spec = Sharding(self.model.spec, self._shard).spec
         # Only the leader draws tokens.
         self.vocabulary: dict[str, int] = {} if self._shard.rank else self.tokenizer.get_vocab()
 
@@ -83,7 +83,7 @@ class Loadable:
         return least_weight_bytes(self.model, self.config.quantization or "", dense_bytes) // self._shard.ranks
 
     def weight_bytes(self, dense_bytes: int) -> int:
-        return self.files.weight_bytes(dense_bytes, Division(self.model.spec, self._shard))
+        return self.files.weight_bytes(dense_bytes, Sharding(self.model.spec, self._shard))
 
     def load(self, kernels: Kernels, shared: SharedMemory, makes_tokens: bool) -> Loaded:
         for note in self.files.notes if shared.index == 0 else ():
@@ -101,7 +101,7 @@ class Loadable:
                 kernels, shared, dtype, makes_tokens, on_tensor, ranks.division if ranks else None, digests
             )
         sampleable = min(spec.vocab_size, max(self.vocabulary.values(), default=spec.vocab_size) + 1)
-        blueprint = Blueprint(self.config, spec, loaded.weights, kernels, sampleable, makes_tokens, ranks=ranks)
+        blueprint = EngineBuilder(self.config, spec, loaded.weights, kernels, sampleable, makes_tokens, ranks=ranks)
         return Loaded(blueprint, loaded.digest, dtype)
 
     def draft(self, speculation: SpeculationConfig) -> "Loadable":

@@ -12,9 +12,9 @@ import torch
 from baton.core.errors import StartupError, non_finite_logits
 from baton.core.step import Step, StepResult
 from baton.engine import halving
-from baton.engine.batch import logprob_count
 from baton.engine.devices import Fence
-from baton.engine.passes import SAMPLE_WIDTH, Passes
+from baton.engine.forward import SAMPLE_WIDTH, ForwardPasses
+from baton.engine.input_batch import logprob_count
 from baton.engine.steering import Steering
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class LocalRunner:
     while the step before still runs. Only its sampler waits for that step's result, and the device is busy meanwhile.
     """
 
-    def __init__(self, passes: Passes, steering: Steering, depth: int, halves: bool = True) -> None:
+    def __init__(self, passes: ForwardPasses, steering: Steering, depth: int, halves: bool = True) -> None:
         """`halves` lets it retry a step in parts, which one of several ranks could not do by itself."""
         self.depth = depth
         self._halves = halves

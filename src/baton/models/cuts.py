@@ -11,7 +11,7 @@ from baton.kernels.protocol import Matrix
 from baton.kernels.quantized import Packing, Quantized
 from baton.models.adapter_memory import normalised
 from baton.models.adapter_weights import AdapterWeights, Delta
-from baton.models.division import Division
+from baton.models.sharding import Sharding
 from baton.models.spec import Naming, Site
 from baton.models.weights import Inventory
 
@@ -44,7 +44,7 @@ class Cut:
 class Cutter(Inventory):
     """Lists a cut for each tensor that the ranks of a stage divide. The rest, such as norms, they each hold whole."""
 
-    def __init__(self, division: Division, naming: Naming, prefix: str) -> None:
+    def __init__(self, division: Sharding, naming: Naming, prefix: str) -> None:
         super().__init__(division.whole, naming, prefix)
         self.cuts: dict[str, Cut] = {}
         self._division = division
@@ -71,7 +71,7 @@ class Cutter(Inventory):
         return super()._linear(site, at, names, sizes, inputs, bias)
 
 
-def cut_adapter(adapter: AdapterWeights, division: Division, dtype: torch.dtype) -> AdapterWeights:
+def cut_adapter(adapter: AdapterWeights, division: Sharding, dtype: torch.dtype) -> AdapterWeights:
     """`dtype` is that of the slots. Factors are rounded to it first, so that their bits are a single rank's."""
 
     def cut(site: Site, delta: Delta) -> Delta:

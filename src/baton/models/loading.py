@@ -17,11 +17,11 @@ from baton.kernels.shared_memory import SharedMemory
 from baton.models import quantizing
 from baton.models.config import ModelConfig
 from baton.models.cuts import Cut, Cutter
-from baton.models.division import Division
 from baton.models.finite import check_finite
 from baton.models.folder import ModelFolder
 from baton.models.formats import open_tensors
 from baton.models.plan import Plan
+from baton.models.sharding import Sharding
 from baton.models.tensors import Tensors
 from baton.models.weights import Inventory, Shapes, Weights
 
@@ -72,14 +72,14 @@ class WeightFiles:
         if count := self._plan.rounded_again:
             self.notes.append(f"{count} matrices have parts that are not quantized alike, and are converted to int8")
 
-    def divide(self, shard: Shard, exact: bool) -> Division:
+    def divide(self, shard: Shard, exact: bool) -> Sharding:
         """By inputs where the bits need not be a single rank's, unless that would cut through a quantized group."""
-        by_inputs = Division(self._config.spec, shard, sums=shard.tensor > 1 and not exact)
+        by_inputs = Sharding(self._config.spec, shard, sums=shard.tensor > 1 and not exact)
         cuts, packings = self._cuts(by_inputs), self._plan.packings.items()
         suited = all(cuts[fused[0]].suits(packing) for fused, packing in packings if packing and fused[0] in cuts)
         return by_inputs if suited else replace(by_inputs, sums=False)
 
-    def weight_bytes(self, dense_bytes: int, division: Division | None = None) -> int:
+    def weight_bytes(self, dense_bytes: int, division: Sharding | None = None) -> int:
         """A tied head that is stored as well is taken to be a copy."""
         spec, shard = self._config.spec, division.shard if division else Shard()
         (inventory := Inventory(spec, self._config.naming, self._prefix)).walk(shard)
@@ -107,7 +107,7 @@ class WeightFiles:
         dtype: torch.dtype,
         with_head: bool,
         on_tensor: Callable[[], object],
-        division: Division | None = None,
+        division: Sharding | None = None,
         digests: Mapping[str, bytes] | None = None,
     ) -> LoadedWeights:
         """One of several ranks gives its division, and all the ranks' `digests`."""
@@ -142,7 +142,7 @@ class WeightFiles:
         candidates = (self._checkpoint.dtype(self._embedding), stated, narrow_to)
         return next(dtype for dtype in candidates if dtype in _SIXTEEN_BITS)
 
-    def _cuts(self, division: Division | None) -> dict[str, Cut]:
+    def _cuts(self, division: Sharding | None) -> dict[str, Cut]:
         if not division or division.shard.tensor == 1:
             return {}
         (cutter := Cutter(division, self._config.naming, self._prefix)).walk()

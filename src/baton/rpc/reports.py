@@ -8,12 +8,12 @@ from typing import Any
 
 from baton.core.errors import Code, RequestError
 from baton.core.identity import ModelIdentity
-from baton.core.pace import Meter
+from baton.core.pace import PaceMeter
 from baton.core.request import CacheChanged, Event, Load, Stepped
 from baton.core.scheduler import SchedulerConfig
-from baton.core.view import Room
+from baton.core.view import Capacity
 from baton.rpc import wire
-from baton.rpc.ledger import Ledger
+from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.outbox import Outbox
 from baton.rpc.status import Context
 from baton.v1.worker_pb2 import CacheEvent, Naming, WorkerReport
@@ -38,9 +38,9 @@ class Follower:
 
 class Reporter:
     def __init__(self, identity: ModelIdentity, config: SchedulerConfig) -> None:
-        self.meter = Meter(config.max_step_tokens)
-        self.ledger = Ledger()
-        self._info = wire.encode_identity(identity, Room(config.blocks, config.max_sequences, config.max_adapters))
+        self.meter = PaceMeter(config.max_step_tokens)
+        self.ledger = AdapterRegistry()
+        self._info = wire.encode_identity(identity, Capacity(config.blocks, config.max_sequences, config.max_adapters))
         self._load = Load()
         self._cached: set[int] = set()
         self._cache_number = 0

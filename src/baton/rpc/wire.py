@@ -20,7 +20,7 @@ from baton.core.request import (
     Sampling,
     Token,
 )
-from baton.core.view import Room
+from baton.core.view import Capacity
 from baton.v1 import inference_pb2, kv_transfer_pb2, worker_pb2
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _FINISH_REASONS = {
 }
 
 
-def encode_identity(identity: ModelIdentity, room: Room) -> worker_pb2.WorkerInfo:
+def encode_identity(identity: ModelIdentity, room: Capacity) -> worker_pb2.WorkerInfo:
     """Draws a boot id, so a worker calls this once."""
     sizes: dict[str, Any] = {"blocks": room.blocks, "max_sequences": room.sequences, "max_adapters": room.adapters}
     return worker_pb2.WorkerInfo(boot_id=uuid.uuid4().hex, **(asdict(identity) | sizes))

@@ -123,7 +123,7 @@ import sys
 sys.modules["torch"] = None
 from baton.models.folder import open_model
 from baton.router.config import RouterConfig
-from baton.router.model_text import ModelText
+from baton.router.text.model_text import ModelText
 text = ModelText(open_model(config := RouterConfig({str(file)!r})), config)
 print(round(text.sampling.temperature, 6), text.sampling.top_k, set(text.eos_tokens), text.chats, text.commit)
 """

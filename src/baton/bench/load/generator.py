@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from baton.bench.load.targets import Failure, Target, Tokens, Usage
-from baton.bench.load.workloads import Order
+from baton.bench.load.workloads import PlannedRequest
 
 
 @dataclass
 class Answer:
     """Times are in seconds since the run began."""
 
-    order: Order
+    order: PlannedRequest
     due_s: float  # latencies count from here
     held: bool = False  # it had to wait for a place under the concurrency cap
     late_s: float = 0  # by the generator's own fault
@@ -64,7 +64,7 @@ class Generator:
         self._salt = secrets.token_hex(8)  # not from the seed: no earlier run or command may have warmed the cache
         self._began = 0.0
 
-    async def offer(self, orders: Sequence[Order], concurrency: int, open_loop: bool = True) -> None:
+    async def offer(self, orders: Sequence[PlannedRequest], concurrency: int, open_loop: bool = True) -> None:
         """In an open loop, the wait for a place counts as latency. In a closed one, an order is due when it has one."""
         places, cpu_s, freed_s = asyncio.Semaphore(concurrency), time.process_time(), 0.0
         self._began = time.perf_counter()

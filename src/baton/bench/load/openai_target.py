@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from baton.bench.load.targets import Asking, Failure, Tokens, Usage
+from baton.bench.load.targets import Failure, RequestOptions, Tokens, Usage
 from baton.core.errors import first_line
 
 _BUFFER_BYTES = 1 << 20  # a line may be twice as long
@@ -20,7 +20,7 @@ _CHAT_TEXTS = ("content", "reasoning", "reasoning_content", "refusal", "tool_cal
 class OpenAiTarget:
     """`url` is the API's base, a bare host, or one of the two routes."""
 
-    def __init__(self, url: str, asking: Asking, key: str = "", tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, url: str, asking: RequestOptions, key: str = "", tls: ssl.SSLContext | None = None) -> None:
         given = URL(url)
         path = given.path.rstrip("/")
         self._chat = asking.chat or path.endswith("/chat/completions")

@@ -19,7 +19,7 @@ Figure = Annotated[float, Field(ge=0, le=1e18), AfterValidator(lambda value: flo
 Text = Annotated[str, AfterValidator(printable)]
 
 
-class Setting(BaseModel):
+class RunSettings(BaseModel):
     label: Text  # runs of one label are one sweep
     target: Text
     model: Text
@@ -76,7 +76,7 @@ class Record(BaseModel):
 class Run(BaseModel):
     """Only requests that were answered count towards tokens, rates and latencies."""
 
-    setting: Setting
+    setting: RunSettings
     duration_s: Figure
     answered: int
     failures: list[Failures]
@@ -123,7 +123,7 @@ def read_runs(path: Path) -> list[Run]:
         raise StartupError(f"{path} is not a --json-file of baton bench ({where}: {fault['msg']})") from error
 
 
-def sum_up(setting: Setting, generator: Generator) -> Run:
+def sum_up(setting: RunSettings, generator: Generator) -> Run:
     duration_s = generator.duration_s
     answers = [answer for answer in generator.answers if answer.end_s is not None and not answer.failure]
     prompt_tokens, answer_tokens = sum(a.prompt_tokens for a in answers), sum(a.tokens for a in answers)
@@ -173,7 +173,7 @@ def _record(answer: Answer) -> Record:
     )
 
 
-def _is_good(setting: Setting, answer: Answer) -> bool:
+def _is_good(setting: RunSettings, answer: Answer) -> bool:
     pairs = (
         (answer.first_token_s, setting.first_token_limit_ms),
         (answer.inter_token_s, setting.inter_token_limit_ms),
@@ -182,7 +182,7 @@ def _is_good(setting: Setting, answer: Answer) -> bool:
     return not any(seconds and limit_ms and seconds * 1000 > limit_ms for seconds, limit_ms in pairs)
 
 
-def _about_generator(setting: Setting, generator: Generator, late_ms: Spread | None) -> Iterator[str]:
+def _about_generator(setting: RunSettings, generator: Generator, late_ms: Spread | None) -> Iterator[str]:
     answers = generator.answers
     if (ended := sum(answer.end_s is not None for answer in answers)) < setting.requests:
         yield (

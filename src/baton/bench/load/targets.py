@@ -39,7 +39,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Asking:
+class RequestOptions:
     """What all requests have in common. Fields are named for their flags."""
 
     model_name: str | None = None
@@ -62,7 +62,7 @@ class Target(Protocol):
 
 
 class GrpcTarget:
-    def __init__(self, address: str, api: RemoteApi, asking: Asking) -> None:
+    def __init__(self, address: str, api: RemoteApi, asking: RequestOptions) -> None:
         self.address = f"grpc://{address}"
         self._api = api
         self._chat = asking.chat

@@ -23,7 +23,7 @@ _SPELLINGS = [WORDS[byte % len(WORDS)] for byte in range(256)]
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class PlannedRequest:
     """One request to be."""
 
     at_s: float
@@ -41,7 +41,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkloadShape:
     """Of a made-up workload. Fields are named for their flags. Lengths are ranges, with both ends."""
 
     prompt_tokens: tuple[int, int]
@@ -57,17 +57,17 @@ class Shape:
         return f"{prompt} tokens in{shared}, {answer} out, {self.arrivals} arrivals, seed {self.seed}"
 
 
-def made_up(shape: Shape, count: int) -> list[Order]:
+def made_up(shape: WorkloadShape, count: int) -> list[PlannedRequest]:
     rng, at_s, orders = random.Random(shape.seed), 0.0, []
     for own in range(shape.prefixes, shape.prefixes + count):
         parts = [(rng.randrange(shape.prefixes), shape.prefix_tokens), (own, rng.randint(*shape.prompt_tokens))]
-        orders.append(Order(at_s, parts, rng.randint(*shape.answer_tokens)))
+        orders.append(PlannedRequest(at_s, parts, rng.randint(*shape.answer_tokens)))
         gap_s = rng.expovariate(1)  # drawn in any case, so that the lengths follow from the seed alone
         at_s += gap_s if shape.arrivals == "poisson" else 1
     return orders
 
 
-def replayed(trace: Sequence[Arrival], scale: float = 1) -> list[Order]:
+def replayed(trace: Sequence[Arrival], scale: float = 1) -> list[PlannedRequest]:
     """Pieces are scaled with the lengths, so that the same share of the prompts is shared."""
 
     def scaled(tokens: int) -> int:
@@ -78,14 +78,14 @@ def replayed(trace: Sequence[Arrival], scale: float = 1) -> list[Order]:
         spans = itertools.pairwise([0, *map(scaled, ends)])
         return [(piece, end - start) for piece, (start, end) in zip(arrival.pieces, spans, strict=False)]
 
-    return [Order(arrival.at_s, parts(arrival), scaled(arrival.answer_tokens)) for arrival in trace]
+    return [PlannedRequest(arrival.at_s, parts(arrival), scaled(arrival.answer_tokens)) for arrival in trace]
 
 
-def mean_rate(orders: Sequence[Order]) -> float:
+def mean_rate(orders: Sequence[PlannedRequest]) -> float:
     return (len(orders) - 1) / orders[-1].at_s if orders[-1].at_s else math.inf
 
 
-def paced(orders: Sequence[Order], rate: float) -> list[Order]:
+def paced(orders: Sequence[PlannedRequest], rate: float) -> list[PlannedRequest]:
     """Stretches time so that the mean rate is exactly this. Bursts keep their shape."""
     stretch = mean_rate(orders) / rate if orders[-1].at_s else 0
     return [replace(order, at_s=order.at_s * stretch) for order in orders]

@@ -11,12 +11,12 @@ from baton.core.units import readable
 from baton.engine import sizing
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_flags, check_gpu_dtype
+from baton.engine.footprint import Footprint
 from baton.engine.gpus import ranks_of
 from baton.engine.loadable import draft_config
-from baton.engine.needs import Needs
 from baton.engine.sizing import GpuMemory
 from baton.engine.speculation.config import read_speculation
-from baton.models.division import Division
+from baton.models.sharding import Sharding
 from baton.models.spec import ModelSpec
 
 # Python and its libraries, measured on Linux: the files that all processes map, and what each has of its own.
@@ -60,12 +60,12 @@ class Sizer:
         small = draft_config(config, speculation) if speculation and speculation.model else None
         self._draft = (Outline(small), small.quantization) if small else None
 
-    def _needs(self, config: EngineConfig, shard: Shard) -> Needs:
+    def _needs(self, config: EngineConfig, shard: Shard) -> Footprint:
         parts = [(self.model, config.quantization, shard)]
         if self._draft and not shard.rank:  # the leader runs all of it
             parts.append((*self._draft, Shard()))
-        specs = [Division(model.spec, own).spec for model, _, own in parts]
-        return Needs.of(
+        specs = [Sharding(model.spec, own).spec for model, _, own in parts]
+        return Footprint.of(
             config, specs, lambda size: sum(model.weight_bytes(how, size, own) for model, how, own in parts)
         )
 
@@ -87,7 +87,7 @@ class Sizer:
             return fit
         return self._on_host(config, ranks, decode, prefill)
 
-    def _on_gpu(self, config: EngineConfig, ranks: list[Needs], makes_tokens: bool) -> Fit:
+    def _on_gpu(self, config: EngineConfig, ranks: list[Footprint], makes_tokens: bool) -> Fit:
         total, spec = self.hardware.memory_bytes, self.model.spec
         step = _step_bytes(config, spec, True, makes_tokens) + (0 if config.enforce_eager else _GRAPH_BYTES)
         sizes = [needs.fit_gpu(GpuMemory(total, total - _CUDA_CONTEXT_BYTES, 0), step) for needs in ranks]
@@ -97,7 +97,7 @@ class Sizer:
         taken = sum(parts) + least.blocks * own.block_bytes
         return Fit(least.max_model_len, least.blocks, *parts, own.block_bytes, taken, taken)
 
-    def _on_host(self, config: EngineConfig, ranks: list[Needs], decode: int, prefill: int) -> Fit:
+    def _on_host(self, config: EngineConfig, ranks: list[Footprint], decode: int, prefill: int) -> Fit:
         spec, workers = self.model.spec, decode + prefill
         processes, one_copy = workers * len(ranks), len(ranks) == 1 and config.kernels != "reference"
         own = self.process_bytes(processes)

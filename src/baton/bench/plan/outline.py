@@ -10,13 +10,13 @@ from baton.core.layout import Shard
 from baton.engine.config import EngineConfig
 from baton.kernels.quantized import Packing
 from baton.models.config import ModelConfig, read_config
-from baton.models.division import Division
 from baton.models.folder import open_model
 from baton.models.formats import open_safetensors
 from baton.models.gguf.tensors import GgufTensors
 from baton.models.loading import WeightFiles
 from baton.models.quantized_checkpoint import group_and_misfit
 from baton.models.quantizing import INT8
+from baton.models.sharding import Sharding
 from baton.models.tensors import Tensors
 from baton.models.weights import Inventory
 
@@ -45,7 +45,7 @@ class Outline:
 
     def weight_bytes(self, quantization: str | None, dense_bytes: int, shard: Shard) -> int:
         if (key := (quantization or "", dense_bytes, shard)) not in self._sizes:
-            self._sizes[key] = self.files(quantization).weight_bytes(dense_bytes, Division(self.spec, shard))
+            self._sizes[key] = self.files(quantization).weight_bytes(dense_bytes, Sharding(self.spec, shard))
         return self._sizes[key]
 
 

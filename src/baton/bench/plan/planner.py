@@ -9,8 +9,8 @@ from typing import Any
 from baton.bench.plan.hardware import Hardware
 from baton.bench.plan.memory import Fit, Sizer
 from baton.bench.plan.speed import Speed
+from baton.bench.plan.work import Work
 from baton.bench.plan.workers import MOST_WORKERS, Layout, Load, Staffing
-from baton.bench.work import Work
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
@@ -18,8 +18,8 @@ from baton.core.placement import AUTO_MIN_BLOCKS
 from baton.engine import sizing
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_flags
+from baton.engine.footprint import Footprint
 from baton.engine.gpus import ranks_of
-from baton.engine.needs import Needs
 
 Flags = dict[str, Any]  # by their fields' names
 
@@ -118,7 +118,7 @@ class Planner:
 
     def _speed(self) -> Speed:
         config, model = self._config, self._sizer.model
-        whole = Needs.of(config, [self._spec], lambda size: model.weight_bytes(config.quantization, size, Shard()))
+        whole = Footprint.of(config, [self._spec], lambda size: model.weight_bytes(config.quantization, size, Shard()))
         token_bytes = whole.block_bytes / BLOCK_TOKENS
         return Speed(self._hardware, self._config, self._spec, Work(self._spec), whole.weight_bytes, token_bytes)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from baton.bench.plan.hardware import Hardware
-from baton.bench.work import Work
+from baton.bench.plan.work import Work
 from baton.engine.config import EngineConfig
 from baton.models.spec import ModelSpec
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from baton.engine.ranks.world import World
 from baton.kernels.protocol import Kernels, KvCache
 from baton.models.decoder import Decoder, Inputs, LastStep
-from baton.models.division import Division
+from baton.models.sharding import Sharding
 from baton.models.weights import Weights
 
 
@@ -16,7 +16,7 @@ class RankDecoder(Decoder):
     """Between two branches, every rank of a stage has the whole of x."""
 
     def __init__(
-        self, world: World, division: Division, weights: Weights, kernels: Kernels, max_model_len: int
+        self, world: World, division: Sharding, weights: Weights, kernels: Kernels, max_model_len: int
     ) -> None:
         super().__init__(division.spec.within(max_model_len), weights, kernels, max_model_len)
         self._world = world

@@ -15,13 +15,13 @@ from baton.engine.runner import Runner
 from baton.engine.threads import start_thread
 from baton.models.adapter_weights import AdapterWeights
 from baton.models.cuts import cut_adapter
-from baton.models.division import Division
+from baton.models.sharding import Sharding
 
 
 class Leader:
     """See `Runner`. With a step for each stage in flight, all are busy."""
 
-    def __init__(self, runner: Runner, world: World, division: Division, factor_dtype: torch.dtype) -> None:
+    def __init__(self, runner: Runner, world: World, division: Sharding, factor_dtype: torch.dtype) -> None:
         self.depth = world.shard.pipeline
         self._runner = runner
         self._world = world

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
-from baton.core.request import Request
+from baton.core.request import Goal, Request
 from baton.core.step import DRAW, Run, Step
 from baton.engine.runner import Runner
 from baton.engine.speculation.payoff import Payoff, Ratio
@@ -83,7 +83,7 @@ class Drafter:
     def prepare(self, step: Step, spare_rows: int) -> Guessing | None:
         for run in step.runs:
             self._coverage.drop(step.table_of(run), run.start, run.end)
-        if not step.runs[0].request.max_tokens:  # a prefill worker cannot tell whether guessing pays
+        if step.runs[0].request.goal is Goal.FILL_KV:  # a prefill worker cannot tell whether guessing pays
             return functools.partial(self._guess, step, Counter(range(len(step.runs))))
         self._odds.fade(0.998)
         self._pass_share.fade(0.998)
@@ -120,7 +120,9 @@ class Drafter:
             sampling = replace(
                 request.sampling, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, logit_bias={}
             )
-            self._shadows[request] = _Shadow(Request(request.id, (), request.max_tokens, sampling, request.choice))
+            self._shadows[request] = _Shadow(
+                Request(request.id, (), request.max_tokens, sampling, request.choice, goal=request.goal)
+            )
         return self._shadows[request]
 
     def _guess(self, step: Step, wishes: Counter[int], spare_rows: int = 0) -> Guesses:

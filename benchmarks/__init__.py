@@ -1,0 +1,1 @@
+"""Measuring tools that no `baton` command runs. Run them from the source tree."""

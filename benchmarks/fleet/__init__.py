@@ -1,0 +1,1 @@
+"""Simulates a large fleet on the real placement code and schedulers."""

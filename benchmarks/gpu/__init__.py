@@ -1,0 +1,1 @@
+"""Checks and times the GPU back end on a real card."""

@@ -1,0 +1,1 @@
+"""Who may call a router, how much, and the record of what they did."""

@@ -1,0 +1,37 @@
+"""Who may use a router, and how much."""
+
+import asyncio
+import logging
+import ssl
+
+from baton.router.access.audit import AuditLog
+from baton.router.access.counts import Counts
+from baton.router.access.quotas import Quotas
+from baton.router.config import AccessConfig
+from baton.rpc.addresses import is_loopback
+from baton.rpc.config import OPEN_WARNING
+from baton.rpc.keyring import Keyring
+
+log = logging.getLogger(__name__)
+
+
+class AccessControl:
+    def __init__(self, config: AccessConfig) -> None:
+        self.keys = Keyring(config)
+        self.quotas = Quotas(Counts(config.limits_storage))
+        self.audit = AuditLog(config.audit_log) if config.audit_log else None
+        if self.is_open and not is_loopback(config.host) and config.ssl_cert_reqs != ssl.CERT_REQUIRED:
+            risk = "use and administer this server; set --api-key or --keys-file"
+            log.warning(OPEN_WARNING, config.host, risk)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a caller needs no key."""
+        return self.keys.is_open
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(self.keys.follow(), self.quotas.run())
+        finally:
+            if self.audit:
+                self.audit.close()

@@ -1,0 +1,106 @@
+"""The public API as one caller gets it: every call is checked at the gate, and watched."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from baton.core.errors import RequestError
+from baton.router.access.control import AccessControl
+from baton.router.fleet.status import describe_workers
+from baton.router.limits import MAX_NAME_CHARACTERS
+from baton.router.monitoring.call import Call
+from baton.router.monitoring.monitor import Monitor
+from baton.router.router import Router
+from baton.rpc.headers import Headers
+from baton.rpc.keys import Tenant
+from baton.rpc.pieces import Whole
+from baton.v1 import fleet_pb2
+from baton.v1 import inference_pb2 as pb
+
+
+@dataclass(frozen=True)
+class CallerApi:
+    """See `Api`."""
+
+    router: Router
+    gate: AccessControl
+    monitor: Monitor
+    headers: Headers = field(default_factory=Headers)
+
+    def on_behalf(self, headers: Headers) -> "CallerApi":
+        return replace(self, headers=headers)
+
+    async def check_ready(self) -> None:
+        self.router.fleet.identity()
+
+    async def caller(self) -> pb.GetCallerResponse:
+        """A gateway asks before every request, so only a refusal leaves a record."""
+        try:
+            key = self.gate.keys.identify(self.headers.key)
+        except RequestError:
+            with self._call("GetCaller"):
+                raise
+        return pb.GetCallerResponse(tenant=key.tenant.name, admin=key.admin)
+
+    async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
+        quotas, resumed = self.gate.quotas, request.HasField("resume")
+        with self._call("Generate", resumed=resumed) as (call, tenant):
+            self.monitor.asked(call, request)
+            async with quotas.admitting(tenant, resumed) as bill:
+                stream = self.router.generate_stream(request, call, tenant, partial(quotas.charge_prompt, bill))
+                async with contextlib.aclosing(stream) as responses:
+                    async for response in responses:
+                        self.monitor.answered(call, response)
+                        bill.completion_tokens = call.completion_tokens
+                        if response.routes:
+                            await quotas.close(bill)
+                        yield response
+
+    async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
+        whole = Whole()
+        async with contextlib.aclosing(self.generate_stream(request)) as responses:
+            async for response in responses:
+                whole.add(response)
+        return whole.response()
+
+    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        with self._call("Tokenize") as (_, tenant):
+            await self.gate.quotas.count_request(tenant)
+            return await self.router.tokenize(request)
+
+    async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        with self._call("Detokenize") as (_, tenant):
+            await self.gate.quotas.count_request(tenant)
+            return await self.router.detokenize(request)
+
+    async def model_info(self) -> pb.GetModelInfoResponse:
+        with self._call("GetModelInfo"):
+            return await self.router.model_info()
+
+    async def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:
+        with self._call("LoadAdapter", admin=True, adapter=request.name[:MAX_NAME_CHARACTERS]):
+            return await self.router.load_adapter(request)
+
+    async def unload_adapter(self, request: pb.UnloadAdapterRequest) -> pb.UnloadAdapterResponse:
+        with self._call("UnloadAdapter", admin=True, adapter=request.name[:MAX_NAME_CHARACTERS]):
+            return await self.router.unload_adapter(request)
+
+    async def list_workers(self) -> fleet_pb2.ListWorkersResponse:
+        with self._call("ListWorkers", admin=True):
+            return describe_workers(self.router.fleet)
+
+    @contextlib.contextmanager
+    def _call(self, method: str, admin: bool = False, **facts: object) -> Iterator[tuple[Call, Tenant]]:
+        """`facts` are for the audit log."""
+        call = None
+        try:
+            with self.monitor.watching(method, self.headers) as call:
+                key = self.gate.keys.identify(self.headers.key)
+                call.tenant, facts["key"] = key.tenant.name, key.name
+                if admin:
+                    key.check_admin()
+                yield call, key.tenant
+        finally:
+            if call and self.gate.audit:
+                self.gate.audit.record(call, self.headers, facts)

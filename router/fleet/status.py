@@ -1,0 +1,40 @@
+"""Tells what a router knows of its workers."""
+
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.links import Link
+from baton.v1 import fleet_pb2 as pb
+
+ROLES = {"decode": pb.WORKER_ROLE_DECODE, "prefill": pb.WORKER_ROLE_PREFILL}
+
+
+def describe_workers(fleet: Fleet) -> pb.ListWorkersResponse:
+    """Safe on any thread."""
+    workers = [_describe(link) for link in list(fleet.links.values())] + [
+        _down(role, name, problem) for (role, name), problem in list(fleet.membership.problems.items())
+    ]
+    return pb.ListWorkersResponse(workers=sorted(workers, key=lambda worker: (worker.role, worker.address)))
+
+
+def _down(role: str, address: str, problem: str) -> pb.WorkerStatus:
+    return pb.WorkerStatus(role=ROLES[role], address=address, health=pb.WORKER_HEALTH_DOWN, problem=problem)
+
+
+def _describe(link: Link) -> pb.WorkerStatus:
+    if not (worker := link.worker):
+        return _down(link.role, link.address, link.problem)
+    return pb.WorkerStatus(
+        role=ROLES[link.role],
+        address=link.address,
+        health=pb.WORKER_HEALTH_DRAINING if worker.leaving else pb.WORKER_HEALTH_SERVING,
+        fingerprint=worker.fingerprint,
+        numerics=worker.identity.numerics,
+        running=worker.load.running,
+        waiting=worker.load.waiting,
+        backlog_tokens=worker.load.backlog_tokens,
+        blocks=worker.room.blocks,
+        held_blocks=worker.load.held_blocks,
+        cached_blocks=len(worker.cached),
+        prompt_tokens_per_s=worker.pace.token_s and 1 / worker.pace.token_s,
+        guessed_tokens=worker.load.guessed_tokens,
+        accepted_tokens=worker.load.accepted_tokens,
+    )

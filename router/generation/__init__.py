@@ -1,0 +1,1 @@
+"""One request, from its validation to its stream."""

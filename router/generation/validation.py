@@ -1,0 +1,160 @@
+"""Checks a request and fills in its defaults."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from baton.core.blocks import prompt_keys
+from baton.core.errors import check_range, check_size, invalid
+from baton.core.identity import ModelIdentity
+from baton.core.placement import Demand
+from baton.core.request import MAX_STOP_TOKENS
+from baton.router import limits
+from baton.router.generation.resumption import Resumed, read_resume
+from baton.router.text.grammar import write_grammar
+from baton.router.text.model_text import ModelText
+from baton.router.text.parser import Syntax
+from baton.router.text.prompts import Prompt
+from baton.rpc.keys import Tenant
+from baton.rpc.wire import read_sampling
+from baton.v1 import inference_pb2 as pb
+from baton.v1.kv_transfer_pb2 import AdapterRef, Claim
+from baton.v1.worker_pb2 import StartSequence
+
+
+@dataclass(frozen=True)
+class Beams:
+    width: int
+    length_penalty: float
+
+
+@dataclass(frozen=True)
+class ValidRequest:
+    prompts: Sequence[Prompt]
+    n: int
+    start: StartSequence  # what all its sequences have in common
+    beams: Beams | None
+    grammar_field: str  # the field to blame if a worker refuses the grammar, and names no tool
+    syntax: Syntax | None  # None if all the text is content
+    call_key: bytes  # from which call ids follow: they repeat with the answer, but never within a conversation
+    stop_strings: Sequence[str]
+    own_stop_tokens: frozenset[int]
+    include_stop: bool
+    skipped_tokens: frozenset[int]
+    new_turn: bool  # the answer is a chat message of its own
+    echo: bool
+    scores_prompt: bool
+    prompt_only: bool
+    demands: Sequence[Demand]  # by prompt
+    resumed: Resumed
+
+    def unscored(self, prompt: int) -> int:
+        """The first position of a prompt that is still to be scored, or 0. Its scores come before its choices."""
+        if not self.scores_prompt or prompt * self.n in self.resumed.choices:
+            return 0
+        return self.resumed.echoed_tokens.get(prompt, 1)
+
+
+def validate(
+    request: pb.GenerateRequest, text: ModelText, identity: ModelIdentity, adapter: AdapterRef, tenant: Tenant
+) -> ValidRequest:
+    """Slow for a long prompt, and safe on any thread. The base model's `adapter` is empty."""
+    stopping, output, vocabulary = request.stopping, request.output, text.vocabulary
+    n, scores_prompt = request.n if request.HasField("n") else 1, output.HasField("prompt_logprobs")
+    prompt_only = stopping.HasField("max_tokens") and not stopping.max_tokens
+    if prompt_only and not (output.echo or scores_prompt):
+        raise invalid("stopping.max_tokens", "must be at least 1, unless the prompt is echoed")
+    check_range("n", n, 1, limits.MAX_N)
+    check_range("output.logprobs", output.logprobs, 0, text.config.max_logprobs)
+    check_range("output.prompt_logprobs", output.prompt_logprobs, 0, text.config.max_logprobs)
+    check_size("cache_salt", len(request.cache_salt), limits.MAX_SALT_CHARACTERS, "characters")
+    _check_stopping(stopping, identity)
+    # A drawn seed has 53 bits, so that JavaScript clients can send it back intact.
+    sampling = read_sampling(request.sampling, replace(text.sampling, seed=text.seeds.getrandbits(53)))
+    identity.check_ids("sampling.logit_bias", sampling.logit_bias)
+
+    prompts, syntax = text.prompts.read(request, identity, text.most_tokens)
+    grammar = write_grammar(request.constraint, syntax, vocabulary.added)
+    eos_tokens = () if stopping.ignore_eos and not grammar else text.eos_tokens
+    start = StartSequence(
+        sampling=pb.Sampling(**vars(sampling)),
+        stop_tokens=sorted({*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}),
+        logprobs=output.logprobs if output.HasField("logprobs") else None,
+        min_tokens=stopping.min_tokens,
+        grammar=grammar,
+        priority=request.priority,
+        # A salt that nobody else has leaves a request only its own blocks to share.
+        cache_salt=_salt(request, tenant) if text.config.enable_prefix_caching else secrets.token_hex(16),
+        score_logprobs=output.prompt_logprobs,
+        adapter=adapter if adapter.digest else None,
+        claim=Claim(tenant=tenant.name, weight=tenant.weight) if tenant.name else None,
+    )
+    check_size("stopping.stop_token_ids", len(start.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own")
+    kind, skipped = request.constraint.WhichOneof("kind"), vocabulary.special
+    if output.HasField("skip_special_tokens") and not output.skip_special_tokens:
+        skipped = frozenset()
+    beams = _read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None
+    demand = Demand(0, (), beams.width if beams else n, request.priority, adapter=adapter.digest)
+    return ValidRequest(
+        prompts=prompts,
+        n=n,
+        start=start,
+        beams=beams,
+        grammar_field=f"constraint.{kind}" if kind else "chat.tools",
+        syntax=syntax,
+        call_key=hashlib.sha256(repr((prompts[0].tokens, sampling.seed)).encode()).digest() if syntax else b"",
+        stop_strings=list(stopping.stop),
+        own_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
+        include_stop=output.include_stop_str_in_output,
+        skipped_tokens=skipped - {vocabulary.added.get(marker) for marker in syntax.markers} if syntax else skipped,
+        new_turn=request.HasField("chat") and not request.chat.continue_final_message,
+        echo=output.echo or scores_prompt,
+        scores_prompt=scores_prompt,
+        prompt_only=prompt_only,
+        demands=[
+            replace(
+                demand, tokens=len(prompt.tokens), keys=prompt_keys(prompt.tokens, start.cache_salt, adapter.digest)
+            )
+            for prompt in prompts
+        ],
+        resumed=read_resume(request, prompts, n, identity),
+    )
+
+
+def _salt(request: pb.GenerateRequest, tenant: Tenant) -> str:
+    """No name holds a slash, so no salt can pose as another tenant's, even through a router that asks for no key."""
+    return f"{tenant.name}/{request.cache_salt}" if tenant.name or request.cache_salt else ""
+
+
+def _check_stopping(stopping: pb.Stopping, identity: ModelIdentity) -> None:
+    if stopping.HasField("max_tokens") and stopping.min_tokens > stopping.max_tokens:
+        raise invalid("stopping.min_tokens", f"is {stopping.min_tokens}, but max_tokens is {stopping.max_tokens}")
+    check_size("stopping.stop", len(stopping.stop), limits.MAX_STOP_STRINGS, "strings")
+    longest = max(map(len, stopping.stop), default=0)
+    check_size("stopping.stop", longest, limits.MAX_STOP_CHARACTERS, "characters in one string")
+    if not all(stopping.stop):
+        raise invalid("stopping.stop", "holds an empty string")
+    check_size("stopping.stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_TOKENS, "tokens")
+    identity.check_ids("stopping.stop_token_ids", stopping.stop_token_ids)
+
+
+def _read_beams(request: pb.GenerateRequest, n: int, has_grammar: bool) -> Beams:
+    search, sampling = request.beam_search, request.sampling
+    width = search.width if search.HasField("width") else n
+    length_penalty = search.length_penalty if search.HasField("length_penalty") else 1
+    check_range("n", n, 1, limits.MAX_BEAMS)
+    check_range("beam_search.width", width, n, limits.MAX_BEAMS)
+    check_range("beam_search.length_penalty", length_penalty, -10, 10)
+    # Beams are ranked by the model's own logprobs, which none of these would touch.
+    unusable = {
+        "a constraint or a forced tool call": has_grammar,
+        "logit_bias": sampling.logit_bias,
+        "penalties": sampling.presence_penalty
+        or sampling.frequency_penalty
+        or (sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1),
+        "min_tokens": request.stopping.min_tokens,
+    }
+    if name := next((name for name, given in unusable.items() if given), None):
+        raise invalid("beam_search", f"cannot be combined with {name}")
+    return Beams(width, length_penalty)

@@ -1,0 +1,1 @@
+"""The metrics, trace and log line of each call."""

@@ -1,0 +1,124 @@
+"""A router's metrics. Only routers count requests and their tokens, so that a sum over a fleet counts each once."""
+
+import time
+from collections import Counter
+from collections.abc import Collection
+
+from baton.router.fleet.fleet import Fleet
+from baton.router.fleet.status import ROLES, describe_workers
+from baton.router.monitoring.call import Call
+from baton.rpc.enums import ROUTE_REASONS, WORKER_HEALTHS
+from baton.telemetry.instruments import COUNTS, Instruments, Readings
+from baton.v1 import inference_pb2 as pb
+
+FINISHES = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_TOOL_CALLS: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_CODES = "OK CANCELLED INVALID_ARGUMENT DEADLINE_EXCEEDED RESOURCE_EXHAUSTED INTERNAL UNAVAILABLE"
+_REFUSALS = ("OVERLOADED", "RATE_LIMITED", "MISSING_API_KEY", "INVALID_API_KEY", "NO_WORKER")
+
+
+class RouterMetrics(Instruments):
+    def __init__(self, fleet: Fleet, model: str, in_flight: Collection[Call]) -> None:
+        super().__init__()
+        self._fleet, self._model, self._in_flight = fleet, model, in_flight
+        self._declare_tokens()
+        self._declare_times()
+        self._calls = self.counter("baton_calls", "Calls that have ended, by their gRPC status.", method=(), code=())
+        for code in _CODES.split():
+            self._calls.labels("Generate", code)
+        self._refusals = self.counter("baton_refusals", "Calls that failed before any token.", reason=_REFUSALS)
+        self._placements = self.counter("baton_placements", "Prompts, by Route.reason.", reason=ROUTE_REASONS.values())
+        self._failovers = self.counter("baton_failovers", "Moves of a prompt's choices to another decode worker.")
+        self._resumed = self.counter("baton_resumed_requests", "Requests that went on with an answer that broke off.")
+        self._tenants = self.counter("baton_tenant_tokens", "Tokens of calls that have ended.", tenant=(), kind=())
+        self.reading("baton_requests_in_flight", "Requests for generation.", lambda: len(in_flight))
+        self.reading("baton_workers", "The workers that this router knows.", self._workers, "role", "health")
+        self.reading("baton_fleet_exact", "1 if all workers give the same bits.", fleet.exact)
+        adapters = ("max_lora", "running_lora_adapters", "waiting_lora_adapters")
+        self.reading(
+            "vllm:lora_requests_info", "The adapters in use. Its value is the time.", self._adapters, *adapters
+        )
+
+    def _declare_tokens(self) -> None:
+        self._prompt_tokens = self.counter("vllm:prompt_tokens", "Prompt tokens, counted at a request's first token.")
+        self._generation_tokens = self.counter("vllm:generation_tokens", "Tokens that were delivered.")
+        reasons = ("stop", "length", "abort", "error")
+        self._finished = self.counter("vllm:request_success", "Choices that have ended.", finished_reason=reasons)
+        self._prompt_sizes = self.histogram("vllm:request_prompt_tokens", "A request's prompt tokens.", COUNTS)
+        self._answer_sizes = self.histogram("vllm:request_generation_tokens", "A request's generated tokens.", COUNTS)
+        self._longest = self.histogram("vllm:request_max_num_generation_tokens", "A request's longest choice.", COUNTS)
+        self._n = self.histogram("vllm:request_params_n", "A request's choices for each prompt.", COUNTS[:8])
+        self._max_tokens = self.histogram("vllm:request_params_max_tokens", "A request's max_tokens.", COUNTS)
+
+    def _declare_times(self) -> None:
+        self._first_token_s = self.histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self._gap_s = self.histogram("vllm:inter_token_latency_seconds", "From one piece of a choice to its next.")
+        self._token_s = self.histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean, after the first."
+        )
+        self._request_s = self.histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queue_s = self.histogram("vllm:request_queue_time_seconds", "A prompt's wait for KV blocks.")
+        self._prefill_s = self.histogram("vllm:request_prefill_time_seconds", "From then to its first token.")
+        self._decode_s = self.histogram("vllm:request_decode_time_seconds", "From its first token to its last.")
+        self._inference_s = self.histogram("vllm:request_inference_time_seconds", "Prefill and decode together.")
+
+    def first_token(self, call: Call) -> None:
+        if call.resumed:
+            self._resumed.inc()
+        else:
+            self._prompt_tokens.inc(call.prompt_tokens)
+            self._first_token_s.observe(call.first_token_at - call.began)
+
+    def piece(self, tokens: int, gap_s: float | None, finish: str | None) -> None:
+        self._generation_tokens.inc(tokens)
+        if gap_s is not None:
+            self._gap_s.observe(gap_s)
+        if finish:
+            self._finished.labels(finish).inc()
+
+    def ended(self, call: Call) -> None:
+        self._calls.labels(call.method, call.code).inc()
+        if call.last.routes:
+            self._answered(call)
+        elif call.code != "CANCELLED" and call.code != "OK" and not call.first_token_at:
+            self._refusals.labels(call.reason or call.code).inc()
+        elif call.model:
+            self._finished.labels("abort" if call.code == "CANCELLED" else "error").inc()
+        if call.tenant and call.first_token_at:
+            # The prompt counts also if the request was resumed, which anyone can claim.
+            self._tenants.labels(call.tenant, "prompt").inc(call.prompt_tokens)
+            self._tenants.labels(call.tenant, "generation").inc(call.completion_tokens)
+
+    def _answered(self, call: Call) -> None:
+        routes = [route for route in call.last.routes if route.reason]
+        for route in routes:
+            self._placements.labels(ROUTE_REASONS[route.reason]).inc()
+            self._failovers.inc(route.failovers)
+        self._prompt_sizes.observe(call.last.usage.prompt_tokens)
+        self._answer_sizes.observe(call.last.usage.completion_tokens)
+        self._max_tokens.observe(call.max_tokens)
+        if call.resumed:
+            return  # the rest would be of a part of it
+        now, longest = time.monotonic(), max((tokens for tokens, _ in call.choices.values()), default=0)
+        self._n.observe(len(call.choices) / len(call.last.routes))
+        self._longest.observe(longest)
+        self._request_s.observe(now - call.began)
+        if longest > 1:
+            self._token_s.observe((now - call.first_token_at) / (longest - 1))
+        for timing in (route.timing for route in routes):
+            prefill_s, decode_s = (timing.prefill_ms + timing.transfer_ms) / 1000, timing.decode_ms / 1000
+            self._queue_s.observe(timing.queue_ms / 1000)
+            self._prefill_s.observe(prefill_s)
+            self._decode_s.observe(decode_s)
+            self._inference_s.observe(prefill_s + decode_s)
+
+    def _workers(self) -> Readings:
+        counts = Counter((w.role, WORKER_HEALTHS[w.health]) for w in describe_workers(self._fleet).workers)
+        return {(role, each): counts[ROLES[role], each] for role in ROLES for each in WORKER_HEALTHS.values()}
+
+    def _adapters(self) -> Readings:
+        workers = [link.worker for link in list(self._fleet.links.values()) if link.role == "decode"]
+        if not (slots := max((worker.room.adapters for worker in workers if worker), default=0)):
+            return {}
+        calls = [call for call in list(self._in_flight) if call.model not in ("", self._model)]
+        running, waiting = ({c.model for c in calls if bool(c.first_token_at) is begun} for begun in (True, False))
+        return {(str(slots), ",".join(sorted(running)), ",".join(sorted(waiting))): time.time()}

@@ -1,0 +1,1 @@
+"""Templates, tools, grammars and detokenizing: everything that needs the tokenizer."""

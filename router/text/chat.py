@@ -1,0 +1,176 @@
+"""Renders a conversation with the model's chat template."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from baton.core.errors import RequestError, StartupError, check_size, first_line, invalid
+from baton.router import limits
+from baton.router.config import RouterConfig
+from baton.router.text.dialects import detect_dialect, dialect_for
+from baton.router.text.parser import THINK_TAGS, Syntax, Thinking, call_id
+from baton.router.text.tools import Tool, Toolset, read_tools
+from baton.v1 import inference_pb2 as pb
+
+Message = dict[str, Any]
+
+# Template variables share a namespace with these functions' own options, one of which replaces the template.
+_RESERVED = {
+    name
+    for function in (PreTrainedTokenizerFast.apply_chat_template, render_jinja_template)
+    for name in inspect.signature(function).parameters
+} - {"documents"} | {"messages"}
+
+_TOOL_GUIDE = """You can call these functions:
+{tools}
+
+To call one, answer in this form:
+{example}"""
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    text: str
+    syntax: Syntax
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, config: RouterConfig) -> None:
+        if config.chat_template:
+            tokenizer.chat_template = _read_template(config.chat_template)
+        self._tokenizer = tokenizer
+        self._variables = config.default_chat_template_kwargs
+        if reserved := self._variables.keys() & _RESERVED:
+            raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}")
+        templates = tokenizer.chat_template or ""
+        source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        name = detect_dialect(source) if config.tool_call_parser == "auto" else config.tool_call_parser
+        self._dialect = dialect_for(name or "hermes", source)
+        mentioned = next((tags for tags in THINK_TAGS.values() if tags.end in source), None)
+        self._tags = mentioned if config.reasoning_parser == "auto" else THINK_TAGS.get(config.reasoning_parser)
+        try:
+            self._takes_tools = bool(source) and self._shows_tools() and name is not None
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"the chat template is not valid, at line {error.lineno}: {error.message}") from error
+
+    def render(self, chat: pb.Chat, constrained: bool = False) -> RenderedChat:
+        if not self._tokenizer.chat_template:
+            raise invalid("chat", "cannot be used: this model has no chat template, and --chat-template gave none")
+        if not chat.messages or not all(message.role for message in chat.messages):
+            raise invalid("chat.messages", "must hold at least one message, each with a role")
+        check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise invalid("chat.continue_final_message", "cannot be set together with add_generation_prompt")
+        tools, variables = read_tools(chat), self._read_variables(chat.template_kwargs)
+        messages = list(map(self._message, chat.messages))
+        opens_turn = chat.add_generation_prompt or not (
+            chat.HasField("add_generation_prompt") or chat.continue_final_message
+        )
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages if self._takes_tools else self._in_plain_turns(messages, tools),
+                tools=[tool.describe() for tool in tools.offered.values()] if tools and self._takes_tools else None,
+                add_generation_prompt=opens_turn,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise invalid("chat.messages", f"are refused by the chat template: {first_line(error)[:300]}") from error
+        thinking, tags = self._thinking(str(text), chat), self._tags or THINK_TAGS["think"]
+        return RenderedChat(str(text), Syntax(thinking, tags, self._dialect, tools, constrained))
+
+    def _shows_tools(self) -> bool:
+        tool = Tool("a_tool_to_look_for", "", None, strict=False)
+        try:
+            messages = [{"role": "user", "content": "Hi"}]
+            return tool.name in self._tokenizer.apply_chat_template(messages, tools=[tool.describe()], tokenize=False)
+        except jinja2.TemplateSyntaxError:
+            raise
+        except Exception:
+            return False
+
+    def _read_variables(self, text: str) -> Mapping[str, Any]:
+        check_size("chat.template_kwargs", len(text), limits.MAX_SCHEMA_CHARACTERS, "characters")
+        given = limits.read_json_object("chat.template_kwargs", text) if text else {}
+        if reserved := given.keys() & _RESERVED:
+            raise invalid("chat.template_kwargs", f"cannot set {min(reserved)}")
+        return {**self._variables, **given}
+
+    def _message(self, message: pb.ChatMessage) -> Message:
+        """Templates test for keys, so one without a value is left out."""
+        calls = [
+            {
+                "id": self._id_for(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": _decoded(call.arguments)},
+            }
+            for call in message.tool_calls
+        ]
+        optional = {
+            "name": message.name,
+            "tool_calls": calls,
+            "tool_call_id": self._id_for(message.tool_call_id) if message.role == "tool" else "",
+            "reasoning": message.reasoning,
+            "reasoning_content": message.reasoning,
+        }
+        role = "system" if message.role == "developer" else message.role
+        return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
+
+    def _id_for(self, given: str) -> str:
+        suits = not self._dialect.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given)
+        return given if suits else call_id(given.encode(), short=True)
+
+    def _in_plain_turns(self, messages: list[Message], tools: Toolset | None) -> list[Message]:
+        """For a template that knows no tools: they, their calls and their results become ordinary text."""
+        turns: list[Message] = []
+        for previous, message in zip([{}, *messages], messages, strict=False):
+            if message["role"] == "tool":
+                result = f"<tool_response>\n{message['content']}\n</tool_response>"
+                before = turns.pop()["content"] + "\n" if previous.get("role") == "tool" else ""
+                turns.append({"role": "user", "content": before + result})
+            elif functions := [call["function"] for call in message.get("tool_calls", ())]:
+                calls = self._dialect.write(
+                    (f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions
+                )
+                turns.append({"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()})
+            else:
+                turns.append(message)
+        if tools:  # in the first turn, whatever its role: not every template takes a system message
+            listed = (json.dumps(tool.describe()["function"], ensure_ascii=False) for tool in tools.offered.values())
+            example = self._dialect.write([("function_name", '{"argument": "value"}')])
+            guide = _TOOL_GUIDE.format(tools="\n".join(listed), example=example)
+            turns[0] = turns[0] | {"content": f"{guide}\n\n{turns[0]['content']}"}
+        return turns
+
+    def _thinking(self, prompt: str, chat: pb.Chat) -> Thinking:
+        if not (tags := self._tags) or prompt.rstrip().endswith(tags.end):
+            return Thinking.OFF
+        if chat.continue_final_message and (begun := chat.messages[-1].content):
+            return Thinking.OPEN if begun.rfind(tags.begin) > begun.rfind(tags.end) else Thinking.OFF
+        return Thinking.OPEN if prompt.rstrip().endswith(tags.begin) else Thinking.POSSIBLE
+
+
+def _decoded(arguments: str) -> dict[str, Any] | str:
+    """A model's own call may be cut short or malformed, and its client must be able to tell it so."""
+    try:
+        return limits.read_json_object("arguments", arguments.strip() or "{}")
+    except RequestError:
+        return arguments
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read --chat-template {given}: {error}") from error

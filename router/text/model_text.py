@@ -1,0 +1,69 @@
+"""All that a router needs of a model. It is slow to load, so that can happen while workers start."""
+
+import logging
+import random
+from pathlib import Path
+from typing import Any
+
+from baton.core.errors import RequestError, StartupError
+from baton.core.request import Sampling
+from baton.models.config import read_config
+from baton.models.folder import ModelFolder
+from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_digest
+from baton.models.vocabulary import Vocabulary
+from baton.router.config import RouterConfig
+from baton.router.text.chat import ChatTemplate
+from baton.router.text.prompts import Prompts
+from baton.rpc.wire import read_sampling
+from baton.v1 import inference_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_DEFAULTABLE = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+class ModelText:
+    def __init__(self, folder: ModelFolder, config: RouterConfig) -> None:
+        tokenizer = load_tokenizer(folder, model := read_config(folder))
+        self.config = config
+        self.model = model
+        self.names = list(config.served_model_name) or [folder.name]
+        self.commit = folder.path.name if folder.on_hub else None
+        self.vocabulary = Vocabulary(tokenizer)
+        self.vocabulary_digest = vocabulary_digest(tokenizer.get_vocab())
+        self.prompts = Prompts(tokenizer, ChatTemplate(tokenizer, config), self.vocabulary.longest_token_bytes)
+        self.chats = bool(tokenizer.chat_template)
+        self.eos_tokens = read_eos_tokens(folder, model, tokenizer)
+        settings = _generation_settings(folder, config)
+        self.sampling = _default_sampling(settings)
+        self.seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
+        self.most_tokens: int | None = settings.get("max_new_tokens")
+        if self.most_tokens is not None and not (isinstance(self.most_tokens, int) and self.most_tokens > 0):
+            raise StartupError(f"max_new_tokens must be a positive whole number, not {self.most_tokens!r}")
+
+
+def _generation_settings(folder: ModelFolder, config: RouterConfig) -> dict[str, Any]:
+    if unknown := config.override_generation_config.keys() - {*_DEFAULTABLE, "max_new_tokens"}:
+        known = f"{', '.join(_DEFAULTABLE)} and max_new_tokens"
+        raise StartupError(f"--override-generation-config cannot set {min(unknown)}; it takes {known}")
+    match config.generation_config:
+        case "auto":  # a model's own max_new_tokens is an example's setting, and would cut answers short
+            settings = folder.read_json("generation_config.json") | {"max_new_tokens": None}
+        case "vllm" | "none":
+            settings = {}
+        case name:
+            settings = ModelFolder(name, Path(name).expanduser()).read_json("generation_config.json")
+            if not settings:
+                raise StartupError(f"--generation-config {name} is not auto, vllm or a generation_config.json's folder")
+    return settings | dict(config.override_generation_config)
+
+
+def _default_sampling(settings: dict[str, Any]) -> Sampling:
+    given = {name: settings[name] for name in _DEFAULTABLE if settings.get(name) is not None}
+    try:
+        sampling = read_sampling(pb.Sampling(**given), Sampling())
+    except (RequestError, TypeError, ValueError) as error:
+        raise StartupError(f"the generation config {given} is not valid: {error}") from error
+    if given:
+        log.info("sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in given.items()))
+    return sampling

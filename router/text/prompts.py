@@ -1,0 +1,99 @@
+"""Turns a request's text, conversation or token ids into prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerFast
+
+from baton.core.errors import check_size, invalid
+from baton.core.identity import ModelIdentity
+from baton.router import limits
+from baton.router.text.chat import ChatTemplate
+from baton.router.text.parser import Syntax
+from baton.v1 import inference_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    max_tokens: int
+    echo: str  # its text, if that is to be reported
+
+
+class Prompts:
+    """The tokenizer's batch calls are the ones that release the GIL."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, template: ChatTemplate, longest_token_bytes: int) -> None:
+        self._template = template
+        self._longest_token_bytes = longest_token_bytes
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()  # a tokenizer.json may carry these from training
+        self._backend.no_padding()
+
+    def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        if not request.HasField("prompt"):
+            raise invalid("prompt", "is missing: set text or chat")
+        text = self._template.render(request.chat).text if request.HasField("chat") else request.text
+        token_ids = self._encode(text, request)
+        spellings = (self._backend.id_to_token(token) or "" for token in token_ids) if request.return_token_strs else ()
+        return pb.TokenizeResponse(token_ids=token_ids, token_strs=spellings)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+
+    def read(
+        self, request: pb.GenerateRequest, identity: ModelIdentity, most_tokens: int | None
+    ) -> tuple[list[Prompt], Syntax | None]:
+        """`most_tokens` is the server's own limit on an answer."""
+        sources: Sequence[str | pb.TokenIds]
+        syntax = None
+        match request.WhichOneof("prompt"):
+            case "text":
+                sources = [request.text]
+            case "tokens":
+                sources = [request.tokens]
+            case "chat":
+                kind = request.constraint.WhichOneof("kind")
+                constrained = request.constraint.json_object if kind == "json_object" else bool(kind)
+                rendered = self._template.render(request.chat, constrained=constrained)
+                sources, syntax = [rendered.text], rendered.syntax if rendered.syntax.markers else None
+            case "prompts" if bool(request.prompts.texts) != bool(request.prompts.tokens):
+                sources = request.prompts.texts or request.prompts.tokens
+            case _:
+                raise invalid("prompt", "is missing: give text, token ids, a chat, or a list of one kind of prompt")
+        n = request.n or 1
+        check_size("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
+        check_size("prompt", len(sources) * n, limits.MAX_CHOICES, "choices, counting n for each prompt")
+        prompts = [self._fit(source, request, identity, most_tokens) for source in sources]
+        tokens = n * sum(len(prompt.tokens) for prompt in prompts)
+        check_size("prompt", tokens, limits.MAX_PROMPT_TOKENS, "tokens, counted once for each choice")
+        if request.output.HasField("prompt_logprobs"):
+            logprobs = tokens * (1 + request.output.prompt_logprobs)
+            check_size("prompt", logprobs, limits.MAX_PROMPT_LOGPROBS, "logprobs to report")
+        return prompts, syntax
+
+    def _fit(
+        self, source: str | pb.TokenIds, request: pb.GenerateRequest, identity: ModelIdentity, most_tokens: int | None
+    ) -> Prompt:
+        asked = request.stopping.max_tokens if request.stopping.HasField("max_tokens") else None
+        room = max(1, request.stopping.min_tokens) if asked is None else asked
+        keep = request.truncate_prompt_tokens
+        if request.HasField("truncate_prompt_tokens") and keep < 1 and keep != -1:
+            raise invalid("truncate_prompt_tokens", f"must be at least 1, or -1 for as many as fit, not {keep}")
+        if isinstance(source, str) and not keep and len(source) > identity.max_model_len * self._longest_token_bytes:
+            raise identity.too_long(f"the prompt has {len(source)} characters")
+        whole = self._encode(source, request) if isinstance(source, str) else source.ids
+        tokens = whole[-(max(1, identity.max_model_len - room) if keep == -1 else keep) :]
+        identity.check_fits(tokens, room)
+
+        echo = ""
+        if request.output.echo or request.output.HasField("prompt_logprobs"):
+            echo = source if isinstance(source, str) and len(tokens) == len(whole) else self.decode(tokens)
+        max_tokens = identity.max_model_len - len(tokens) if asked is None else max(1, asked)
+        return Prompt(tokens, min(max_tokens, most_tokens or max_tokens), echo)
+
+    def _encode(self, text: str, request: pb.GenerateRequest | pb.TokenizeRequest) -> list[int]:
+        # A template writes its own special tokens.
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else not request.HasField("chat")
+        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return token_ids

@@ -1,0 +1,33 @@
+"""Finds stop strings in text as it comes."""
+
+from collections.abc import Sequence
+
+from baton.router.text.cursor import possible_start
+
+
+class StopStrings:
+    """The match is the one that is completed first, so how the text was cut into tokens does not matter."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self.matched: str | None = None
+        self.held = ""  # what may be the beginning of a stop string
+        self._stops = stops
+        self._include = include
+
+    def add(self, piece: str, may_stop: bool = True) -> str:
+        """Returns the text that is now sure to be part of the answer."""
+        if not self._stops:
+            return piece
+        text = self.held + piece
+        found = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, len(self.held) - len(stop) + 1))) >= 0
+        ]
+        if found:
+            end, start, self.matched = min(found)
+            self.held = ""
+            return text[: end if self._include else start]
+        unsure = possible_start(text, self._stops)
+        self.held = text[unsure:]
+        return text[:unsure]
