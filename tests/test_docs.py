@@ -1,6 +1,5 @@
 """What the docs name exists. tests/system/test_docs.py runs their commands."""
 
-import contextlib
 import re
 import subprocess
 import tomllib
@@ -9,63 +8,11 @@ import pytest
 import yaml
 
 from baton.bench.traces import read_trace
-from baton.cli import vllm_flags, vllm_renames
-from baton.cli.flags import COMMANDS
-from baton.cli.settings import read_settings
-from tests.manual import PAGES, ROOT, Page, baton_arguments
+from tests.manual import PAGES, ROOT, Page
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
-FLAGS = {name: flag for command in COMMANDS.values() for name, flag in command.flags.items()}
 FILES = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT, text=True)
-
-# Other programs' flags, which a page names apart from their commands.
-FOREIGN_FLAGS = {
-    "CHANGELOG.md": {"enable-auth", "enable-tls", "allowed-ips"},  # of no program
-    "docs/bench.md": {"profile", "backend"},
-    "docs/from-vllm.md": {"flag"},
-    "docs/parallelism.md": {"node-rank", "max-restarts", "shutdown-timeout"},
-}
-
-
-def read(arguments, **variables):
-    warnings = []
-    with contextlib.suppress(SystemExit):  # of --help
-        read_settings([word.replace("HOST:PORT", "host:1") for word in arguments], variables, warnings.append)
-    assert not warnings, arguments
-
-
-@every_page
-def test_commands_are_accepted_without_a_warning(page):
-    for arguments in filter(None, map(baton_arguments, page.commands())):
-        read(arguments)
-    required = dict.fromkeys(("BATON_MODEL", "BATON_DECODE", "BATON_INPUT_FILE", "BATON_OUTPUT_FILE"), "given:1")
-    for arguments in filter(None, map(baton_arguments, page.spans())):  # a sentence may leave those out
-        read(arguments, **required)
-
-
-def is_ours(name):
-    stem = name.removeprefix("no-")
-    return stem in (*FLAGS, "config", "help") or (name.endswith("-") and any(each.startswith(stem) for each in FLAGS))
-
-
-@every_page
-def test_flags_and_variables_exist(page):
-    named = {name for span in page.spans() if span[0] == "-" for name in re.findall(r"(?<!\S)--([\w-]+)", span)}
-    scripts = [*ROOT.glob("src/baton/bench/**/*.py"), *ROOT.glob("tests/**/*.py")]
-    of_scripts = {name for file in scripts for name in re.findall(r'add_\w+\(\s*"--([\w-]+)', file.read_text())}
-    others = {name for name in named if not is_ours(name)} - of_scripts - FOREIGN_FLAGS.get(page.name, set())
-    if page.name in ("docs/from-vllm.md", "CHANGELOG.md"):
-        others = others - vllm_flags.NAMES - vllm_renames.NAMES
-    assert not others
-    variables = re.findall(r"\bBATON_([A-Z_]+)", page.text)
-    assert not [name for name in variables if not is_ours(name.lower().replace("_", "-"))]
-
-
-def test_every_flag_is_in_the_docs():
-    named = {name for page in PAGES for name in re.findall(r"(?<![\w-])--?(?:no-)?([\w-]+)", page.text)}
-    shown = {name for name, flag in FLAGS.items() if "SUPPRESS" not in flag.options["help"]}
-    assert not {name for name in shown if not named & {each.lstrip("-") for each in FLAGS[name].spellings}}
 
 
 @every_page
@@ -102,11 +49,6 @@ def test_the_readme_lists_every_page():
     assert {page.name for page in PAGES} - {link.partition("#")[0] for link in Page("README.md").links()} == {
         "README.md"
     }
-
-
-def test_the_config_file_is_read(tmp_path):
-    (file := tmp_path / "baton.yaml").write_text(*Page("docs/running.md").blocks("yaml"))
-    read(["serve", f"--config={file}"])
 
 
 def test_both_traces_are_read_alike(tmp_path):

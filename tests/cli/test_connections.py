@@ -6,9 +6,9 @@ from cryptography.hazmat.primitives import serialization
 
 from baton.cli.connections import explaining_router, own_key, router_certificates
 from baton.cli.flag import UsageError
-from baton.cli.ports import public_certificates, worker_server
 from baton.cli.settings import read_settings
 from baton.core.errors import Code, RequestError, StartupError
+from baton.launch.ports import public_certificates, worker_server
 from tests.certificates import Authority
 
 

@@ -46,7 +46,9 @@ def test_a_command_refuses_them_before_it_looks_for_the_model(command, tmp_path)
 
 
 def test_checking_them_needs_nothing_that_a_gateways_install_lacks():
-    code = "import sys; sys.modules['numpy'] = sys.modules['torch'] = None; import baton.cli.main, baton.cli.services"
+    code = (
+        "import sys; sys.modules['numpy'] = sys.modules['torch'] = None; import baton.cli.main, baton.launch.services"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -17,7 +17,7 @@ _context.set_forkserver_preload(["torch", "transformers.models.llama.modeling_ll
 
 def _fork_ranks():
     """A worker's followers then start in a moment too, and are as slow as its leader."""
-    from baton.cli import ranks
+    from baton.launch import ranks
 
     def socketpair(make=socket.socketpair):
         ours, theirs = make()

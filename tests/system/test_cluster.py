@@ -9,9 +9,9 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from baton.cli import ports
 from baton.cli.settings import read_settings
 from baton.core.errors import StartupError
+from baton.launch import ports
 from baton.rpc.channels import open_blocking_channel
 from baton.rpc.cluster import SECRET_HEADER
 from baton.rpc.tls import Certificates, Tls

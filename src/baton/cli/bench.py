@@ -30,9 +30,9 @@ from baton.bench.traces import read_trace
 from baton.cli.bench_flags import ANSWER_TOKENS, MADE_UP, MOST_AT_ONCE, PROMPT_TOKENS, REQUESTS
 from baton.cli.connections import own_key, router_certificates
 from baton.cli.flag import UsageError
-from baton.cli.lifetime import first_of
 from baton.cli.settings import config_from
 from baton.core.errors import StartupError
+from baton.launch.lifetime import first_of
 from baton.rpc.api import RemoteApi, key_headers
 
 

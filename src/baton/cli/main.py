@@ -9,12 +9,12 @@ from typing import NoReturn
 
 from baton.cli.flag import UsageError
 from baton.cli.flags import COMMANDS
-from baton.cli.logs import start_logging
 from baton.cli.settings import config_from, read_settings
 from baton.core.errors import RequestError, StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_flags
 from baton.engine.ranks.topology import place_from_torchrun
+from baton.launch.logs import start_logging
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def main() -> NoReturn:
         for warning in warnings:
             log.warning(warning)
         if getattr(args, "supervised", None):
-            from baton.cli.supervision import Parent
+            from baton.launch.supervision import Parent
 
             parent = Parent.attach(args.supervised)
         args.parent = parent
@@ -97,10 +97,10 @@ def _run(args: argparse.Namespace) -> int:
     if extra == "worker":
         place = None if args.parent else place_from_torchrun(os.environ)
         if args.tensor_parallel_size * args.pipeline_parallel_size > 1 or (place and place.ranks > 1):
-            from baton.cli.ranks import run_ranks
+            from baton.launch.ranks import run_ranks
 
             run_ranks(args, place)
-    from baton.cli import services
+    from baton.launch import services
 
     return services.run(args)
 

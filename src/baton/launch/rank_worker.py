@@ -5,11 +5,7 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from baton.cli.lifetime import until_stopped
-from baton.cli.monitoring import monitor
-from baton.cli.ports import worker_server
 from baton.cli.settings import config_from, own_version
-from baton.cli.worker import SERVICES, advertised_address, serve
 from baton.core.errors import StartupError
 from baton.core.layout import Rank, Shard
 from baton.decode_service.rank import DecodeRank
@@ -24,6 +20,10 @@ from baton.engine.ranks.topology import RankTopology
 from baton.engine.ranks.watchdog import RankWatchdog
 from baton.engine.ranks.world import World
 from baton.kernels.shared_memory import SharedMemory
+from baton.launch.lifetime import until_stopped
+from baton.launch.monitoring import monitor
+from baton.launch.ports import worker_server
+from baton.launch.worker import SERVICES, advertised_address, serve
 from baton.prefill_service.rank import PrefillRank
 from baton.rpc.addresses import is_loopback
 from baton.rpc.config import ClusterConfig, WorkerConfig

@@ -1,10 +1,10 @@
 import asyncio
 from types import SimpleNamespace
 
-from baton.cli import children
 from baton.core.errors import StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.gpus import WorkerAssignment
+from baton.launch import children
 
 
 class ScriptedChild:

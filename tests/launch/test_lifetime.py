@@ -6,7 +6,7 @@ import pytest
 
 SERVICE = """
 import asyncio, gc, weakref, psutil
-from baton.cli import lifetime
+from baton.launch import lifetime
 
 libraries = [[] for _ in range(1_000_000)]
 gc.collect()

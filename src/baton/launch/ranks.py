@@ -17,15 +17,15 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from baton.cli.logs import start_logging
 from baton.cli.settings import config_from
-from baton.cli.supervision import how_it_ended
 from baton.core.errors import StartupError, first_line
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_enough, check_world_size
 from baton.engine.gpus import put_first, ranks_of, usable_gpus
 from baton.engine.ranks.topology import LOOPBACK, RankTopology
 from baton.engine.ranks.watchdog import RankWatchdog, Shutdown
+from baton.launch.logs import start_logging
+from baton.launch.supervision import how_it_ended
 
 if TYPE_CHECKING:
     from baton.engine.ranks.rendezvous import Rendezvous
@@ -121,7 +121,7 @@ class _Rank:
             put_first(place.local_rank, place.local_ranks)
             import uvloop
 
-            from baton.cli.rank_worker import run_rank
+            from baton.launch.rank_worker import run_rank
 
             uvloop.new_event_loop().run_until_complete(run_rank(self._args, place, meet(), self._ties, file))
         except StartupError as error:

@@ -8,8 +8,6 @@ import time
 
 import torch
 
-from baton.cli.lifetime import until_stopped
-from baton.cli.monitoring import Monitoring
 from baton.cli.settings import config_from
 from baton.core.errors import StartupError
 from baton.core.request import Event, Load
@@ -19,6 +17,8 @@ from baton.engine.config import EngineConfig
 from baton.engine.gpus import ranks_of
 from baton.engine.loop import Engine
 from baton.kernels.shared_memory import SharedMemory, create_file
+from baton.launch.lifetime import until_stopped
+from baton.launch.monitoring import Monitoring
 from baton.prefill_service.service import PrefillService
 from baton.rpc.addresses import split_port
 from baton.rpc.config import WorkerConfig

@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from baton.cli.connections import explaining_router, own_key, router_certificates
-from baton.cli.imports import import_transformers_without_torch
-from baton.cli.lifetime import first_of, until_stopped
-from baton.cli.monitoring import HUNG_S, Monitoring, monitor
-from baton.cli.ports import public_certificates, warn_if_open, worker_server
 from baton.cli.settings import config_from
 from baton.cli.welcome import welcome
 from baton.engine.config import EngineConfig
 from baton.engine.gpus import seat_workers, usable_gpus
 from baton.engine.heap import keep_no_large_blocks
+from baton.launch.imports import import_transformers_without_torch
+from baton.launch.lifetime import first_of, until_stopped
+from baton.launch.monitoring import HUNG_S, Monitoring, monitor
+from baton.launch.ports import public_certificates, warn_if_open, worker_server
 from baton.router.config import AccessConfig, FleetConfig, RouterConfig
 from baton.rpc.api import Api, RemoteApi, key_headers
 from baton.rpc.config import PortConfig, WorkerConfig
@@ -138,7 +138,7 @@ async def _worker(args: argparse.Namespace) -> None:
     server = worker_server(args, args.host, args.grpc_port)
     monitoring = monitor(args, server)
     import_transformers_without_torch()
-    from baton.cli.worker import run_worker
+    from baton.launch.worker import run_worker
 
     await run_worker(args, server, monitoring)
 
@@ -159,7 +159,7 @@ async def _local_fleet(
     args: argparse.Namespace, server: Server | None, exposition: Exposition
 ) -> AsyncIterator[tuple["CallerApi", list[asyncio.Task[Any]]]]:
     """A router whose workers are our children, and the tasks that fail if it cannot go on."""
-    from baton.cli.children import metrics_addresses, running_workers
+    from baton.launch.children import metrics_addresses, running_workers
 
     if not (vars(args).get("cluster_secret") or vars(args).get("cluster_secret_file")):
         args.cluster_secret = secrets.token_hex(32)  # loopback is open to every user of this host

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from baton.cli.lifetime import first_of
-from baton.cli.supervision import Child
 from baton.core.errors import StartupError
 from baton.engine.gpus import WorkerAssignment, ranks_of
 from baton.kernels.shared_memory import create_file
+from baton.launch.lifetime import first_of
+from baton.launch.supervision import Child
 from baton.router.fleet.fleet import Fleet
 
 log = logging.getLogger(__name__)

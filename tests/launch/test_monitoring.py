@@ -3,7 +3,7 @@ import asyncio
 
 import httpx
 
-from baton.cli import monitoring
+from baton.launch import monitoring
 
 
 def test_probes_pass_while_a_model_loads_and_fail_when_the_event_loop_hangs(monkeypatch):

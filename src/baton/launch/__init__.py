@@ -1,0 +1,1 @@
+"""Builds services from typed settings, and supervises their processes."""
