@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import grpc
 
-from baton.kv_transfer.deadline import progress_deadline
 from baton.kv_transfer.frames import TransferError
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
+from baton.rpc.silence import silence_timeout
 from baton.v1.kv_transfer_pb2 import TransferRequest
 from baton.v1.ranks_pb2 import FillRequest, FillResponse
 from baton.v1.ranks_pb2_grpc import FillServiceStub
@@ -57,11 +57,11 @@ class FollowersShare:
         telling = asyncio.create_task(self._tell(call, stop))
         try:
             with contextlib.suppress(TimeoutError, grpc.aio.AioRpcError):
-                async with progress_deadline(self._patience_s) as progressed:
+                async with silence_timeout(self._patience_s) as silence:
                     while isinstance(response := await call.read(), FillResponse):
                         if response.stopped:
                             return response
-                        progressed()
+                        silence.reset()
             return None
         finally:
             telling.cancel()

@@ -6,10 +6,10 @@ import grpc
 
 from baton.core.errors import Code, RequestError, first_line
 from baton.engine.assembly import LoadedRank
-from baton.kv_transfer.deadline import in_time
 from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.shares import Share
 from baton.rpc.config import WorkerConfig
+from baton.rpc.silence import wait_for_caller
 from baton.rpc.status import Context, reporting_errors
 from baton.v1.ranks_pb2 import FillRequest, FillResponse
 from baton.v1.ranks_pb2_grpc import add_FillServiceServicer_to_server
@@ -26,7 +26,7 @@ class DecodeRank:
 
     async def Fill(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
-            order = await in_time(context.read(), self._patience_s)
+            order = await wait_for_caller(context.read(), self._patience_s)
             if not isinstance(order, FillRequest) or order.transfer.fingerprint != self._loaded.identity.fingerprint:
                 raise RequestError(Code.FAILED_PRECONDITION, "this rank has other weights or number formats")
             await context.write(await self._fill(order, context))

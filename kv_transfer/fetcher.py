@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 import grpc
 
-from baton.kv_transfer.deadline import progress_deadline
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
 from baton.kv_transfer.heap import keep_frames_on_the_heap
 from baton.kv_transfer.layouts import encode_box
@@ -18,6 +17,7 @@ from baton.kv_transfer.parsing import parse_response
 from baton.kv_transfer.peers import Peer, Peers
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT, WorkerConfig
+from baton.rpc.silence import silence_timeout
 from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent, Rank, TransferRequest
 
 log = logging.getLogger(__name__)
@@ -54,8 +54,8 @@ class Fetcher:
         """
         with self._peers.calling(address, authority) as peer:
             try:
-                async with progress_deadline(self._patience_s) as progressed:
-                    fetch = _Fetch(peer, self._cluster, request, into, timeout_s, self._patience_s, progressed)
+                async with silence_timeout(self._patience_s) as silence:
+                    fetch = _Fetch(peer, self._cluster, request, into, timeout_s, self._patience_s, silence.reset)
                     return await fetch.run(self._parcels if time.monotonic() >= peer.no_nixl_until else None)
             except TimeoutError as error:
                 peer.silent = True
@@ -152,7 +152,7 @@ class _Fetch:
     async def _unpack(self, parcels: Parcels, source: NixlAgent, frame: KvFrame) -> None:
         seconds = self._patience_s / 2  # which leaves the other half to find out whether gRPC still works
         try:
-            async with progress_deadline(seconds):
+            async with silence_timeout(seconds):
                 await parcels.unpack(source, frame, self._into)
         except TimeoutError as error:
             raise NixlError(f"a NIXL read stalled for {seconds:g} s") from error

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import RequestError, invalid
-from baton.kv_transfer.deadline import in_time
 from baton.kv_transfer.frames import FRAME_BYTES, BlockStore, fill_frame, plan_frames, tokens_checksum
 from baton.kv_transfer.heap import keep_frames_on_the_heap
 from baton.kv_transfer.parcels import Parcels, open_parcels
 from baton.kv_transfer.staging import Staging
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT, WorkerConfig
+from baton.rpc.silence import wait_for_caller
 from baton.rpc.status import Context
 from baton.v1.kv_transfer_pb2 import Rank, TransferRequest, TransferResponse
 
@@ -55,7 +55,7 @@ class Sender:
         self._check_held: Callable[[], None] | None = None
 
     async def read_request(self) -> TransferRequest:
-        request = await in_time(self._context.read(), self._patience_s)
+        request = await wait_for_caller(self._context.read(), self._patience_s)
         return request if isinstance(request, TransferRequest) else TransferRequest()
 
     def offer(self, blocks: Sequence[int] | RequestError) -> None:
@@ -87,7 +87,7 @@ class Sender:
             )
             await (self._send_parcels(store, parcels, parts) if parcels else self._send_payloads(store, parts))
             offered += len(blocks)
-        await in_time(self._context.read(), self._patience_s)
+        await wait_for_caller(self._context.read(), self._patience_s)
 
     async def _send_payloads(self, store: BlockStore, parts: _Parts) -> None:
         for response, blocks in parts:
@@ -127,7 +127,7 @@ class Sender:
 
     async def _read_receipt(self) -> Tensor:
         """Returns the slot that it frees."""
-        receipt = await in_time(self._context.read(), self._patience_s)
+        receipt = await wait_for_caller(self._context.read(), self._patience_s)
         if not isinstance(receipt, TransferRequest) or receipt.parcels_read != self._parcels_held + 1:
             raise invalid("parcels_read", f"must be {self._parcels_held + 1} in the next receipt")
         self._parcels_held += 1
@@ -137,7 +137,7 @@ class Sender:
         if self._check_held and response.HasField("frame"):
             self._check_held()
         response.parcels_held = self._parcels_held
-        await in_time(self._context.write(response), self._patience_s)
+        await wait_for_caller(self._context.write(response), self._patience_s)
 
     async def _next_offer(self) -> _Offer:
         while True:

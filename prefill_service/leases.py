@@ -13,11 +13,11 @@ from typing import TypeAlias
 import grpc
 
 from baton.core.errors import Code, RequestError, invalid
-from baton.kv_transfer.deadline import in_time, progress_deadline
 from baton.prefill_service.pins import News, Pins, Reader
 from baton.rpc import wire
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
+from baton.rpc.silence import silence_timeout, wait_for_caller
 from baton.rpc.status import Context, reporting_errors
 from baton.v1.kv_transfer_pb2 import TransferRequest
 from baton.v1.ranks_pb2 import LeaseRequest, LeaseResponse
@@ -46,7 +46,7 @@ class Lessor:
                 await context.write(response)
 
         async with reporting_errors(context):
-            if not isinstance(request := await in_time(context.read(), self._term_s), LeaseRequest):
+            if not isinstance(request := await wait_for_caller(context.read(), self._term_s), LeaseRequest):
                 raise invalid("transfer", "is missing")
             self._check(request.transfer)
             pin, writer = contextlib.ExitStack(), asyncio.create_task(write())
@@ -55,7 +55,7 @@ class Lessor:
                 while isinstance(request, LeaseRequest) and not request.release:
                     promised, until_s = time.monotonic() + self._term_s, request.now_s + self._term_s * _SAFE_SHARE
                     responses.put_nowait(LeaseResponse())
-                    request = await in_time(context.read(), self._term_s)
+                    request = await wait_for_caller(context.read(), self._term_s)
                 if isinstance(request, LeaseRequest):
                     promised = 0
             finally:
@@ -110,9 +110,9 @@ class _Lease:
     async def keep(self, request: TransferRequest, reader: Reader) -> None:
         renewing, cause = asyncio.create_task(self._renew(request)), "it ended the call"
         try:
-            async with progress_deadline(self._patience_s) as progressed:
+            async with silence_timeout(self._patience_s) as silence:
                 while isinstance(response := await self._call.read(), LeaseResponse):
-                    progressed()
+                    silence.reset()
                     self._until_s = response.until_s
                     if response.blocks:
                         reader(list(response.blocks))

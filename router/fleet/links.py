@@ -14,6 +14,7 @@ from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
 from baton.rpc.outbox import Outbox
+from baton.rpc.silence import SilenceTimer, silence_timeout
 from baton.rpc.status import to_request_error, unreachable
 from baton.v1.worker_pb2 import DecodeRequest, WatchRequest, WorkerInfo
 from baton.v1.worker_pb2_grpc import DecodeServiceStub, PrefillServiceStub
@@ -21,7 +22,7 @@ from baton.v1.worker_pb2_grpc import DecodeServiceStub, PrefillServiceStub
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.25
-_TICK_S = 0.1
+_DRAIN_POLL_S = 0.1
 _REFUSALS = ("STUCK", "SHUTTING_DOWN", "CLUSTER_SECRET")
 # What a busy router has yet to read must wait in the worker's outbox, where it is merged. gRPC's own window would hold
 # megabytes of messages, each of which costs the router a write to every client. A larger message still gets through.
@@ -54,7 +55,6 @@ class Link:
         self._object_to = object_to
         self._on_change = on_change
         self._retired = False
-        self._silent_s = 0.0
 
     def set_retired(self, retired: bool) -> None:
         """A retired link ends once its worker is no longer needed."""
@@ -84,25 +84,25 @@ class Link:
 
     async def _call(self, channel: grpc.aio.Channel) -> str:
         """Returns why the call is over."""
-        self._silent_s = 0
-        tasks = [asyncio.create_task(self._follow(channel)), asyncio.create_task(self._watch())]
+        tasks = [asyncio.create_task(self._wait_until_drained())]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            async with silence_timeout(self._timeout_s) as silence:
+                tasks.append(asyncio.create_task(self._follow(channel, silence)))
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
+        except TimeoutError:
+            return f"it has been silent for {self._timeout_s:g} s"
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _watch(self) -> str:
-        """Counts ticks rather than reading a clock, so that a pause of this process is not blamed on the worker."""
-        while self._silent_s < self._timeout_s:
-            await asyncio.sleep(_TICK_S)
-            self._silent_s += _TICK_S
+    async def _wait_until_drained(self) -> str:
+        while True:
+            await asyncio.sleep(_DRAIN_POLL_S)
             if self.worker and self.worker.leaving and not self.worker.holds:
                 return "it has drained"
-        return f"it has been silent for {self._timeout_s:g} s"
 
-    async def _follow(self, channel: grpc.aio.Channel) -> str:
+    async def _follow(self, channel: grpc.aio.Channel, silence: SilenceTimer) -> str:
         outbox, heartbeat_ms = Outbox(DecodeRequest), round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
         call: Any
         sending = None
@@ -115,6 +115,7 @@ class Link:
             call = PrefillServiceStub(channel).Watch(request, metadata=self._cluster.metadata())
         try:
             async for response in call:
+                silence.reset()
                 if problem := self._receive(response, outbox):
                     return problem
             return "it has ended the call"
@@ -129,7 +130,7 @@ class Link:
                 sending.cancel()
 
     def _receive(self, response: Any, outbox: Outbox[DecodeRequest]) -> str:
-        self._silent_s, report = 0, response.report
+        report = response.report
         if not (worker := self.worker):
             if objection := self._object_to(info := report.worker):
                 return objection

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
+from baton.rpc.silence import SilenceTimer
 
 _LOADING_TIMEOUT_S = 60  # importing a library or reading a tokenizer keeps other threads waiting for seconds
 _LINGER_S = 2
@@ -32,8 +33,7 @@ class Shutdown:
 class _Tie:
     rank: int
     socket: socket.socket
-    timeout_s: float
-    silent_s: float = 0
+    silence: SilenceTimer
     unread: bytes = b""
 
 
@@ -47,7 +47,8 @@ class RankWatchdog:
         self._timeout_s = timeout_s
         self._leave = leave
         self._ending = threading.Lock()
-        self._ties = [_Tie(other, end, max(timeout_s, _LOADING_TIMEOUT_S)) for other, end in sockets.items()]
+        loading_timeout_s = max(timeout_s, _LOADING_TIMEOUT_S)
+        self._ties = [_Tie(other, end, SilenceTimer(loading_timeout_s)) for other, end in sockets.items()]
         for tie in self._ties:
             tie.socket.setblocking(False)
         threading.Thread(target=self._watch, name="baton-ties", daemon=True).start()
@@ -82,7 +83,6 @@ class RankWatchdog:
                 tie.socket.send(line.encode() + b"\n")
 
     def _watch(self) -> None:
-        """Silence is counted in our own beats, so that a pause of this process is not blamed on another."""
         selector, beat_s, next_beat = selectors.DefaultSelector(), self._timeout_s / HEARTBEATS_PER_TIMEOUT, 0.0
         for tie in self._ties:
             selector.register(tie.socket, selectors.EVENT_READ, tie)
@@ -93,9 +93,8 @@ class RankWatchdog:
                 next_beat = time.monotonic() + beat_s
                 self._send("")
                 for tie in self._ties:
-                    if tie.silent_s >= tie.timeout_s:
-                        self.end(Shutdown(f"has been silent for {tie.timeout_s:g} s", tie.rank, silent=True))
-                    tie.silent_s += beat_s
+                    if tie.silence.tick(beat_s):
+                        self.end(Shutdown(f"has been silent for {tie.silence.timeout_s:g} s", tie.rank, silent=True))
 
     def _read(self, tie: _Tie) -> None:
         try:
@@ -107,11 +106,11 @@ class RankWatchdog:
         if not piece:
             self.end(Shutdown("has died", tie.rank))
         *lines, tie.unread = (tie.unread + piece).split(b"\n")
-        tie.silent_s = 0
+        tie.silence.reset()
         for message in map(json.loads, filter(None, lines)):
             if isinstance(message, dict):
                 self.end(Shutdown(**message))
             elif message == "loaded":
-                tie.timeout_s = self._timeout_s
+                tie.silence.timeout_s = self._timeout_s
             elif not self.asked[message].done():
                 self.asked[message].set_result(None)
