@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
-import xxhash
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
@@ -18,6 +17,7 @@ from baton.core.layout import Shard
 from baton.engine.builder import EngineBuilder, Ranks, kv_shape, naming_the_flag
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_division, check_draft_vocabulary, check_gpu_dtype
+from baton.engine.fingerprint import model_fingerprint
 from baton.engine.ranks.world import World
 from baton.engine.speculation.config import SpeculationConfig
 from baton.kernels.protocol import Kernels
@@ -43,8 +43,7 @@ class Loaded:
     def fingerprint(self, max_model_len: int) -> str:
         """The whole model's, however it is divided."""
         spec = self.blueprint.spec.within(max_model_len)
-        parts = (self.digest, spec, self.dtype, kv_shape(spec, self.blueprint.kv_shape.dtype))
-        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+        return model_fingerprint(self.digest, spec, self.dtype, kv_shape(spec, self.blueprint.kv_shape.dtype))
 
 
 def draft_config(config: EngineConfig, speculation: SpeculationConfig) -> EngineConfig:

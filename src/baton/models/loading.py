@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from baton.core.encoding import Field, Record, flag, integer, word
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.kernels.protocol import Kernels, Matrix
@@ -26,6 +27,16 @@ from baton.models.tensors import Tensors
 from baton.models.weights import Inventory, Shapes, Weights
 
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+
+# How a quantized matrix is kept is part of the weights' digest, and so of the model's fingerprint.
+PACKING = Record(
+    "Packing",
+    Field("bits", integer),
+    Field("group", integer),
+    Field("scale_type", str),
+    Field("symmetric", flag),
+    Field("order", word),
+)
 
 
 @dataclass(frozen=True)
@@ -130,7 +141,7 @@ class WeightFiles:
             tied = None if head else weights.embedding
             weights = replace(weights, head=tied or reader.table(head or self._embedding.removesuffix(".weight")))
         packed = [packing for fused, packing in self._plan.packings.items() if packing and fused[0] in reader.digests]
-        how = repr((quantizing.VERSION, packed)).encode() if packed else b""
+        how = f"({quantizing.VERSION}, [{', '.join(map(PACKING, packed))}])".encode() if packed else b""
         return LoadedWeights(weights, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values()) + how))
 
     def dtype(self, wanted: str, narrow_to: torch.dtype = torch.float16) -> torch.dtype:

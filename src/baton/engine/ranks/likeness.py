@@ -1,5 +1,7 @@
 """Tells whether ranks that read their own copies of a model have the same one, without reading all of it."""
 
+import json
+
 import xxhash
 
 from baton.models.folder import open_model
@@ -12,7 +14,7 @@ def describe_model(source: ModelSource) -> dict[str, str]:
     folder = open_model(source)
     if folder.on_hub:
         return {"the model's commit": folder.path.name}
-    digest = xxhash.xxh3_64(repr(folder.read_json("config.json")).encode())
+    digest = xxhash.xxh3_64(json.dumps(folder.read_json("config.json"), sort_keys=True).encode())
     names = folder.gguf.files if folder.gguf else [file.name for file in folder.weight_files(spare="^$")[0]]
     for name in names:
         size = (folder.path / name).stat().st_size
