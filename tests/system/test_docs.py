@@ -80,7 +80,7 @@ def test_benchmarks_and_their_report(run, tmp_path):
 
 
 def test_a_plan_ends_with_a_command_that_serves(run, tiny_model):
-    *_, for_this_machine = commands("docs/plan.md", "baton plan")
+    *_, for_this_machine = commands("docs/bench.md", "baton plan")
     model = baton_arguments(for_this_machine)[1]
     command = json.loads(run(for_this_machine.replace(model, tiny_model)))["command"]
     assert baton_arguments(command)[:2] == ["serve", tiny_model]
