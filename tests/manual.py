@@ -13,7 +13,7 @@ _SPAN = re.compile(r"`([^`]+)`")
 
 @dataclass(frozen=True)
 class Page:
-    name: str  # from the root
+    name: str  # the path from the repository's root
 
     @property
     def text(self):
@@ -33,12 +33,12 @@ class Page:
         return re.findall(r"\]\(([^)\s]+)\)", _SPAN.sub("", self.prose))
 
     def anchors(self):
-        """As GitHub makes them."""
+        """The anchors that GitHub gives the page's headings."""
         headings = re.findall(r"^#+ (.*)", self.prose, re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     def commands(self):
-        """Of the shell blocks, each on one line."""
+        """The commands in the page's shell blocks, with continued lines joined."""
         return [line for block in self.blocks("sh") for line in block.replace("\\\n", " ").splitlines()]
 
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from baton.bench.traces import read_trace
+from baton.cli import vllm_flags
 from tests.manual import PAGES, ROOT, Page
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,6 +50,14 @@ def test_the_readme_lists_every_page():
     assert {page.name for page in PAGES} - {link.partition("#")[0] for link in Page("README.md").links()} == {
         "README.md"
     }
+
+
+def test_the_refused_flags_of_vllm_are_all_listed():
+    section = Page("docs/from-vllm.md").text.partition("### Refused flags")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"`(?:--no-|--)?([\w-]+)`", section))
+    refused = {name for name in vllm_flags.NAMES if vllm_flags.judge(name, "other") is not vllm_flags.Verdict.IGNORED}
+    keys = {name.rpartition(".")[2] for name in refused}  # a JSON flag's keys are listed without the flag
+    assert keys and not keys - listed
 
 
 def test_both_traces_are_read_alike(tmp_path):

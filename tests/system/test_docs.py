@@ -18,7 +18,7 @@ OTHER_SERVER = "http://127.0.0.1:8001"
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    """It has what the pages' own `baton serve` commands give theirs, but that `sql` is left for them to load."""
+    """One server with the flags that the pages' commands need. The adapter `sql` is left for a page to load."""
     folder = tmp_path_factory.mktemp("adapters")
     for seed, name in enumerate(("sql-v1", "sql-v2", "support")):
         save_adapter(folder / name, tiny_model, seed)
@@ -30,7 +30,7 @@ def server(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def run(server, tmp_path):
-    """In a folder of the test's. Variables give the router's address, and shrink a benchmark's load."""
+    """Runs a command in the test's folder. Variables give the router's address, and shrink a benchmark's load."""
     variables = {"ROUTER": server.address, "REQUESTS": "2", "PROMPT_TOKENS": "8", "ANSWER_TOKENS": "4"}
     environment = os.environ | {f"BATON_{name}": value for name, value in variables.items()}
     environment |= {"PATH": f"{Path(BATON).parent}:{os.environ['PATH']}", "no_proxy": "*"}
@@ -48,7 +48,7 @@ def run(server, tmp_path):
 
 
 def commands(page, program):
-    """Those that begin so."""
+    """The page's commands that begin with `program`."""
     found = [each for each in Page(page).commands() if each.removeprefix(".venv/bin/").startswith(program)]
     assert found, f"{page} has no such command any more"
     return found
@@ -64,6 +64,16 @@ def test_the_readme(run):
     assert (first.keys(), first["timing"].keys()) == (shown.keys(), shown["timing"].keys())
     assert first["reason"] == shown["reason"] and first["transferred_blocks"]
     assert (again["transferred_blocks"], again["cached_tokens"]) == (0, first["transferred_tokens"])
+
+
+def test_a_chat(run):
+    (chat,) = commands("docs/running.md", "baton chat")
+    assert run(chat, typed="Hi\n").endswith("\n")
+
+
+def test_metrics(run):
+    (scrape,) = commands("docs/observability.md", "curl")
+    assert 'worker="decode-0"' in run(scrape)
 
 
 def test_a_batch(run, tmp_path):
@@ -88,7 +98,8 @@ def test_a_plan_ends_with_a_command_that_serves(run, tiny_model):
 
 def test_adapters(run):
     complete, load, replace, unload = commands("docs/adapters.md", "curl")
-    run(load), run(replace)
+    run(load)
+    run(replace)
     assert json.loads(run(complete))["model"] == "sql"
     run(unload)
     assert all(run(chat, typed="Hi\n").endswith("\n") for chat in commands("docs/adapters.md", "baton chat"))
@@ -96,4 +107,5 @@ def test_adapters(run):
 
 def test_the_status_table_has_the_columns_that_are_shown(run):
     (shown,) = Page("docs/fleet.md").blocks("")
-    assert run("baton status").splitlines()[0].split() == shown.splitlines()[0].split()
+    (status,) = commands("docs/fleet.md", "baton status")
+    assert run(status).splitlines()[0].split() == shown.splitlines()[0].split()
