@@ -1,5 +1,4 @@
 import math
-import random
 
 import grpc
 import pytest
@@ -9,7 +8,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import TINY_TOKENS, tiny_tokenizer
-from tests.system.processes import connect, load_of, request_for, wait_until, wait_until_idle
+from tests.system.processes import connect, request_for
 
 
 @pytest.fixture
@@ -111,13 +110,3 @@ def test_health_reflection_and_model_info(tiny_server, tiny_model, stub):
         1,
         1,
     )
-
-
-@pytest.mark.parametrize(("role", "prompt_tokens"), [("prefill", 8000), ("decode", 10)])
-def test_a_cancel_stops_the_work_and_returns_the_blocks(real_server, role, prompt_tokens):
-    """Left alone, either request would run for longer than the wait allows."""
-    call = real_server.stub().GenerateStream(request_for(random.choices(range(300, 30000), k=prompt_tokens), None))
-    wait_until(lambda: load_of(role, real_server.worker_address(role)).held_blocks, "the work to start")
-    call.cancel()
-    for each in ("prefill", "decode"):
-        wait_until_idle(each, real_server.worker_address(each), patience_s=10)

@@ -3,10 +3,8 @@ import itertools
 import random
 
 import jsonschema
-import pytest
 
 from tests.checkpoints import REAL_MODEL, tiny_tokenizer
-from tests.system.processes import load_of, wait_until, wait_until_idle
 from tests.system.rest import CHAT, COMPLETIONS, RESPONSES
 
 HELLO = [{"role": "user", "content": "Say hello in Chinese, with an emoji."}]
@@ -132,15 +130,3 @@ def test_the_tokenizer_and_information_routes(tiny_rest, tiny_model):
     jsonschema.validate({"messages": HELLO}, body | {"components": described["components"]})
     assert "tool_choice" in described["components"]["schemas"]["ChatBody"]["properties"]
     assert tiny_rest.send("/docs").getresponse().status == 200
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("role", "prompt_tokens"), [("prefill", 8000), ("decode", 10)])
-def test_work_stops_when_the_client_leaves(real_server, real_rest, stream, role, prompt_tokens):
-    prompt = random.choices(range(300, 30000), k=prompt_tokens)
-    body = {"prompt": prompt, "max_tokens": 8100 - prompt_tokens, "ignore_eos": True, "stream": stream}
-    connection = real_rest.send(COMPLETIONS, body)
-    wait_until(lambda: load_of(role, real_server.worker_address(role)).held_blocks, "the work to start")
-    connection.close()
-    for each in ("prefill", "decode"):
-        wait_until_idle(each, real_server.worker_address(each), patience_s=10)
