@@ -1,4 +1,7 @@
-"""`baton` processes that start in a moment, being forked from one that has imported torch, and that can be ill."""
+"""`baton` processes that start in a moment, being forked from one that has imported everything, and that can be ill.
+
+What a library reads from the environment as it is imported, such as the hub's address, needs a `Process`.
+"""
 
 import multiprocessing.util
 import os
@@ -7,12 +10,13 @@ import sys
 import threading
 import time
 
+from tests.system.fork_server import fork_workers
 from tests.system.processes import Process
 
 DEADLY, PARALYSING = 111_111, 222_222  # as priorities, which reach both kinds of worker
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "transformers.models.llama.modeling_llama", "baton.engine.assembly"])
+_context.set_forkserver_preload(["tests.system.preloaded"])
 
 
 def _fork_ranks():
@@ -33,7 +37,9 @@ def _main(line, log, step_s, variables, folder):
     from baton.core.scheduler import Scheduler
     from baton.engine.runner import LocalRunner
 
-    os.environ.update(variables), os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(folder)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
     launch, plan, paralysed = LocalRunner._launch, Scheduler.plan, threading.Event()
@@ -52,6 +58,8 @@ def _main(line, log, step_s, variables, folder):
         return launch(self, step, before)
 
     Scheduler.plan, LocalRunner._launch, sys.argv = ill_plan, slow_launch, line
+    if line[1] == "serve":
+        fork_workers()
     _fork_ranks()
     main()
 
@@ -82,4 +90,4 @@ class Forked(Process):
     """Each of a worker's steps takes `step_s` longer, so that a tiny model's streams last long enough to disturb."""
 
     def _launch(self, line, step_s=0, variables=(), folder="."):
-        return _Popen(line, self._log.name, step_s, variables, folder)
+        return _Popen(line, self._log.name, step_s, os.environ | dict(variables), folder)

@@ -1,6 +1,7 @@
 """Workers that compute only as far as a test allows, and that guess without asking the clock whether it pays."""
 
 import functools
+import os
 import time
 
 from tests.system import forked
@@ -33,7 +34,7 @@ class _Popen(forked._Popen):
 
 class _Gated(forked.Forked):
     def _launch(self, line, limit):
-        return _Popen(limit, line, self._log.name, 0, {"UCX_NET_DEVICES": "lo"}, ".")
+        return _Popen(limit, line, self._log.name, 0, os.environ | {"UCX_NET_DEVICES": "lo"}, ".")
 
 
 class GatedWorker:

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from baton.models.tokenizer import vocabulary_digest
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import worker_pb2, worker_pb2_grpc
-from tests.system.processes import Process
+from tests.system.forked import Forked
 
 
 @dataclass
@@ -56,8 +56,8 @@ def scripted_server(folder, *flags):
     worker_pb2_grpc.add_DecodeServiceServicer_to_server(script, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    with Process("router", folder, f"--decode=127.0.0.1:{port}", "--peer-timeout=1000", *flags) as router:
+    with Forked("router", folder, f"--decode=127.0.0.1:{port}", "--peer-timeout=1000", *flags) as router:
         router.worker_address("decode")
-        with Process("gateway", "--router", router.address) as gateway:
+        with Forked("gateway", "--router", router.address) as gateway:
             yield script, router, gateway
     server.stop(0)

@@ -15,7 +15,7 @@ from tests.adapters import peft_logits, save_adapter
 from tests.checkpoints import fresh_prompt
 from tests.system.fleet import DOWN, Fleet, Stream, free_port, substance
 from tests.system.forked import Forked
-from tests.system.processes import Process, wait_until
+from tests.system.processes import wait_until
 from tests.system.rest import COMPLETIONS, Rest
 from tests.system.test_commands import baton, request_line, results_in
 
@@ -44,7 +44,7 @@ def folder(tmp_path_factory, tiny_model):
 def server(tiny_model, folder):
     modules = (f"red={folder}/red", json.dumps({"name": "team/blue", "path": f"{folder}/blue"}))
     flags = ("--split=always", "--served-model-name=base", "--enable-lora", f"--lora-folder={folder}")
-    with Process("serve", tiny_model, *flags, "--lora-modules", *modules) as server:
+    with Forked("serve", tiny_model, *flags, "--lora-modules", *modules) as server:
         yield server
 
 

@@ -4,7 +4,7 @@ from baton.bench.load.workloads import WORDS
 from baton.core.errors import StartupError
 from tests.bench.commands import measure, run_bench
 from tests.certificates import Authority, flags_for
-from tests.system.processes import Process
+from tests.system.forked import Forked
 
 
 @pytest.fixture(params=["grpc", "rest"])
@@ -32,7 +32,7 @@ def test_keys_and_certificates_reach_both_apis(tiny_model, tmp_path):
     authority, small = Authority(tmp_path), ("--requests=2", "--prompt-tokens=8", "--answer-tokens=3")
     secured = (*flags_for("ssl", authority.issue("server")), "--ssl-cert-reqs=2", "--api-key=right")
     tls = flags_for("router", authority.issue("caller"))
-    with Process("serve", tiny_model, "--prefill-workers=0", *secured) as server:
+    with Forked("serve", tiny_model, "--prefill-workers=0", *secured) as server:
         for target, key in ((f"--router={server.address}", "--api-key"), (f"--url={server.url}", "--url-key")):
             assert measure(tmp_path, target, *small, *tls, key, "right")[0]["answer_tokens"] == 6
             with pytest.raises(StartupError, match="invalid_api_key"):

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import PROSE, REAL_MODEL
-from tests.system.processes import Process, all_at_once, load_of, request_for, wait_until_idle
+from tests.system.forked import Forked
+from tests.system.processes import all_at_once, load_of, request_for, wait_until_idle
 
 BLOCK_BYTES = 30 * 2 * 3 * 16 * 64 * 2
 
@@ -26,7 +27,7 @@ def requests():
 @pytest.fixture(scope="module")
 def expected(requests):
     """Colocated and alone. Messages compare their floats exactly."""
-    with Process("serve", REAL_MODEL, "--prefill-workers=0") as server:
+    with Forked("serve", REAL_MODEL, "--prefill-workers=0") as server:
         responses = list(map(server.stub().Generate, requests))
     assert not any(response.routes[0].transferred_blocks for response in responses)
     assert all(len(response.choices[0].logprobs) == 40 for response in responses)
@@ -57,14 +58,14 @@ def test_split_then_cached_alone_then_in_a_crowd(real_server, requests, expected
     ],
 )
 def test_any_chunk_size_thread_count_and_worker_count(requests, expected, flags):
-    with Process("serve", REAL_MODEL, *flags.split()) as server:
+    with Forked("serve", REAL_MODEL, *flags.split()) as server:
         responses = all_at_once(server.stub().Generate, requests)
     assert choices(responses) == expected
     assert len({response.routes[0].decode_worker for response in responses}) == (2 if "decode-workers" in flags else 1)
 
 
 def test_a_pool_small_enough_to_force_preemption(requests, expected):
-    with Process("serve", REAL_MODEL, "--split=always", f"--kv-cache-memory-bytes={22 * BLOCK_BYTES}") as server:
+    with Forked("serve", REAL_MODEL, "--split=always", f"--kv-cache-memory-bytes={22 * BLOCK_BYTES}") as server:
         stub = server.stub()
         assert stub.GetModelInfo(pb.GetModelInfoRequest()).max_model_len == 22 * 16
         assert choices(all_at_once(stub.Generate, requests + requests[2:])) == expected + expected[2:]

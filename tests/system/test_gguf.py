@@ -6,13 +6,13 @@ from transformers import AutoTokenizer
 from tests.checkpoints import PROSE
 from tests.models.forward import oracle_logits
 from tests.models.gguf.originals import file_of, original_of
-from tests.system.processes import Process
+from tests.system.forked import Forked
 
 
 def test_a_q4_0_file_chats_as_its_original_does_when_split():
     chat, original = [{"role": "user", "content": PROSE[:400]}], original_of("llama3")
     prompt = AutoTokenizer.from_pretrained(original).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    with Process("serve", file_of("llama3"), "--dtype=float32") as server:
+    with Forked("serve", file_of("llama3"), "--dtype=float32") as server:
         response = server.client().generate(chat, seed=0, max_tokens=20, logprobs=0, ignore_eos=True)
         assert server.client().generate(chat, choice=[" the 你"]).choices[0].text == " the 你"
         assert "int4 weights" in server.log

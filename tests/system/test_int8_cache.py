@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.checkpoints import fresh_prompt
-from tests.system.processes import Process, request_for
+from tests.system.forked import Forked
+from tests.system.processes import request_for
 from tests.system.test_services import decode_with
 from tests.system.test_transports import LOOPBACK, assert_same_bits
 
@@ -15,7 +16,7 @@ BLOCK_BYTES = 3 * 2 * 2 * 16 * (22 + 4)
 @pytest.fixture(scope="module")
 def colocated(tiny_model):
     flags = ["--prefill-workers=0", "--kv-cache-dtype=fp8", f"--kv-cache-memory-bytes={100 * BLOCK_BYTES}"]
-    with Process("serve", tiny_model, *flags) as server:
+    with Forked("serve", tiny_model, *flags) as server:
         yield server
 
 
@@ -26,7 +27,7 @@ def test_the_pool_is_sized_for_it_and_the_log_says_so(colocated):
 @pytest.mark.parametrize("transport", ["grpc", "nixl"])
 def test_split_equals_colocated(tiny_model, colocated, transport):
     flags = ["--split=always", "--kv-cache-dtype=int8", f"--kv-transport={transport}", "--max-num-batched-tokens=37"]
-    with Process("serve", tiny_model, *flags, env=LOOPBACK) as split:
+    with Forked("serve", tiny_model, *flags, variables=LOOPBACK) as split:
         assert_same_bits(split, colocated)
         assert ("comes through NIXL" in split.log) == (transport == "nixl")
 

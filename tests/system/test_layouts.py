@@ -6,7 +6,7 @@ import pytest
 
 from tests.checkpoints import fresh_prompt, save_tiny_model
 from tests.system.forked import Forked
-from tests.system.processes import Process, load_of, wait_until_idle
+from tests.system.processes import load_of, wait_until_idle
 from tests.system.test_services import decode_with
 from tests.system.test_speculation import drafting
 from tests.system.test_transports import LOOPBACK
@@ -41,8 +41,8 @@ def test_kv_crosses_to_more_ranks_and_to_fewer(model):
         grid, wide, one_prefill, one_decode, single = map(
             stack.enter_context,
             [
-                Process("prefill", model, *SMALL, IN_CHUNKS, "--tensor-parallel-size=2", "--pipeline-parallel-size=2"),
-                Process("decode", model, *SMALL, "--tensor-parallel-size=4"),
+                Forked("prefill", model, *SMALL, IN_CHUNKS, "--tensor-parallel-size=2", "--pipeline-parallel-size=2"),
+                Forked("decode", model, *SMALL, "--tensor-parallel-size=4"),
                 Forked("prefill", model, *SMALL, IN_CHUNKS),
                 Forked("decode", model, *SMALL),
                 Forked("decode", model, *SMALL),
@@ -65,8 +65,8 @@ def test_int8_kv_and_a_drafts_cross_through_nixl(model):
     flags = (*SMALL, "--kv-cache-dtype=int8")
     divided = (*flags, "--kv-transport=nixl", "--max-num-seqs=4", drafting(model))
     with (
-        Process("prefill", model, *divided, "--tensor-parallel-size=4", env=LOOPBACK) as prefill,
-        Process("decode", model, *divided, "--tensor-parallel-size=2", env=LOOPBACK) as decode,
+        Forked("prefill", model, *divided, "--tensor-parallel-size=4", variables=LOOPBACK) as prefill,
+        Forked("decode", model, *divided, "--tensor-parallel-size=2", variables=LOOPBACK) as decode,
         Forked("decode", model, *flags) as single,
     ):
         assert_same_bits(prefill, decode, single, tokens=900)  # too many for the draft to catch up with by itself

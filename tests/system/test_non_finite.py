@@ -12,7 +12,7 @@ from baton.core.errors import Code, RequestError
 from tests.checkpoints import fresh_prompt
 from tests.models.test_loading import NORM, edit_tensors
 from tests.system.fleet import substance
-from tests.system.processes import Process
+from tests.system.forked import Forked
 from tests.system.rest import COMPLETIONS, Rest
 from tests.system.telemetry import Scrape
 
@@ -33,9 +33,7 @@ def server(tiny_model, tmp_path_factory):
     tensors[NORM][0] = 3e38
     edit_tensors(folder, **tensors)
     guessing = json.dumps({"method": "ngram", "num_speculative_tokens": 4})
-    with Process(
-        "serve", folder, "--split=always", "--served-model-name=m", "--speculative-config", guessing
-    ) as server:
+    with Forked("serve", folder, "--split=always", "--served-model-name=m", "--speculative-config", guessing) as server:
         yield server
 
 

@@ -15,7 +15,8 @@ from baton.client import AsyncClient, Client, Code, RequestError, Whole, build_r
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import TINY_TOKENS, fresh_prompt
 from tests.router.answers import WEATHER
-from tests.system.processes import Process, load_of, wait_until_idle
+from tests.system.forked import Forked
+from tests.system.processes import load_of, wait_until_idle
 
 BLOCK_BYTES = 3 * 2 * 2 * 16 * 22 * 2
 TOOLS = [{"name": "weather", "parameters": WEATHER}, {"name": "now"}]
@@ -112,7 +113,7 @@ def test_streamed_split_and_crowded_equals_whole_colocated_and_alone_even_under_
         "--max-num-batched-tokens=13",
         "--max-num-seqs=9",
     ]
-    with Process("serve", tiny_model, "--split=never") as alone, Process("serve", tiny_model, *tight) as crowded:
+    with Forked("serve", tiny_model, "--split=never") as alone, Forked("serve", tiny_model, *tight) as crowded:
         generate, stream = alone.client().generate, streamed(crowded.client())
         expected = [outcome(generate, request) for request in requests]
         with ThreadPoolExecutor(24) as threads:

@@ -13,14 +13,15 @@ from baton.v1 import inference_pb2 as pb
 from baton.v1 import kv_transfer_pb2 as kv
 from baton.v1 import kv_transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tests.checkpoints import REAL_MODEL, fresh_prompt, save_tiny_model
-from tests.system.processes import Process, connect, request_for, wait_until, wait_until_idle
+from tests.system.forked import Forked
+from tests.system.processes import connect, request_for, wait_until, wait_until_idle
 
 
 @pytest.fixture(scope="module")
 def workers(tiny_model):
     with (
-        Process("prefill", tiny_model, "--max-num-batched-tokens=16") as prefill,
-        Process("decode", tiny_model) as decode,
+        Forked("prefill", tiny_model, "--max-num-batched-tokens=16") as prefill,
+        Forked("decode", tiny_model) as decode,
     ):
         yield prefill, decode
 
@@ -109,7 +110,7 @@ def test_only_the_blocks_that_decode_lacks_cross(workers):
 
 
 def test_other_weights_supply_no_blocks(workers, tmp_path):
-    with Process("prefill", save_tiny_model(tmp_path, seed=1)) as foreign:
+    with Forked("prefill", save_tiny_model(tmp_path, seed=1)) as foreign:
         tokens = decode_with(workers[1], tokens=fresh_prompt(100), prefill_address=foreign.address)
     assert tokens[0].provenance.computed == 100
     workers[1].logged("has other weights")
@@ -147,7 +148,7 @@ def test_a_prefill_worker_does_not_trust_its_caller(workers, fields):
 
 def test_a_router_refuses_workers_with_another_tokenizer_or_role(workers):
     prefill, decode = workers
-    with Process("router", REAL_MODEL, f"--decode={decode.address},{prefill.address}") as router:
+    with Forked("router", REAL_MODEL, f"--decode={decode.address},{prefill.address}") as router:
         router.logged("another tokenizer")
         router.logged("it is not a decode worker")
         with pytest.raises(grpc.RpcError) as refusal:
@@ -157,13 +158,13 @@ def test_a_router_refuses_workers_with_another_tokenizer_or_role(workers):
 
 def test_four_separate_services_serve_and_outlive_their_workers(tiny_model):
     with contextlib.ExitStack() as stack:
-        prefill, decode = (stack.enter_context(Process(role, tiny_model)) for role in ("prefill", "decode"))
+        prefill, decode = (stack.enter_context(Forked(role, tiny_model)) for role in ("prefill", "decode"))
         router = stack.enter_context(
-            Process(
+            Forked(
                 "router", tiny_model, "--prefill", prefill.address, "--decode", decode.address, "--failover-timeout=0"
             )
         )
-        client = stack.enter_context(Process("gateway", "--router", router.address)).openai()
+        client = stack.enter_context(Forked("gateway", "--router", router.address)).openai()
 
         def route(**more):
             request = {"model": tiny_model, "prompt": fresh_prompt(100), "extra_body": {"return_route": True}} | more
@@ -184,6 +185,6 @@ def test_four_separate_services_serve_and_outlive_their_workers(tiny_model):
         decode.popen.kill()
         with pytest.raises(openai.InternalServerError, match="503"):
             route()
-        stack.enter_context(Process("decode", tiny_model, "--grpc-port", decode.address.split(":")[1]))
+        stack.enter_context(Forked("decode", tiny_model, "--grpc-port", decode.address.split(":")[1]))
         wait_until(lambda: workers_are(0), "the new decode worker")
         assert route()["decode_worker"] == decode.address

@@ -7,7 +7,7 @@ import pytest
 from tests.checkpoints import PROSE, REAL_MODEL, fresh_prompt, save_tiny_model
 from tests.system.fleet import DOWN, Fleet, Stream, substance
 from tests.system.forked import Forked
-from tests.system.processes import Process, load_of, wait_until
+from tests.system.processes import load_of, wait_until
 
 NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 8}'
 COPYING = f"{PROSE[900:1400]}\n\nOnce more:\n\n{PROSE[900:960]}"
@@ -19,7 +19,7 @@ def drafting(model):
 
 @pytest.fixture(scope="module")
 def guessing_server():
-    with Process("serve", REAL_MODEL, "--split=always", NGRAM) as server:
+    with Forked("serve", REAL_MODEL, "--split=always", NGRAM) as server:
         yield server
 
 
@@ -92,7 +92,7 @@ def test_a_draft_of_another_shape_and_family_shares_a_host_with_the_target(tiny_
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 3, "head_dim": 8, "vocab_size": 400}
     draft = save_tiny_model(tmp_path, "qwen3", seed=1, **sizes)
     prompt, options = [*fresh_prompt(60), 410], {"max_tokens": 30, "ignore_eos": True, "seed": 1, "logprobs": 0}
-    with Process("serve", tiny_model, "--split=always", drafting(draft)) as server, server.client() as client:
+    with Forked("serve", tiny_model, "--split=always", drafting(draft)) as server, server.client() as client:
         assert substance(client.generate(prompt, **options)) == substance(tiny.generate(prompt, **options))
         assert load_of("decode", server.worker_address("decode")).guessed_tokens and "does not come" not in server.log
 

@@ -14,7 +14,7 @@ from baton.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.checkpoints import fresh_prompt
 from tests.system.fleet import Fleet, Stream, free_port
 from tests.system.forked import Forked
-from tests.system.processes import Process, connect, request_for, wait_until
+from tests.system.processes import connect, request_for, wait_until
 from tests.system.telemetry import Receiver, Scrape, metrics_url, outline
 
 PARENT = "00f067aa0ba902b7"
@@ -226,7 +226,7 @@ def test_probes_follow_a_routers_state_and_requests_are_logged_on_request(tiny_m
 def test_serve_passes_the_endpoint_on_to_workers_of_several_ranks(tiny_model, receiver):
     address = receiver.grpc_url.removeprefix("http://")
     flags = ("--split=always", "--pipeline-parallel-size=2", f"--otlp-traces-endpoint={address}")
-    with Process("serve", tiny_model, "--prefill-pipeline-parallel-size=1", *flags) as server:
+    with Forked("serve", tiny_model, "--prefill-pipeline-parallel-size=1", *flags) as server:
         post(server.url, {"x-request-id": "ranks"})
         prefills = ["baton-decode: transfer", *[["baton-prefill: prefill"]] * 2]
         assert outline(receiver.of("ranks", 6)) == [
@@ -246,7 +246,7 @@ def test_a_receiver_that_is_down_harms_nothing(tiny_server):
 
 
 def test_only_the_metrics_port_names_tenants(tiny_model):
-    with Process("serve", tiny_model, "--api-key=open-sesame", "--metrics-port=0", "--prefill-workers=0") as server:
+    with Forked("serve", tiny_model, "--api-key=open-sesame", "--metrics-port=0", "--prefill-workers=0") as server:
         statuses = [post(server.url, {"authorization": f"Bearer {key}"}).status_code for key in ("open-sesame", "a")]
         public, private = Scrape(server.url), Scrape(metrics_url(server))
     assert statuses == [200, 401] and public("baton_refusals_total", reason="INVALID_API_KEY") == 1

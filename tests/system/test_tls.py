@@ -12,7 +12,7 @@ import pytest
 from baton.client import AsyncClient, Client, RequestError, Tls
 from tests.certificates import Authority, client_context, flags_for
 from tests.system.forked import Forked
-from tests.system.processes import BATON, Process, wait_until
+from tests.system.processes import BATON, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def caller(authority):
 @pytest.fixture(scope="module")
 def server(tiny_model, authority):
     flags = [*flags_for("ssl", authority.issue("server")), "--ssl-cert-reqs=2", "--prefill-workers=0"]
-    with Process("serve", tiny_model, *flags) as server:
+    with Forked("serve", tiny_model, *flags) as server:
         yield server
 
 

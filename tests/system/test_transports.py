@@ -1,21 +1,21 @@
 """Real workers give the same bits whichever transport carries their KV."""
 
 import contextlib
-import os
 
 import grpc
 import pytest
 
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import fresh_prompt
-from tests.system.processes import Process, request_for, wait_until, wait_until_idle
+from tests.system.forked import Forked
+from tests.system.processes import request_for, wait_until, wait_until_idle
 
-LOOPBACK = os.environ | {"UCX_NET_DEVICES": "lo"}
+LOOPBACK = {"UCX_NET_DEVICES": "lo"}
 
 
 @pytest.fixture(scope="module")
 def nixl_server(tiny_model):
-    with Process("serve", tiny_model, "--split=always", "--kv-transport=nixl", env=LOOPBACK) as server:
+    with Forked("serve", tiny_model, "--split=always", "--kv-transport=nixl", variables=LOOPBACK) as server:
         yield server
 
 
@@ -39,7 +39,7 @@ def test_a_mixed_pair_uses_grpc(tiny_model, nixl_server, tiny_server, with_nixl)
     prefill, decode = (
         (nixl_server if role == with_nixl else tiny_server).worker_address(role) for role in ("prefill", "decode")
     )
-    with Process("router", tiny_model, "--prefill", prefill, "--decode", decode, "--split=always") as router:
+    with Forked("router", tiny_model, "--prefill", prefill, "--decode", decode, "--split=always") as router:
 
         def complete():
             with contextlib.suppress(grpc.RpcError):
