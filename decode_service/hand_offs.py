@@ -15,8 +15,8 @@ from baton.core.request import HandOff
 from baton.decode_service.followers import FollowersShare
 from baton.decode_service.jobs import Job
 from baton.decode_service.metrics import DecodeMetrics
-from baton.engine.assembly import LoadedEngine
 from baton.engine.speculation.draft import DraftPool
+from baton.engine.startup import LoadedEngine
 from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.frames import TransferError
 from baton.kv_transfer.shares import Share

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from baton.core.request import Cleared, Token
+from baton.core.request import Isolated, Token
 from baton.decode_service.jobs import Job
 from baton.engine.loop import Engine
 
@@ -20,9 +20,9 @@ class Isolation:
         self._turn = asyncio.Lock()
         self._suspect: int | None = None
         self._respite_until = 0.0
-        self._events: asyncio.Queue[Cleared | Token] = asyncio.Queue()
+        self._events: asyncio.Queue[Isolated | Token] = asyncio.Queue()
 
-    def hear(self, event: Cleared | Token) -> None:
+    def hear(self, event: Isolated | Token) -> None:
         if event.request_id == self._suspect:
             self._events.put_nowait(event)
 
@@ -32,7 +32,7 @@ class Isolation:
         async with self._turn:
             await asyncio.sleep(self._respite_until - time.monotonic())
             began, self._suspect, self._events = time.monotonic(), request.id, asyncio.Queue()
-            self._engine.reserve(request.id)
+            self._engine.isolate(request.id)
             try:
                 event = await self._events.get()
                 job.caller.outbox.edit().alone.append(job.sequence_id)
@@ -42,5 +42,5 @@ class Isolation:
                     event = await self._events.get()
             finally:
                 self._suspect = None
-                self._engine.reserve(None)
+                self._engine.isolate(None)
                 self._respite_until = (now := time.monotonic()) + min(_LONGEST_RESPITE_S, now - began)

@@ -5,7 +5,7 @@ import asyncio
 import grpc
 
 from baton.core.errors import Code, RequestError, first_line
-from baton.engine.assembly import LoadedRank
+from baton.engine.startup import LoadedRank
 from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.shares import Share
 from baton.rpc.config import WorkerConfig

@@ -12,12 +12,12 @@ import grpc
 
 from baton.core.errors import NON_FINITE_LOGITS, RequestError, expired, overloaded
 from baton.core.layout import Rank
-from baton.core.request import AbortHandOff, Admitted, Cleared, Event, Failed, HandOff, Load, Token
+from baton.core.request import AbortHandOff, Admitted, Event, Failed, HandOff, Isolated, Load, Token
 from baton.decode_service.hand_offs import HandOffs
 from baton.decode_service.isolation import Isolation
 from baton.decode_service.jobs import Caller, Job
 from baton.decode_service.metrics import DecodeMetrics
-from baton.engine.assembly import LoadedEngine
+from baton.engine.startup import LoadedEngine
 from baton.rpc import wire
 from baton.rpc.config import WorkerConfig
 from baton.rpc.headers import Headers
@@ -87,7 +87,7 @@ class DecodeService:
                     self._loaded.engine.end_hand_off(event.request_id, 0)
                 case AbortHandOff():
                     self._hand_offs.abort(event.request_id)
-                case Cleared():
+                case Isolated():
                     self._isolation.hear(event)
         self.reporter.hear(events, load)  # last, so that it knows which routers are about to get tokens
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from baton.core.adapters import Adapter
 from baton.core.errors import RequestError
 from baton.core.request import Goal, Request
-from baton.engine.assembly import LoadedEngine
+from baton.engine.startup import LoadedEngine
 from baton.rpc import wire
 from baton.v1.kv_transfer_pb2 import TransferRequest
 

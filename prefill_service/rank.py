@@ -2,7 +2,7 @@
 
 import grpc
 
-from baton.engine.assembly import LoadedRank
+from baton.engine.startup import LoadedRank
 from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import Leases
 from baton.prefill_service.requests import check_request, part_wanted

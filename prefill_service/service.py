@@ -7,7 +7,7 @@ import grpc
 from baton.core.errors import RequestError
 from baton.core.layout import Rank
 from baton.core.request import Event, Failed, Filled, Load
-from baton.engine.assembly import LoadedEngine
+from baton.engine.startup import LoadedEngine
 from baton.kv_transfer.layouts import encode_ranks
 from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import Lessor

@@ -16,7 +16,7 @@ from baton.core.errors import RequestError
 from baton.core.placement import Demand, Placement, Reason, Reservation, Split, min_transfer_blocks, place
 from baton.core.request import Filled, PrefillSource, Request, Token
 from baton.core.scheduler import SchedulerConfig
-from baton.core.view import Capacity, WorkerView
+from baton.core.worker_view import Capacity, WorkerView
 from benchmarks.fleet.traces import conversations
 from benchmarks.fleet.workers import MESSAGE_S, SHARED_CACHE, Clock, Job, Worker
 

@@ -22,7 +22,7 @@ from baton.core.request import (
 )
 from baton.core.scheduler import Scheduler, SchedulerConfig
 from baton.core.step import Step, StepResult
-from baton.core.view import WorkerView
+from baton.core.worker_view import WorkerView
 
 SHARED_CACHE = PrefillSource("the shared cache")
 MESSAGE_S = 0.0005  # one way

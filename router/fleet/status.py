@@ -31,7 +31,7 @@ def _describe(link: Link) -> pb.WorkerStatus:
         running=worker.load.running,
         waiting=worker.load.waiting,
         backlog_tokens=worker.load.backlog_tokens,
-        blocks=worker.room.blocks,
+        blocks=worker.capacity.blocks,
         held_blocks=worker.load.held_blocks,
         cached_blocks=len(worker.cached),
         prompt_tokens_per_s=worker.pace.token_s and 1 / worker.pace.token_s,

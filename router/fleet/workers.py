@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from baton.core.errors import RequestError
 from baton.core.pace import Pace
 from baton.core.request import Load
-from baton.core.view import Capacity, WorkerView
+from baton.core.worker_view import Capacity, WorkerView
 from baton.rpc import wire
 from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.outbox import Outbox

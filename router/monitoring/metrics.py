@@ -117,7 +117,7 @@ class RouterMetrics(Instruments):
 
     def _adapters(self) -> Readings:
         workers = [link.worker for link in list(self._fleet.links.values()) if link.role == "decode"]
-        if not (slots := max((worker.room.adapters for worker in workers if worker), default=0)):
+        if not (slots := max((worker.capacity.adapters for worker in workers if worker), default=0)):
             return {}
         calls = [call for call in list(self._in_flight) if call.model not in ("", self._model)]
         running, waiting = ({c.model for c in calls if bool(c.first_token_at) is begun} for begun in (True, False))

@@ -167,7 +167,7 @@ def _log_summary(lately: Counter[str], seconds: float, fleet: Fleet) -> None:
         "running": sum(worker.load.running for worker in workers),
         "waiting": sum(worker.load.waiting for worker in workers),
         "kv_percent": round(
-            100 * sum(w.load.held_blocks for w in workers) / max(1, sum(w.room.blocks for w in workers)), 1
+            100 * sum(w.load.held_blocks for w in workers) / max(1, sum(w.capacity.blocks for w in workers)), 1
         ),
     }
     log.info(

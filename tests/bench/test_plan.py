@@ -27,8 +27,8 @@ from baton.cli.settings import config_from, read_settings
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.engine import host
-from baton.engine.assembly import load_engine
 from baton.engine.config import EngineConfig
+from baton.engine.startup import load_engine
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
 from baton.models.folder import open_model
@@ -100,7 +100,7 @@ def test_an_engine_takes_the_blocks_and_the_context_that_were_planned(name, flag
     flags = {"speculative_config": {"model": folder_of(name)}} if flags == "draft" else flags
     config, free = EngineConfig(folder_of(name), device="cpu", threads=1, **flags), 6 << 20
     monkeypatch.setattr(host, "available_bytes", lambda: free)
-    loaded = load_engine(config, SharedMemory(create_file(), workers=2), samples=True)
+    loaded = load_engine(config, SharedMemory(create_file(), workers=2), makes_tokens=True)
     sizer = Sizer(config, GPUS["L4"])
     sizer.hardware = replace(sizer.hardware, is_gpu=False, memory_bytes=free + sizer.process_bytes(2))
     fit = sizer.fit(config, decode=1, prefill=1)

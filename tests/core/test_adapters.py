@@ -118,7 +118,7 @@ def test_a_sequence_that_must_run_alone_gets_a_slot():
     worker = SlottedWorker(max_adapters=1)
     worker.add(request(0, "a"), request(1, "b"))
     worker.plan()
-    worker.scheduler.reserve(2)
+    worker.scheduler.isolate(2)
     worker.commit()
     worker.add(request(2, "c"))
     assert worker.step() == {2}

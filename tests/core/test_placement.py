@@ -8,7 +8,7 @@ from baton.core.blocks import BLOCK_TOKENS, prompt_keys
 from baton.core.pace import Pace
 from baton.core.placement import Demand, Reason, Reservation, Split, place
 from baton.core.request import Load
-from baton.core.view import Capacity, WorkerView
+from baton.core.worker_view import Capacity, WorkerView
 
 PACE = Pace(token_s=0.001, step_s=0.01, stay_s=5)
 

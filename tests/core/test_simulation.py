@@ -52,9 +52,9 @@ def simulate(seed):
         elif 0.1 < roll < 0.103 and requests:
             cancel(rng.choice(requests))
         elif 0.11 < roll < 0.113 and requests and reserved is None and not kv_only:
-            worker.scheduler.reserve(reserved := rng.choice(requests).id)
+            worker.scheduler.isolate(reserved := rng.choice(requests).id)
         elif 0.12 < roll < 0.15 and reserved is not None:
-            worker.scheduler.reserve(reserved := None)
+            worker.scheduler.isolate(reserved := None)
         elif 0.2 < roll < 0.3 and worker.hand_offs:
             request_id = rng.choice(sorted(worker.hand_offs))
             stop = rng.random() < (0.5 if request_id in worker.aborted else 0.1)
@@ -103,6 +103,6 @@ def test_every_request_ends_once_with_its_solo_output_and_no_block_leaks():
         "AbortHandOff",
         "Filled",
         "Failed",
-        "Cleared",
+        "Isolated",
     ):
         assert seen[happening] > 50, f"the simulation hardly exercises {happening}"

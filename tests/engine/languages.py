@@ -1,4 +1,4 @@
-"""Grammars on a tokenizer, written as a router writes them and followed as a worker follows them."""
+"""GrammarCompiler on a tokenizer, written as a router writes them and followed as a worker follows them."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
-from baton.engine.grammars import Grammars
+from baton.engine.grammars import GrammarCompiler
 from baton.models.vocabulary import Vocabulary
 from baton.router.text.grammar import write_grammar
 from baton.v1 import inference_pb2 as pb
@@ -25,7 +25,7 @@ class Language:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer)
         self.eos = tokenizer.eos_token_id
-        self.grammars = Grammars(tokenizer, len(tokenizer), frozenset([self.eos]))
+        self.grammars = GrammarCompiler(tokenizer, len(tokenizer), frozenset([self.eos]))
 
     def grammar(self, syntax=None, schema=None, **constraint):
         if schema is not None:

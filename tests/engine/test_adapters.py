@@ -11,7 +11,7 @@ import torch
 
 from baton.core.errors import Code, RequestError
 from baton.engine import adapters as module
-from baton.engine.adapters import Adapters
+from baton.engine.adapters import AdapterCache
 from baton.engine.config import EngineConfig
 from baton.models.adapter_reading import read_adapter
 from baton.models.peft import open_adapter
@@ -28,7 +28,9 @@ def refs(tiny_model, tmp_path):
 
 @pytest.fixture
 def make(tiny_model):
-    return lambda **flags: Adapters(EngineConfig(tiny_model, **{"enable_lora": True} | flags), config_of(tiny_model))
+    return lambda **flags: AdapterCache(
+        EngineConfig(tiny_model, **{"enable_lora": True} | flags), config_of(tiny_model)
+    )
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from baton.core.errors import StartupError
 from baton.core.placement import Split
 from baton.engine import backends, conflicts
 from baton.engine.config import EngineConfig
-from baton.engine.gpus import seat_workers
+from baton.engine.gpus import assign_workers
 from baton.kernels.shared_memory import SharedMemory, create_file
 from tests.adapters import config_of
 from tests.models.families import folder_of
@@ -55,9 +55,9 @@ def test_checking_them_needs_nothing_that_a_gateways_install_lacks():
 def test_a_prefill_workers_sizes_are_named_by_their_own_flags_and_count_only_if_there_is_one():
     config = EngineConfig("model", **NGRAM)
     of_prefill = replace(config, pipeline_parallel_size=2)
-    assert len(seat_workers(config, 1, 1, Split.NEVER, [], of_prefill)) == 1
+    assert len(assign_workers(config, 1, 1, Split.NEVER, [], of_prefill)) == 1
     with pytest.raises(StartupError, match="cannot go with --prefill-pipeline-parallel-size 2"):
-        seat_workers(config, 1, 1, Split.AUTO, [], of_prefill)
+        assign_workers(config, 1, 1, Split.AUTO, [], of_prefill)
 
 
 def test_deterministic_is_refused_when_only_the_reference_is_left(monkeypatch):

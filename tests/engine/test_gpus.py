@@ -11,7 +11,7 @@ from baton.engine.config import EngineConfig
 
 def seats(names, decode=1, prefill=1, split=Split.AUTO, ranks=(1, 1)):
     config, of_prefill = (EngineConfig("model", gpu_memory_utilization=0.8, tensor_parallel_size=n) for n in ranks)
-    chosen = gpus.seat_workers(config, decode, prefill, split, names, of_prefill)
+    chosen = gpus.assign_workers(config, decode, prefill, split, names, of_prefill)
     assert {seat.config.device for seat in chosen} == {"cuda" if names else "cpu"}
     return [(seat.role[0], seat.gpu, seat.config.gpu_memory_utilization) for seat in chosen]
 
@@ -68,9 +68,9 @@ def test_gpus_keep_the_names_that_the_user_gave_them(host, monkeypatch):
 def test_a_rank_sees_its_own_gpu_first(host, monkeypatch):
     host(3)
     monkeypatch.setenv(gpus.VISIBLE, "4,5,7")
-    gpus.put_first(3, 4)
+    gpus.select_rank_gpu(3, 4)
     assert os.environ[gpus.VISIBLE] == "4,5,7"
-    gpus.put_first(1, 2)
+    gpus.select_rank_gpu(1, 2)
     assert usable() == ["5", "7", "4"]
 
 

@@ -8,7 +8,7 @@ from llguidance import LLParserLimits
 from tokenizers import normalizers
 
 from baton.core.errors import RequestError
-from baton.engine import grammar_trial
+from baton.engine import grammar_sandbox
 from tests.checkpoints import PROSE, tiny_tokenizer
 from tests.engine.languages import Language, allowed_by, language
 
@@ -38,7 +38,7 @@ def masks(matcher, answer):
 
 def limit_lexers(monkeypatch, **limits):
     """A tiny vocabulary is too small to reach the real limits."""
-    monkeypatch.setattr(grammar_trial, "_LIMITS", LLParserLimits(verbose_errors=False, **limits))
+    monkeypatch.setattr(grammar_sandbox, "_LIMITS", LLParserLimits(verbose_errors=False, **limits))
 
 
 @pytest.mark.parametrize("tokens", ["tiny", QWEN3], indirect=True)

@@ -13,7 +13,7 @@ def read_a_huge_request():
         b"x" * size
 
 size, before = 30 << 20, psutil.Process().memory_info().rss
-heap.keep_no_large_blocks()
+heap.mmap_large_allocations()
 concurrent.futures.ThreadPoolExecutor().submit(read_a_huge_request).result()
 heap.return_free_memory()
 assert psutil.Process().memory_info().rss - before < 5e6

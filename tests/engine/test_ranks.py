@@ -13,10 +13,10 @@ import torch.distributed as dist
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.core.request import Request, Sampling
-from baton.engine.assembly import load_engine, load_rank
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_division
+from baton.engine.conflicts import check_parallel_sizes
 from baton.engine.ranks.world import World
+from baton.engine.startup import load_engine, load_rank
 from baton.kernels.shared_memory import SharedMemory, create_file
 from benchmarks.driver import Driver
 from tests.adapters import ATTENTION, config_of, save_adapter, weights_of
@@ -86,7 +86,7 @@ def on_ranks(shard, folder, cases):
     """The leader's answers. If any rank fails, the rest are ended."""
     with multiprocessing.get_context("forkserver").Pool(shard.ranks) as processes:
         work = functools.partial(be_a_rank, meeting=folder / "meeting", cases=cases)
-        return next(answers for answers in list(processes.imap_unordered(work, shard.everyone())) if any(answers))
+        return next(answers for answers in list(processes.imap_unordered(work, shard.all_ranks())) if any(answers))
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def expected(cases):
 def dividing(cases, shard):
     def divides(spec):
         try:
-            check_division(spec, shard.tensor, shard.pipeline)
+            check_parallel_sizes(spec, shard.tensor, shard.pipeline)
         except StartupError:
             return False
         return True
@@ -175,4 +175,4 @@ def test_guesses_are_checked_on_all_ranks_and_drafted_on_the_leader(cases, expec
 )
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tensor, pipeline, cause):
     with pytest.raises(StartupError, match=cause):
-        check_division(config_of(REAL_MODEL).spec, tensor, pipeline)
+        check_parallel_sizes(config_of(REAL_MODEL).spec, tensor, pipeline)

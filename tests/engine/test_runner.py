@@ -18,8 +18,8 @@ from baton.engine.builder import EngineBuilder
 from baton.engine.config import EngineConfig
 from baton.engine.forward import buckets_for
 from baton.engine.input_batch import InputBatch
+from baton.engine.logits_processor import LogitsProcessor
 from baton.engine.sizing import GpuMemory, Sizes
-from baton.engine.steering import Steering
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.shared_memory import SharedMemory, create_file
 from benchmarks.adapters import draw_adapter
@@ -121,7 +121,7 @@ def test_a_step_reaches_a_device_by_a_copy():
 def test_a_step_is_launched_before_the_result_of_the_last_is_known(monkeypatch):
     plan, launched, overlaps = blueprint(LikeAGpu, graphs=False), threading.Semaphore(0), []
     with Driver(plan, SIZES) as engine:
-        embed, advance = plan.kernels.embed, Steering.advance
+        embed, advance = plan.kernels.embed, LogitsProcessor.advance
         plan.kernels.embed = lambda *arguments: (launched.release(), embed(*arguments))[1]
 
         def hold_the_first_result(steering, tokens):
@@ -129,7 +129,7 @@ def test_a_step_is_launched_before_the_result_of_the_last_is_known(monkeypatch):
                 overlaps.append(launched.acquire(timeout=30) and launched.acquire(timeout=30))
             return advance(steering, tokens)
 
-        monkeypatch.setattr(Steering, "advance", hold_the_first_result)
+        monkeypatch.setattr(LogitsProcessor, "advance", hold_the_first_result)
         engine.run([Request(0, [5], 3)])
     assert overlaps == [True]
 

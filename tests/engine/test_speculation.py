@@ -9,11 +9,11 @@ import pytest
 
 from baton.core.errors import StartupError
 from baton.core.request import Request, Sampling
-from baton.core.step import Run, Step
+from baton.core.step import ScheduledChunk, Step
 from baton.engine.runner import LocalRunner
 from baton.engine.speculation.config import SpeculationConfig, read_speculation
-from baton.engine.speculation.lookup import Lookup
-from baton.engine.speculation.payoff import Payoff
+from baton.engine.speculation.cost_model import CostModel
+from baton.engine.speculation.ngram import Lookup
 from baton.kernels.cpu import CpuKernels
 from benchmarks.driver import Driver
 from tests.engine.test_runner import SIZES, LikeAGpu, blueprint, expected, requests  # noqa: F401
@@ -31,7 +31,7 @@ def by_lot(monkeypatch):
             lengths[index] = min(rng.randint(0, len(list(chances))), spare_rows - lengths.total())
         return +lengths
 
-    monkeypatch.setattr(Payoff, "choose", choose)
+    monkeypatch.setattr(CostModel, "choose", choose)
 
 
 def speculating(settings, kind=CpuKernels, graphs=True, **flags):
@@ -80,11 +80,11 @@ def test_a_prompt_without_the_drafts_kv_is_caught_up_with_in_small_parts_or_not_
     monkeypatch, max_tokens, worth_it
 ):
     rows, submit = [], LocalRunner.submit
-    monkeypatch.setattr(Payoff, "choose", lambda _self, odds, *_: +Counter({0: len(list(odds[0]))}))
+    monkeypatch.setattr(CostModel, "choose", lambda _self, odds, *_: +Counter({0: len(list(odds[0]))}))
     with Driver(blueprint(CpuKernels), SIZES) as prefill, Driver(speculating(DRAFT), SIZES) as decode:
 
         def note_the_drafts(runner, step):
-            rows.extend([] if step.runs else [len(step.token_ids)])
+            rows.extend([] if step.chunks else [len(step.token_ids)])
             return submit(runner, step)
 
         monkeypatch.setattr(LocalRunner, "submit", note_the_drafts)
@@ -103,13 +103,15 @@ class Reader:
     """Shows a Lookup a text token by token."""
 
     def __init__(self, **settings):
-        self._lookup = Lookup(SpeculationConfig(**{"num_speculative_tokens": 4} | settings), Payoff())
+        self._lookup = Lookup(SpeculationConfig(**{"num_speculative_tokens": 4} | settings), CostModel())
 
     def guesses(self, prompt, answer=()):
         request, made = Request(0, prompt, 1), []
         for length in range(len(answer) + 1):
             tokens = [*prompt, *answer[:length]]
-            guessing = self._lookup.prepare(Step(runs=[Run(request, tokens, 0, range(1), range(1), 4)]), 100)
+            guessing = self._lookup.prepare(
+                Step(chunks=[ScheduledChunk(request, tokens, 0, range(1), range(1), 4)]), 100
+            )
             made.append(guessing()[0] if guessing else [])
         return made
 

@@ -9,8 +9,8 @@ import torch
 
 from baton.core.adapters import AdapterRef
 from baton.core.errors import StartupError
-from baton.engine.assembly import load_engine
 from baton.engine.config import EngineConfig
+from baton.engine.startup import load_engine
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.adapter_weights import AdapterWeights
 from baton.models.spec import site_shapes
@@ -125,4 +125,4 @@ def test_bits_do_not_depend_on_slots_neighbours_chunks_builds_or_threads(name, d
 def test_slots_that_do_not_fit_are_refused_by_their_flags():
     config = EngineConfig(folder_of("Llama 3"), device="cpu", enable_lora=True, max_loras=10**6, max_lora_rank=512)
     with pytest.raises(StartupError, match=r"\(--max-loras, --max-lora-rank\) need .* GiB"):
-        load_engine(config, SharedMemory(create_file()), samples=True)
+        load_engine(config, SharedMemory(create_file()), makes_tokens=True)

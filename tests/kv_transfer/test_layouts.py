@@ -254,7 +254,7 @@ def test_ranks_that_do_not_add_up_are_refused(heads):
 
 @pytest.mark.parametrize("host", ["prefill.example", "[::1]"])
 def test_followers_on_the_leaders_host_are_dialled_as_the_leader_was(host):
-    boxes = [shard.box(5, 6) for shard in THIRDS.everyone()]
+    boxes = [shard.box(5, 6) for shard in THIRDS.all_ranks()]
     ranks = [Rank("127.0.0.1:1", boxes[0]), Rank("127.0.0.1:2", boxes[1]), Rank("other.example:3", boxes[2], False)]
     sources = choose_sources(WHOLE, encode_ranks(ranks), f"{host}:9")
     assert sources == dict(zip(boxes, [f"{host}:9", f"{host}:2", "other.example:3"], strict=True))

@@ -41,7 +41,7 @@ class Worker(contextlib.AsyncExitStack):
         self.config = WorkerConfig(transport, peer_timeout)
         size = (POOL_BLOCKS, shape.layers, 2, shape.heads, shape.block_bytes // shape.layers // 2 // shape.heads)
         self.model = torch.randint(256, size, dtype=torch.uint8, generator=torch.Generator().manual_seed(self.seed))
-        self.stores = [self._store(each.box(shape.layers, shape.heads), shape) for each in shard.everyone()]
+        self.stores = [self._store(each.box(shape.layers, shape.heads), shape) for each in shard.all_ranks()]
         self.servers = [Server("127.0.0.1", 0 if rank else port) for rank in range(shard.ranks)]
         self.ranks = [Rank(server.address, store.box) for server, store in zip(self.servers, self.stores, strict=True)]
         self.address = self.ranks[0].address

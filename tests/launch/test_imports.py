@@ -14,11 +14,11 @@ DESCRIBE = """
 import sys
 import transformers, torch
 from baton.engine.config import EngineConfig
-from baton.engine.loadable import Loadable
+from baton.engine.model_loader import ModelLoader
 
 print(transformers.is_torch_available(), "sympy" in sys.modules)
 for folder in sys.argv[1:]:
-    model = Loadable(EngineConfig(folder))
+    model = ModelLoader(EngineConfig(folder))
     print(model.model.spec, model.files.dtype("auto"), model.tokenizer.encode("A cat, 12 dogs"))
 """
 HIDE = "from baton.launch.imports import import_transformers_without_torch as hide; hide()"

@@ -74,7 +74,7 @@ def test_a_draft_model_is_checked_too(tiny_model, folder):  # noqa: F811
 
 def test_the_rank_that_holds_the_number_refuses_it(folder):  # noqa: F811
     set_last_number(folder, name := "model.layers.0.self_attn.q_proj.weight", torch.nan)
-    first, second = Shard(tensor=2).everyone()
+    first, second = Shard(tensor=2).all_ranks()
     load(folder, shard=first)
     with pytest.raises(StartupError, match=f"{name} .* {NOT_FINITE}"):
         load(folder, shard=second)

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.core.errors import StartupError
-from baton.engine.assembly import load_engine
 from baton.engine.config import EngineConfig
+from baton.engine.startup import load_engine
 from baton.kernels import native
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
@@ -30,7 +30,7 @@ def folder(tiny_model, tmp_path):
 
 def identity(folder, **settings):
     return load_engine(
-        EngineConfig(str(folder), device="cpu", **settings), SharedMemory(create_file()), samples=True
+        EngineConfig(str(folder), device="cpu", **settings), SharedMemory(create_file()), makes_tokens=True
     ).identity
 
 

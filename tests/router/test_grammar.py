@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from baton.engine.grammars import Grammars
+from baton.engine.grammars import GrammarCompiler
 from baton.models.vocabulary import Vocabulary
 from baton.router.text.grammar import write_grammar
 from baton.router.text.parser import Thinking
@@ -29,7 +29,7 @@ def language(markers):
     tokenizer = tiny_tokenizer()
     if markers != "spelled out":
         tokenizer.add_tokens(MARKERS, special_tokens=markers == "special tokens")
-    return tokenizer, Vocabulary(tokenizer), Grammars(tokenizer, len(tokenizer), frozenset([EOS]))
+    return tokenizer, Vocabulary(tokenizer), GrammarCompiler(tokenizer, len(tokenizer), frozenset([EOS]))
 
 
 def walks(constraint, syntax, markers="spelled out", count=12):

@@ -46,7 +46,7 @@ def _main(line, log, step_s, variables, folder):
 
     def ill_plan(self):
         step = plan(self)
-        for run in step.runs if step else ():
+        for run in step.chunks if step else ():
             if run.request.priority == DEADLY and run.start >= 40:
                 os._exit(9)
             if run.request.priority == PARALYSING and "--step-timeout=1" in line:

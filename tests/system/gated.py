@@ -11,17 +11,17 @@ _context = forked._context
 
 def _main(limit, *arguments):
     from baton.engine.runner import LocalRunner
-    from baton.engine.speculation.payoff import Payoff
+    from baton.engine.speculation.cost_model import CostModel
 
-    launch, choose = LocalRunner._launch, Payoff.choose
+    launch, choose = LocalRunner._launch, CostModel.choose
 
     def gated_launch(self, step, before):
-        while any(run.end > limit.value for run in step.runs):
+        while any(run.end > limit.value for run in step.chunks):
             time.sleep(0.005)
         return launch(self, step, before)
 
-    LocalRunner._launch, Payoff.fixed_rows = gated_launch, 256
-    Payoff.choose = lambda self, odds, spare_rows, pass_share=0: choose(self, odds, spare_rows)
+    LocalRunner._launch, CostModel.fixed_rows = gated_launch, 256
+    CostModel.choose = lambda self, odds, spare_rows, pass_share=0: choose(self, odds, spare_rows)
     forked._main(*arguments)
 
 

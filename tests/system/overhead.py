@@ -66,7 +66,7 @@ def run_fake_worker():
 
     def launch(_runner, step, _before):
         nonlocal due
-        due = max(due + step.runs[0].request.sampling.seed / 1e6, now := time.monotonic())
+        due = max(due + step.chunks[0].request.sampling.seed / 1e6, now := time.monotonic())
         time.sleep(due - now)
         return lambda: StepResult([recital[step.positions[row] % len(recital)] for row in step.sample_rows])
 

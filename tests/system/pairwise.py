@@ -174,7 +174,7 @@ def _small_pool(row):
     def block_bytes(part):
         return kv_shape(part, torch.float16, "int8" if row.kv else "auto").block_bytes
 
-    largest = max(block_bytes(Sharding(spec, shard).spec) for shard in _shard(row).everyone())
+    largest = max(block_bytes(Sharding(spec, shard).spec) for shard in _shard(row).all_ranks())
     return f"--kv-cache-memory-bytes={SMALL_POOL * (largest + block_bytes(spec) * (row.speculation == 'draft'))}"
 
 

@@ -13,7 +13,7 @@ from baton.cli.settings import config_from, read_settings
 from baton.core.errors import RequestError, StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_flags
-from baton.engine.ranks.topology import place_from_torchrun
+from baton.engine.ranks.topology import topology_from_torchrun
 from baton.launch.logs import start_logging
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ def _run(args: argparse.Namespace) -> int:
     if getattr(args, "model", None) and not args.parent:
         log.info("starting, with the model %s", args.model)  # before the imports, which take seconds
     if extra == "worker":
-        place = None if args.parent else place_from_torchrun(os.environ)
+        place = None if args.parent else topology_from_torchrun(os.environ)
         if args.tensor_parallel_size * args.pipeline_parallel_size > 1 or (place and place.ranks > 1):
             from baton.launch.ranks import run_ranks
 

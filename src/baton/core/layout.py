@@ -49,7 +49,7 @@ class Shard:
     def is_last(self) -> bool:
         return self.stage == self.pipeline - 1
 
-    def everyone(self) -> list["Shard"]:
+    def all_ranks(self) -> list["Shard"]:
         return [replace(self, rank=rank) for rank in range(self.ranks)]
 
     def layers(self, total: int) -> range:

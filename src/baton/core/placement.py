@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.pace import Pace
-from baton.core.view import WorkerView
+from baton.core.worker_view import WorkerView
 
 D = TypeVar("D", bound=WorkerView)
 P = TypeVar("P", bound=WorkerView)
@@ -237,14 +237,14 @@ def _steadied(own_s: float, usual_s: float) -> float:
 def _is_full(demand: Demand, worker: WorkerView, has: int) -> bool:
     blocks = worker.load.held_blocks + blocks_for(demand.tokens) - has
     crowded = worker.load.crowded or (demand.adapter != "" and worker.slots_short(demand.adapter) > 0)
-    return crowded or worker.sequences.value >= worker.room.sequences or blocks > worker.room.blocks
+    return crowded or worker.sequences.value >= worker.capacity.sequences or blocks > worker.capacity.blocks
 
 
 def _room_wait_s(worker: WorkerView, adapter: str) -> float:
     """Each sequence that ends lets in about one."""
     reported = worker.load.waiting / max(1, worker.load.running) if worker.load.crowded else 0
-    for_slot = worker.slots_short(adapter) / max(1, worker.room.adapters) if adapter else 0
-    return max(reported, for_slot, worker.sequences.value / worker.room.sequences - 1) * worker.pace.stay_s
+    for_slot = worker.slots_short(adapter) / max(1, worker.capacity.adapters) if adapter else 0
+    return max(reported, for_slot, worker.sequences.value / worker.capacity.sequences - 1) * worker.pace.stay_s
 
 
 def _wait_s(worker: WorkerView, adapter: str = "") -> float:

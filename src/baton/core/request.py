@@ -177,7 +177,7 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Cleared:
+class Isolated:
     """The worker is reserved for this request, and is computing nothing else."""
 
     request_id: int
@@ -195,7 +195,7 @@ class CacheChanged:
     changes: Mapping[int, bool]  # block keys, and whether each is cached now
 
 
-Event = Admitted | Token | Filled | HandOff | AbortHandOff | Failed | Cleared | Stepped | CacheChanged
+Event = Admitted | Token | Filled | HandOff | AbortHandOff | Failed | Isolated | Stepped | CacheChanged
 
 
 @dataclass(frozen=True)

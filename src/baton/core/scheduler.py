@@ -14,22 +14,22 @@ from baton.core.adapters import AdapterSlots
 from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from baton.core.errors import Code, RequestError, overloaded
 from baton.core.fair_queue import FairQueue, by_rank
-from baton.core.planner import Planner
 from baton.core.request import (
     AbortHandOff,
     Admitted,
-    Cleared,
     Event,
     Failed,
     Filled,
     Goal,
     HandOff,
+    Isolated,
     Load,
     Provenance,
     Request,
 )
 from baton.core.sequence import Sequence
 from baton.core.step import Step, StepResult
+from baton.core.step_planner import StepPlanner
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Scheduler:
         self.config = config
         self._sequences: dict[int, Sequence] = {}
         self._turns = FairQueue(self._pool, config.max_sequences)  # has those that wait; they hold no blocks
-        self._planner = Planner(
+        self._planner = StepPlanner(
             self._pool,
             self._turns,
             max_rows=config.max_step_tokens,
@@ -111,7 +111,7 @@ class Scheduler:
         if self._turns.waiting > self.config.max_waiting:
             self._fail(self._turns.least_deserving(), overloaded("the worker's queue is full"))
 
-    def reserve(self, request_id: int | None) -> None:
+    def isolate(self, request_id: int | None) -> None:
         """Send every sequence back to wait, and admit none but this request, until it is called with None."""
         self._reserved_for, self._clearing = request_id, request_id is not None
         for sequence in list(self._admitted) if self._clearing else ():
@@ -167,7 +167,7 @@ class Scheduler:
         assert step is oldest
         self._memory_retries += result.memory_retries
         self._guessed += result.guessed
-        for index, (sequence, run) in enumerate(zip(sequences, step.runs, strict=True)):
+        for index, (sequence, run) in enumerate(zip(sequences, step.chunks, strict=True)):
             if not sequence.ended:
                 self._advance(sequence, run.end)
             for sample in result.kept[index] if result.kept else run.samples:
@@ -189,7 +189,7 @@ class Scheduler:
             return
         if self._clearing:
             self._clearing = False
-            self._events.append(Cleared(request_id))
+            self._events.append(Isolated(request_id))
         if (sequence := self._sequences.get(request_id)) and not sequence.blocks:
             self._share_is_full = self._slots_are_full = False
             self._try_admit(sequence)

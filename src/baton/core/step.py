@@ -19,7 +19,7 @@ def _integers() -> "array[int]":
     return array("i")
 
 
-class Run(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """One sequence's part of a step."""
 
     request: Request
@@ -52,25 +52,29 @@ class Step:
     sample_targets: "array[int]" = field(default_factory=_integers)
     # For a sample whose row is a guess: the token that the sample before it must draw, or this one is void.
     guesses: dict[int, int] = field(default_factory=dict)
-    runs: list[Run] = field(default_factory=list)
+    chunks: list[ScheduledChunk] = field(default_factory=list)
 
     @classmethod
     def of_draws(
-        cls, runs: list[Run], token_ids: list[int], block_tables: "list[array[int]]", adapter_slots: list[int]
+        cls,
+        chunks: list[ScheduledChunk],
+        token_ids: list[int],
+        block_tables: "list[array[int]]",
+        adapter_slots: list[int],
     ) -> "Step":
         """Runs of one row and one draw each. Whole columns are several times quicker to make than rows are to add."""
-        requests = [run.request for run in runs]
+        requests = [run.request for run in chunks]
         return cls(
             token_ids=array("i", token_ids),
-            positions=array("i", [run.start for run in runs]),
+            positions=array("i", [run.start for run in chunks]),
             table_starts=array("i", [0, *itertools.accumulate(map(len, block_tables))][:-1]),
             adapter_slots=array("i", adapter_slots),
             adapters={slot: each.adapter for slot, each in zip(adapter_slots, requests, strict=True) if each.adapter},
             block_tables=array("i", b"".join(block_tables)),
-            sample_rows=array("i", range(len(runs))),
+            sample_rows=array("i", range(len(chunks))),
             sample_requests=requests,
-            sample_targets=array("i", [DRAW]) * len(runs),
-            runs=runs,
+            sample_targets=array("i", [DRAW]) * len(chunks),
+            chunks=chunks,
         )
 
     def add_rows(
@@ -87,7 +91,7 @@ class Step:
         self.sample_requests.append(request)
         self.sample_targets.append(target)
 
-    def table_of(self, run: Run) -> "array[int]":
+    def table_of(self, run: ScheduledChunk) -> "array[int]":
         start = self.table_starts[run.rows.start]
         return self.block_tables[start : start + blocks_for(run.end + run.room)]
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _READERS = 2
 
 
-class Adapters:
+class AdapterCache:
     """For one event loop. An adapter in memory, or on its way there, has a place, which it keeps as it would a slot."""
 
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:

@@ -15,6 +15,7 @@ from baton.engine import devices, sizing
 from baton.engine.config import EngineConfig
 from baton.engine.forward import ForwardPasses
 from baton.engine.input_batch import InputBatch
+from baton.engine.logits_processor import LogitsProcessor
 from baton.engine.loop import Engine
 from baton.engine.ranks.decoder import RankDecoder
 from baton.engine.ranks.steps import Leader
@@ -22,11 +23,10 @@ from baton.engine.ranks.world import World
 from baton.engine.runner import LocalRunner, Runner
 from baton.engine.sizing import Sizes
 from baton.engine.speculation.config import SpeculationConfig, read_speculation
+from baton.engine.speculation.cost_model import CostModel
 from baton.engine.speculation.draft import Coverage, Drafter
-from baton.engine.speculation.lookup import Lookup
-from baton.engine.speculation.payoff import Payoff
+from baton.engine.speculation.ngram import Lookup
 from baton.engine.speculation.runner import Guesser, SpeculativeRunner
-from baton.engine.steering import Steering
 from baton.engine.store import PoolStore
 from baton.kernels.protocol import Kernels, KvShape
 from baton.models.adapter_memory import AdapterMemory
@@ -134,7 +134,7 @@ class EngineBuilder:
         if self.ranks:
             runner = Leader(runner, *self.ranks, self.kernels.cache_dtype(self.weights.dtype))
         if speculation := self.speculation:
-            payoff, rows = Payoff(), self.max_step_tokens
+            payoff, rows = CostModel(), self.max_step_tokens
             guesser: Guesser
             if small := self._drafting:
                 drafting, draft_store = small.local_runner(sizes)
@@ -169,7 +169,7 @@ class EngineBuilder:
             )
             batch = InputBatch(self.max_step_tokens, samples, samples * blocks_for(length), device, slots)
             steered = 0 if self._shard.rank else length  # only the leader's tokens count
-            steering = Steering(samples if decoder.has_head else 0, steered, self.spec.vocab_size, device)
+            steering = LogitsProcessor(samples if decoder.has_head else 0, steered, self.spec.vocab_size, device)
             passes = ForwardPasses(decoder, store.cache, batch, steering.edits, self.sampleable, adapters)
             # The CPU kernels use every core, so planning ahead would gain nothing and delay new requests.
             return LocalRunner(passes, steering, depth=2 if kernels.pads and not ranks else 1, halves=not ranks), store

@@ -40,7 +40,7 @@ def check_interpreter(config: EngineConfig, is_on: bool) -> None:
         raise StartupError("without a GPU, --kernels triton needs TRITON_INTERPRET=1, and --dtype float16 or float32")
 
 
-def check_enough(config: EngineConfig, gpus: Sequence[str], local_ranks: int, prefix: str = "") -> None:
+def check_gpu_count(config: EngineConfig, gpus: Sequence[str], local_ranks: int, prefix: str = "") -> None:
     if 0 < len(gpus) < local_ranks:
         raise StartupError(
             f"{_sizes(config, prefix)} puts {local_ranks} ranks on this host, and each needs a GPU of its own, "
@@ -56,7 +56,7 @@ def check_world_size(config: EngineConfig, world_size: int) -> None:
         )
 
 
-def check_division(spec: "ModelSpec", tensor: int, pipeline: int) -> None:
+def check_parallel_sizes(spec: "ModelSpec", tensor: int, pipeline: int) -> None:
     if pipeline > len(spec.layers):
         raise StartupError(
             f"--pipeline-parallel-size is {pipeline}, but the model has {len(spec.layers)} layers; "

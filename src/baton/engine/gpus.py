@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from baton.core.errors import StartupError
 from baton.core.placement import Split
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_enough, check_flags
+from baton.engine.conflicts import check_flags, check_gpu_count
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def usable_gpus(config: EngineConfig) -> list[str]:
     return _names(count)
 
 
-def put_first(local_rank: int, local_ranks: int) -> None:
+def select_rank_gpu(local_rank: int, local_ranks: int) -> None:
     """Makes a rank's GPU the first, and so the default in every thread. Only before CUDA has started."""
     if local_rank and _has_driver():
         import torch
@@ -57,7 +57,7 @@ def ranks_of(config: EngineConfig) -> int:
     return config.tensor_parallel_size * config.pipeline_parallel_size
 
 
-def seat_workers(
+def assign_workers(
     config: EngineConfig,
     decode: int,
     prefill: int,
@@ -67,10 +67,10 @@ def seat_workers(
 ) -> list[WorkerAssignment]:
     """Decode workers first. Each rank gets a GPU of its own, and workers share only if the flags leave no other way."""
     prefill, of_prefill = 0 if split == Split.NEVER else prefill, of_prefill or config
-    check_enough(config, gpus, ranks_of(config))
+    check_gpu_count(config, gpus, ranks_of(config))
     if prefill:
         check_flags(of_prefill, "prefill-")
-        check_enough(of_prefill, gpus, ranks_of(of_prefill), "prefill-")
+        check_gpu_count(of_prefill, gpus, ranks_of(of_prefill), "prefill-")
     room = max(0, len(gpus) - decode * ranks_of(config)) // ranks_of(of_prefill)
     if gpus and room < prefill and split != Split.ALWAYS:
         outcome = f"starting {room} of {prefill} prefill workers" if room else "serving colocated"

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerFast
 
 from baton.core.errors import RequestError, invalid
-from baton.engine.grammar_trial import Trial, Verdict, compile_grammar
+from baton.engine.grammar_sandbox import Trial, Verdict, compile_grammar
 from baton.engine.token_trie import Tokens, build_trie
 from baton.models.vocabulary import Vocabulary
 
@@ -85,7 +85,7 @@ class Matcher:
             raise _refusal(self._state.get_error())
 
 
-class Grammars:
+class GrammarCompiler:
     """New grammars, and those that compile slowly, take turns on one thread. The others do not wait for them."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_size: int, eos_tokens: frozenset[int]) -> None:

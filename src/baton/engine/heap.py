@@ -14,7 +14,7 @@ def return_free_memory() -> None:
         _glibc.malloc_trim(0)
 
 
-def keep_no_large_blocks() -> None:
+def mmap_large_allocations() -> None:
     """After one huge request, every thread would keep up to 64 MB for the next. A worker's steps gain by that."""
     if _glibc:
         _glibc.mallopt(_M_TRIM_THRESHOLD, _LARGE_BYTES)

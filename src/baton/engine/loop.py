@@ -37,8 +37,8 @@ class Engine:
     def end_hand_off(self, request_id: int, received: int) -> None:
         self._inbox.put(lambda: self._scheduler.end_hand_off(request_id, received))
 
-    def reserve(self, request_id: int | None) -> None:
-        self._inbox.put(lambda: self._scheduler.reserve(request_id))
+    def isolate(self, request_id: int | None) -> None:
+        self._inbox.put(lambda: self._scheduler.isolate(request_id))
 
     def stop(self) -> None:
         self._inbox.put(None)

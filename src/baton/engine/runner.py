@@ -11,11 +11,11 @@ import torch
 
 from baton.core.errors import StartupError, non_finite_logits
 from baton.core.step import Step, StepResult
-from baton.engine import halving
+from baton.engine import microbatches
 from baton.engine.devices import Fence
 from baton.engine.forward import SAMPLE_WIDTH, ForwardPasses
 from baton.engine.input_batch import logprob_count
-from baton.engine.steering import Steering
+from baton.engine.logits_processor import LogitsProcessor
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class LocalRunner:
     while the step before still runs. Only its sampler waits for that step's result, and the device is busy meanwhile.
     """
 
-    def __init__(self, passes: ForwardPasses, steering: Steering, depth: int, halves: bool = True) -> None:
+    def __init__(self, passes: ForwardPasses, steering: LogitsProcessor, depth: int, halves: bool = True) -> None:
         """`halves` lets it retry a step in parts, which one of several ranks could not do by itself."""
         self.depth = depth
         self._halves = halves
@@ -88,7 +88,7 @@ class LocalRunner:
         try:
             return self._launch_whole(step, before)
         except torch.OutOfMemoryError as error:
-            if not (self._halves and (middle := halving.middle(step))):
+            if not (self._halves and (middle := microbatches.middle(step))):
                 raise StartupError("the GPU has no memory left for a step; lower --gpu-memory-utilization") from error
         # Not in the handler, whose traceback holds the failed attempt's tensors. Storing a row's KV twice is harmless.
         log.warning(
@@ -96,8 +96,8 @@ class LocalRunner:
             "--gpu-memory-utilization",
             len(step.token_ids),
         )
-        halves = halving.cut(step, middle, before.result().tokens)
-        result = halving.join(*(self._launch(half, before)() for half in halves))
+        halves = microbatches.cut(step, middle, before.result().tokens)
+        result = microbatches.join(*(self._launch(half, before)() for half in halves))
         self._batch.remember(torch.tensor(result.tokens, dtype=torch.int32))
         return lambda: result
 

@@ -10,15 +10,15 @@ from baton.core.errors import StartupError
 from baton.core.layout import Rank, Shard
 from baton.decode_service.rank import DecodeRank
 from baton.engine import host
-from baton.engine.assembly import LoadedRank, load_engine, load_rank
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_enough
+from baton.engine.conflicts import check_gpu_count
 from baton.engine.gpus import usable_gpus
-from baton.engine.ranks.likeness import describe_model
+from baton.engine.ranks.model_digest import describe_model
 from baton.engine.ranks.rendezvous import Rendezvous, form_world
 from baton.engine.ranks.topology import RankTopology
 from baton.engine.ranks.watchdog import RankWatchdog
 from baton.engine.ranks.world import World
+from baton.engine.startup import LoadedRank, load_engine, load_rank
 from baton.kernels.shared_memory import SharedMemory
 from baton.launch.lifetime import until_stopped
 from baton.launch.monitoring import monitor
@@ -47,7 +47,7 @@ async def run_rank(
     first, processes = (parent.index, parent.workers) if parent else (0, place.local_ranks)
     shared = SharedMemory(file, processes, first + place.local_rank)
     config = replace(config_from(EngineConfig, args), threads=args.threads or max(1, host.usable_cores() // processes))
-    check_enough(config, gpus := usable_gpus(config), place.local_ranks)
+    check_gpu_count(config, gpus := usable_gpus(config), place.local_ranks)
     shard, device = (
         Shard(config.tensor_parallel_size, config.pipeline_parallel_size, place.rank),
         "cuda" if gpus else "cpu",
@@ -55,9 +55,9 @@ async def run_rank(
     world = form_world(place, meeting, _settings(args, device), shard, device)
 
     if not place.on_one_host:
-        world.check_alike(describe_model(config))
+        world.check_same(describe_model(config))
     loaded = (load_rank if place.rank else load_engine)(config, shared, kind.samples, world)
-    ranks = world.collect(Rank(address, loaded.store.box, place.beside_leader))
+    ranks = world.all_gather_object(Rank(address, loaded.store.box, place.beside_leader))
     if isinstance(loaded, LoadedRank):
         follower = (
             PrefillRank(loaded, server.grpc, worker_config, ranks[0].address)
@@ -106,7 +106,7 @@ def _settings(args: argparse.Namespace, device: str) -> dict[str, object]:
 
 def _wait_for_all(world: World, ties: RankWatchdog) -> None:
     ties.say("loaded")
-    world.collect(None)
+    world.all_gather_object(None)
 
 
 async def _follow(loaded: LoadedRank, ties: RankWatchdog, config: WorkerConfig) -> None:

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from baton.cli.settings import config_from
 from baton.core.errors import StartupError, first_line
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_division, check_enough, check_world_size
-from baton.engine.gpus import put_first, ranks_of, usable_gpus
+from baton.engine.conflicts import check_gpu_count, check_parallel_sizes, check_world_size
+from baton.engine.gpus import ranks_of, select_rank_gpu, usable_gpus
 from baton.engine.ranks.topology import LOOPBACK, RankTopology
 from baton.engine.ranks.watchdog import RankWatchdog, Shutdown
 from baton.launch.logs import start_logging
@@ -60,8 +60,10 @@ def _lead(args: argparse.Namespace) -> NoReturn:
     from baton.models.folder import open_model
 
     config = config_from(EngineConfig, args)
-    check_enough(config, usable_gpus(config), ranks := ranks_of(config))
-    check_division(read_config(open_model(config)).spec, config.tensor_parallel_size, config.pipeline_parallel_size)
+    check_gpu_count(config, usable_gpus(config), ranks := ranks_of(config))
+    check_parallel_sizes(
+        read_config(open_model(config)).spec, config.tensor_parallel_size, config.pipeline_parallel_size
+    )
     files = args.parent.shared_memory if args.parent else [create_file() for _ in range(ranks)]
     context: Any = torch.multiprocessing.get_context(_START_METHOD)
     listener = socket.create_server((LOOPBACK, 0))
@@ -114,11 +116,13 @@ class _Rank:
         place, config = self._place, config_from(EngineConfig, self._args)
         if place.local_rank:
             logging.getLogger("baton").setLevel(logging.WARNING)
-        threading.excepthook = lambda crash: self._ties.hold_if_ending() and threading.__excepthook__(crash)
-        logging.getLogger("concurrent.futures").addFilter(lambda _: self._ties.hold_if_ending())  # of its callbacks
+        threading.excepthook = lambda crash: self._ties.block_if_shutting_down() and threading.__excepthook__(crash)
+        logging.getLogger("concurrent.futures").addFilter(
+            lambda _: self._ties.block_if_shutting_down()
+        )  # of its callbacks
         try:
             check_world_size(config, place.ranks)
-            put_first(place.local_rank, place.local_ranks)
+            select_rank_gpu(place.local_rank, place.local_ranks)
             import uvloop
 
             from baton.launch.rank_worker import run_rank
@@ -127,7 +131,7 @@ class _Rank:
         except StartupError as error:
             self._ties.end(Shutdown(str(error) if place.beside_leader else f"on {socket.gethostname()}, {error}"))
         except Exception as error:
-            self._ties.hold_if_ending()
+            self._ties.block_if_shutting_down()
             traceback.print_exception(error)
             self._ties.end(Shutdown(f"{self._name(place.rank)} has crashed: {first_line(error)}"))
         self._ties.end(Shutdown())

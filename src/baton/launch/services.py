@@ -21,8 +21,8 @@ from baton.cli.connections import explaining_router, own_key, router_certificate
 from baton.cli.settings import config_from
 from baton.cli.welcome import welcome
 from baton.engine.config import EngineConfig
-from baton.engine.gpus import seat_workers, usable_gpus
-from baton.engine.heap import keep_no_large_blocks
+from baton.engine.gpus import assign_workers, usable_gpus
+from baton.engine.heap import mmap_large_allocations
 from baton.launch.imports import import_transformers_without_torch
 from baton.launch.lifetime import first_of, until_stopped
 from baton.launch.monitoring import HUNG_S, Monitoring, monitor
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     gc.disable()  # until until_stopped: starting up makes a million objects and hardly any garbage
     commands = {"serve": _serve, "batch": _batch, "router": _router, "gateway": _gateway}
     if args.command in commands:
-        keep_no_large_blocks()
+        mmap_large_allocations()
     with export_spans(args.command, args.otlp_traces_endpoint):
         return uvloop.new_event_loop().run_until_complete(commands.get(args.command, _worker)(args)) or 0
 
@@ -169,7 +169,9 @@ async def _local_fleet(
         tensor_parallel_size=args.prefill_tensor_parallel_size or config.tensor_parallel_size,
         pipeline_parallel_size=args.prefill_pipeline_parallel_size or config.pipeline_parallel_size,
     )
-    seats = seat_workers(config, args.decode_workers, args.prefill_workers, args.split, usable_gpus(config), of_prefill)
+    seats = assign_workers(
+        config, args.decode_workers, args.prefill_workers, args.split, usable_gpus(config), of_prefill
+    )
     told = {"metrics_port": 0, "log_format": args.log_format, "otlp_traces_endpoint": args.otlp_traces_endpoint}
     with running_workers(seats, vars(config_from(WorkerConfig, args)) | told) as keepers:
         exposition.workers = lambda: metrics_addresses(keepers)

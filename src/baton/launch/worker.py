@@ -12,10 +12,10 @@ from baton.cli.settings import config_from
 from baton.core.errors import StartupError
 from baton.core.request import Event, Load
 from baton.decode_service.service import DecodeService
-from baton.engine.assembly import LoadedEngine, load_engine
 from baton.engine.config import EngineConfig
 from baton.engine.gpus import ranks_of
 from baton.engine.loop import Engine
+from baton.engine.startup import LoadedEngine, load_engine
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.launch.lifetime import until_stopped
 from baton.launch.monitoring import Monitoring

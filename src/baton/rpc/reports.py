@@ -11,7 +11,7 @@ from baton.core.identity import ModelIdentity
 from baton.core.pace import PaceMeter
 from baton.core.request import CacheChanged, Event, Load, Stepped
 from baton.core.scheduler import SchedulerConfig
-from baton.core.view import Capacity
+from baton.core.worker_view import Capacity
 from baton.rpc import wire
 from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.outbox import Outbox

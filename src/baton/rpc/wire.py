@@ -20,7 +20,7 @@ from baton.core.request import (
     Sampling,
     Token,
 )
-from baton.core.view import Capacity
+from baton.core.worker_view import Capacity
 from baton.v1 import inference_pb2, kv_transfer_pb2, worker_pb2
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ from baton.core.layout import Shard
 from baton.core.units import readable
 from baton.engine import sizing
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_division, check_flags, check_gpu_dtype
+from baton.engine.conflicts import check_flags, check_gpu_dtype, check_parallel_sizes
 from baton.engine.footprint import Footprint
 from baton.engine.gpus import ranks_of
-from baton.engine.loadable import draft_config
+from baton.engine.model_loader import draft_config
 from baton.engine.sizing import GpuMemory
 from baton.engine.speculation.config import read_speculation
 from baton.models.sharding import Sharding
@@ -53,7 +53,7 @@ class Sizer:
         self.hardware = hardware
         check_flags(config)
         self.model = Outline(config)
-        check_division(self.model.spec, config.tensor_parallel_size, config.pipeline_parallel_size)
+        check_parallel_sizes(self.model.spec, config.tensor_parallel_size, config.pipeline_parallel_size)
         if hardware.is_gpu:
             check_gpu_dtype(self.model.spec, config.dtype)
         speculation = read_speculation(config.speculative_config)
@@ -77,7 +77,7 @@ class Sizer:
 
     def fit(self, config: EngineConfig, decode: int, prefill: int) -> Fit:
         """Raises the StartupError that a worker would."""
-        shards = Shard(config.tensor_parallel_size, config.pipeline_parallel_size).everyone()
+        shards = Shard(config.tensor_parallel_size, config.pipeline_parallel_size).all_ranks()
         # The ranks of a stage are alike, but for the leader.
         ranks = [self._needs(config, shards[shard.rank - shard.index + min(1, shard.index)]) for shard in shards]
         if self.hardware.is_gpu:

@@ -17,7 +17,7 @@ from baton.core.layout import Shard
 from baton.core.placement import AUTO_MIN_BLOCKS
 from baton.engine import sizing
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_division, check_flags
+from baton.engine.conflicts import check_flags, check_parallel_sizes
 from baton.engine.footprint import Footprint
 from baton.engine.gpus import ranks_of
 
@@ -138,7 +138,7 @@ class Planner:
             prefill_workers = engine.pop("prefill_workers", prefill)
             config, load = replace(self._config, **engine), self._load
             with contextlib.suppress(StartupError):
-                check_division(self._spec, config.tensor_parallel_size, config.pipeline_parallel_size)
+                check_parallel_sizes(self._spec, config.tensor_parallel_size, config.pipeline_parallel_size)
                 check_flags(config)
                 if (fit := self._fit(config, decode, prefill_workers)).max_model_len > beyond:
                     return Option(flags, fit.max_model_len, fit.sequences(config, load.tokens, load.prefix_tokens))

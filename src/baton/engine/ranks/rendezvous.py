@@ -19,7 +19,7 @@ from torch.distributed.rendezvous import rendezvous
 from baton.core.errors import StartupError, first_line
 from baton.core.layout import Shard
 from baton.engine.ranks.topology import LOOPBACK, RankTopology
-from baton.engine.ranks.world import World, check_alike
+from baton.engine.ranks.world import World, check_same
 
 _PATIENCE = datetime.timedelta(minutes=5)  # for every rank to have started
 _HELLO_S = 5
@@ -56,7 +56,7 @@ def form_world(
             if place.on_one_host:
                 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = name
     dist.init_process_group("gloo", store=meeting.store, rank=place.rank, world_size=place.ranks)
-    check_alike(settings)
+    check_same(settings)
     return World(shard, torch.device(device))
 
 

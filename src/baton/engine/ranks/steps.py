@@ -25,7 +25,7 @@ class Leader:
         self.depth = world.shard.pipeline
         self._runner = runner
         self._world = world
-        self._shards = world.shard.everyone()
+        self._shards = world.shard.all_ranks()
         self._division = division
         self._factor_dtype = factor_dtype
         self._sent: dict[int, str] = {}  # by adapter slot: the digest of what the ranks were last sent for it

@@ -24,7 +24,7 @@ class RankTopology:
         return self.rank == self.local_rank
 
 
-def place_from_torchrun(environment: Mapping[str, str]) -> RankTopology | None:
+def topology_from_torchrun(environment: Mapping[str, str]) -> RankTopology | None:
     """Or from any launcher that sets its variables."""
     if not environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR"}:
         return None

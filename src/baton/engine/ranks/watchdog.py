@@ -64,7 +64,7 @@ class RankWatchdog:
             self._wait_for_leader()  # or torchrun might stop it before it has said why
         self._leave(ending)
 
-    def hold_if_ending(self) -> bool:
+    def block_if_shutting_down(self) -> bool:
         """Before a failure is reported. Collectives fail when a rank goes, and then this does not return."""
         time.sleep(_LINGER_S)
         with self._ending:

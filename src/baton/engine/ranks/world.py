@@ -27,7 +27,7 @@ def _collect(value: T, group: Any) -> list[T]:
     return [decode(theirs.numpy().tobytes()) for theirs in everyone]
 
 
-def check_alike(values: Mapping[str, object], group: Any = None) -> None:
+def check_same(values: Mapping[str, object], group: Any = None) -> None:
     everyone = _collect(values, group)
     for rank, theirs in enumerate(everyone):
         for name, value in everyone[0].items():
@@ -50,12 +50,12 @@ class World:
         )
         self._hosts = dist.new_group(timeout=_FOR_EVER, backend="gloo")
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's, in order. Only until steps begin."""
         return _collect(value, self._hosts)
 
-    def check_alike(self, values: Mapping[str, object]) -> None:
-        check_alike(values, self._hosts)
+    def check_same(self, values: Mapping[str, object]) -> None:
+        check_same(values, self._hosts)
 
     def post(self, message: bytes, rank: int) -> list[Any]:
         """Returns at once, with what must be kept and waited for."""

@@ -16,9 +16,9 @@ import numpy as np
 
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.request import Goal, Request
-from baton.core.step import DRAW, Run, Step
+from baton.core.step import DRAW, ScheduledChunk, Step
 from baton.engine.runner import Runner
-from baton.engine.speculation.payoff import Payoff, Ratio
+from baton.engine.speculation.cost_model import CostModel, Ratio
 from baton.engine.speculation.runner import Guesses, Guessing
 from baton.engine.store import PoolStore
 
@@ -67,7 +67,7 @@ class Drafter:
     """See `Guesser`."""
 
     def __init__(
-        self, runner: Runner, coverage: Coverage, payoff: Payoff, most_guesses: int, max_rows: int, vocab_size: int
+        self, runner: Runner, coverage: Coverage, payoff: CostModel, most_guesses: int, max_rows: int, vocab_size: int
     ) -> None:
         self._runner = runner
         self._coverage = coverage
@@ -81,34 +81,34 @@ class Drafter:
         self._pass_s = 0.0  # in the latest step, if that was a fair sample
 
     def prepare(self, step: Step, spare_rows: int) -> Guessing | None:
-        for run in step.runs:
+        for run in step.chunks:
             self._coverage.drop(step.table_of(run), run.start, run.end)
-        if step.runs[0].request.goal is Goal.FILL_KV:  # a prefill worker cannot tell whether guessing pays
-            return functools.partial(self._guess, step, Counter(range(len(step.runs))))
+        if step.chunks[0].request.goal is Goal.FILL_KV:  # a prefill worker cannot tell whether guessing pays
+            return functools.partial(self._guess, step, Counter(range(len(step.chunks))))
         self._odds.fade(0.998)
         self._pass_share.fade(0.998)
-        odds = [self._chances(step, run) for run in step.runs]
+        odds = [self._chances(step, run) for run in step.chunks]
         # A prompt's chunk may leave no row to spare, and is still to be followed if guessing will pay after it.
         wishes = self._payoff.choose(odds, self._max_rows, self._pass_share.value(prior=0.15))
         return functools.partial(self._guess, step, wishes, spare_rows) if wishes else None
 
     def learn(self, step: Step, guesses: Guesses, right: Sequence[int], checking_s: float) -> None:
         for index, own in guesses.items():
-            run, count = step.runs[index], right[index]
+            run, count = step.chunks[index], right[index]
             self._coverage.drop(table := step.table_of(run), run.end, run.end + count)
             self._coverage.add(table, run.end, run.end + min(count, len(own) - 1))  # the last was never an input
             (odds := self._shadow(run.request).odds).fade(0.97)
             for ratio in (odds, self._odds):
                 ratio.add(count, min(count + 1, len(own)))
         if self._pass_s:
-            plain_rows = self._payoff.fixed_rows + len(step.runs)
+            plain_rows = self._payoff.fixed_rows + len(step.chunks)
             plain_s = checking_s * plain_rows / (plain_rows + sum(map(len, guesses.values())))
             self._pass_share.add(min(2, self._pass_s / plain_s))
 
     def close(self) -> None:
         self._runner.close()
 
-    def _chances(self, step: Step, run: Run) -> Iterator[float]:
+    def _chances(self, step: Step, run: ScheduledChunk) -> Iterator[float]:
         request, lag = run.request, run.start - self._coverage.first_lacking(step.table_of(run))
         to_come = min(_LIKELY_TOKENS, len(request.tokens) + request.max_tokens - len(run.tokens))
         if lag <= max(_CATCH_UP_ROWS, _CATCH_UP_PER_TOKEN * to_come):
@@ -132,7 +132,7 @@ class Drafter:
             later, before = Step(), drawing[-1]
             for sample, index in enumerate(before):
                 if lengths[index] > depth:
-                    run = step.runs[index]
+                    run = step.chunks[index]
                     later.add_sample(len(later.token_ids), self._shadow(run.request).request, DRAW)
                     later.add_rows([~sample], run.end + depth - 1, step.table_of(run))
             passes.append(self._runner.submit(later))
@@ -141,7 +141,7 @@ class Drafter:
         for indices, future in zip(drawing, passes, strict=True):
             for index, token in zip(indices, future.result().tokens, strict=True):
                 guesses[index].append(token)
-        fair = lengths and len(step.token_ids) == len(step.runs) and len(first.token_ids) <= 2 * len(lengths)
+        fair = lengths and len(step.token_ids) == len(step.chunks) and len(first.token_ids) <= 2 * len(lengths)
         self._pass_s = (time.perf_counter() - began) / len(passes) if fair else 0
         return guesses
 
@@ -149,10 +149,10 @@ class Drafter:
         """It fills in what KV is lacking, as far as it may, and draws a guess for each run that then lacks none."""
         first, lengths = Step(), {}
         # A run whose guesses were all right lacks one token more than the step's own.
-        extra = min(_CATCH_UP_ROWS + len(wishes), self._max_rows - sum(len(step.runs[i].rows) for i in wishes))
-        lacking = {index: self._coverage.first_lacking(step.table_of(step.runs[index])) for index in wishes}
-        for index in sorted(wishes, key=lambda i: step.runs[i].start - lacking[i]):
-            run, start = step.runs[index], lacking[index]
+        extra = min(_CATCH_UP_ROWS + len(wishes), self._max_rows - sum(len(step.chunks[i].rows) for i in wishes))
+        lacking = {index: self._coverage.first_lacking(step.table_of(step.chunks[index])) for index in wishes}
+        for index in sorted(wishes, key=lambda i: step.chunks[i].start - lacking[i]):
+            run, start = step.chunks[index], lacking[index]
             end = min(run.end, start + len(run.rows) + extra)
             extra -= end - start - len(run.rows)
             tokens = [min(token, self._last_id) for token in run.tokens[start:end]]

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from baton.core.step import DRAW, Step, StepResult
 from baton.engine.runner import Runner
-from baton.engine.speculation.payoff import Payoff
+from baton.engine.speculation.cost_model import CostModel
 
 Guesses = Mapping[int, Sequence[int]]  # by the index of their run
 Guessing = Callable[[], Guesses]
@@ -32,7 +32,7 @@ class Guesser(Protocol):
 class SpeculativeRunner:
     """See `Runner`. Where a step with guesses leaves a sequence is not known in advance, so none may overlap it."""
 
-    def __init__(self, target: Runner, guesser: Guesser, payoff: Payoff, max_rows: int, max_samples: int) -> None:
+    def __init__(self, target: Runner, guesser: Guesser, payoff: CostModel, max_rows: int, max_samples: int) -> None:
         self.depth = target.depth
         self._target = target
         self._guesser = guesser
@@ -65,12 +65,12 @@ class SpeculativeRunner:
         began, result = time.perf_counter(), self._target.submit(longer).result()
         self._note_time(longer, began)
         kept = []
-        for index, run in enumerate(longer.runs):
+        for index, run in enumerate(longer.chunks):
             end = run.samples.stop - len(guesses.get(index, ()))
             while end < run.samples.stop and result.tokens[end - 1] == longer.guesses[end]:
                 end += 1
             kept.append(range(run.samples.start, end))
-        right = [len(samples) - len(run.samples) for samples, run in zip(kept, step.runs, strict=True)]
+        right = [len(samples) - len(run.samples) for samples, run in zip(kept, step.chunks, strict=True)]
         self._guesser.learn(step, guesses, right, self._ended_at - began)
         return replace(result, kept=kept, guessed=len(longer.guesses))
 
@@ -81,7 +81,7 @@ class SpeculativeRunner:
 
 def _with_guesses(step: Step, guesses: Guesses) -> Step:
     longer = Step(adapters=step.adapters)
-    for index, run in enumerate(step.runs):
+    for index, run in enumerate(step.chunks):
         own, first_row, first_sample = guesses.get(index, ()), len(longer.token_ids), len(longer.sample_rows)
         for sample in run.samples:
             row = first_row + step.sample_rows[sample] - run.rows.start
@@ -92,5 +92,5 @@ def _with_guesses(step: Step, guesses: Guesses) -> Step:
         tokens = [*step.token_ids[run.rows.start : run.rows.stop], *own]
         longer.add_rows(tokens, run.start, step.table_of(run), step.adapter_slots[run.rows.start])
         rows, samples = range(first_row, len(longer.token_ids)), range(first_sample, len(longer.sample_rows))
-        longer.runs.append(run._replace(rows=rows, samples=samples, room=run.room - len(own)))
+        longer.chunks.append(run._replace(rows=rows, samples=samples, room=run.room - len(own)))
     return longer

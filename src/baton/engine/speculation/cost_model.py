@@ -27,7 +27,7 @@ class Ratio:
         return (self._above + prior * self._prior_weight) / max(1e-9, self._below + self._prior_weight)
 
 
-class Payoff:
+class CostModel:
     """A step is taken to cost `fixed_rows` plus its rows, in units of one row.
 
     Only consecutive steps are compared, so the contexts' lengths and the machine's other work cancel out.

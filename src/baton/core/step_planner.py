@@ -8,13 +8,13 @@ from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from baton.core.fair_queue import FairQueue
 from baton.core.request import Goal
 from baton.core.sequence import Sequence
-from baton.core.step import DRAW, Run, Step
+from baton.core.step import DRAW, ScheduledChunk, Step
 
 # A later, shorter prompt passes a long one, unless this many times their difference in length was computed in between.
 _PATIENCE = 4
 
 
-class Planner:
+class StepPlanner:
     def __init__(
         self, pool: BlockPool, turns: FairQueue, *, max_rows: int, max_samples: int, lookahead: int, stages: int
     ) -> None:
@@ -35,7 +35,7 @@ class Planner:
                 break
             self._add_chunk(step, sequence, blocks_are_spare)
             planned.append(sequence)
-            self._turns.charge(sequence, len(step.runs[-1].rows))
+            self._turns.charge(sequence, len(step.chunks[-1].rows))
         if not planned:
             return None
         self._steps += 1
@@ -68,7 +68,7 @@ class Planner:
             sequence.planned, sequence.last_step, sequence.last_sample = start + 1, self._steps, row
             sequence.writers += 1
             room = self._look_ahead(sequence, blocks_are_spare) if self._lookahead else 0
-            runs.append(Run(sequence.request, tokens, start, own, own, room))
+            runs.append(ScheduledChunk(sequence.request, tokens, start, own, own, room))
         return Step.of_draws(runs, token_ids, [s.blocks for s in streams], [s.adapter_slot for s in streams])
 
     def _add_chunk(self, step: Step, sequence: Sequence, blocks_are_spare: bool) -> None:
@@ -89,7 +89,7 @@ class Planner:
             step.adapters[sequence.adapter_slot] = request.adapter
         sequence.writers += 1
         rows, samples = range(first_row, len(step.token_ids)), range(first_sample, len(step.sample_rows))
-        step.runs.append(Run(request, tokens, start, rows, samples, room))
+        step.chunks.append(ScheduledChunk(request, tokens, start, rows, samples, room))
 
     def _look_ahead(self, sequence: Sequence, blocks_are_spare: bool) -> int:
         """How many slots follow those planned."""

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from baton.engine.speculation.payoff import Payoff
+from baton.engine.speculation.cost_model import CostModel
 
 
 def taught(fixed_rows, noise=0.0):
-    payoff, rng = Payoff(), random.Random(0)
+    payoff, rng = CostModel(), random.Random(0)
     for step in range(600):
         rows, drift = rng.choice([1, 1, 2, 5, 9]), 1 + step / 200  # contexts grow, and everything with them
         payoff.note_step(rows, rows, (fixed_rows + rows) * drift * rng.uniform(1 - noise, 1 + noise))
@@ -23,10 +23,10 @@ def test_the_cost_of_a_row_is_learned_through_noise_and_drift(fixed_rows, tolera
 
 
 def test_prompts_teach_nothing():
-    payoff = Payoff()
+    payoff = CostModel()
     for rows in (200, 1, 100, 1) * 20:
         payoff.note_step(rows, 1, rows)
-    assert payoff.fixed_rows == Payoff().fixed_rows
+    assert payoff.fixed_rows == CostModel().fixed_rows
 
 
 def test_guesses_shrink_to_none_as_they_fail_and_as_the_load_grows():

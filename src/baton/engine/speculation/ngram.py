@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from baton.core.request import Request
-from baton.core.step import Run, Step
+from baton.core.step import ScheduledChunk, Step
 from baton.engine.speculation.config import SpeculationConfig
-from baton.engine.speculation.payoff import Payoff, Ratio
+from baton.engine.speculation.cost_model import CostModel, Ratio
 from baton.engine.speculation.runner import Guesses, Guessing
 
 # The longer a match, the likelier it is to go on. Each of these lengths begins a class that has odds of its own.
@@ -30,15 +30,15 @@ class _Trail:
 class Lookup:
     """See `Guesser`. Every token shows whether a guess would have been right, so it learns without spending rows."""
 
-    def __init__(self, config: SpeculationConfig, payoff: Payoff) -> None:
+    def __init__(self, config: SpeculationConfig, payoff: CostModel) -> None:
         self._config = config
         self._payoff = payoff
         self._odds = [Ratio(prior_weight=8) for _ in _LENGTHS]  # of all sequences; each one's own start from these
         self._trails: WeakKeyDictionary[Request, _Trail] = WeakKeyDictionary()
 
     def prepare(self, step: Step, spare_rows: int) -> Guessing | None:
-        trails = [self._follow(run) if run.room else None for run in step.runs]
-        odds = [self._chances(trail, run.room) if trail else () for trail, run in zip(trails, step.runs, strict=True)]
+        trails = [self._follow(run) if run.room else None for run in step.chunks]
+        odds = [self._chances(trail, run.room) if trail else () for trail, run in zip(trails, step.chunks, strict=True)]
         lengths = self._payoff.choose(odds, spare_rows)
         guesses = {i: _continuation(trail, lengths[i]) for i, trail in enumerate(trails) if trail and lengths[i]}
         return (lambda: guesses) if guesses else None
@@ -49,7 +49,7 @@ class Lookup:
     def close(self) -> None:
         """It has no thread."""
 
-    def _follow(self, run: Run) -> _Trail:
+    def _follow(self, run: ScheduledChunk) -> _Trail:
         if not (trail := self._trails.get(run.request)):
             trail = self._trails[run.request] = _Trail("")
         known = len(trail.text)

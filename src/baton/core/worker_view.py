@@ -50,9 +50,9 @@ class _Tally:
 class WorkerView:
     """Work counts from the moment that it is placed, or a burst would all go to the worker that looked idle."""
 
-    def __init__(self, fingerprint: str, room: Capacity) -> None:
+    def __init__(self, fingerprint: str, capacity: Capacity) -> None:
         self.fingerprint = fingerprint
-        self.room = room
+        self.capacity = capacity
         self.load = Load()
         self.pace = Pace()
         self.backlog = _Tally()  # prompt tokens yet to be computed
@@ -114,7 +114,7 @@ class WorkerView:
 
     def slots_short(self, adapter: str) -> int:
         """How many adapters must give up a slot first. Other routers' show only once a sequence waits for one."""
-        own = len(self.in_use) + 1 - self.room.adapters if adapter not in self.in_use else 0
+        own = len(self.in_use) + 1 - self.capacity.adapters if adapter not in self.in_use else 0
         return max(own, int(self.load.short_of_slots))
 
     def use(self, adapter: str, prompts: int) -> None:

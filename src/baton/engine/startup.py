@@ -8,14 +8,14 @@ from baton.core.blocks import BLOCK_TOKENS
 from baton.core.identity import ModelIdentity
 from baton.core.units import readable
 from baton.engine import devices, heap, host, sizing
-from baton.engine.adapters import Adapters
+from baton.engine.adapters import AdapterCache
 from baton.engine.backends import choose_kernels
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_draft_positions, check_flags
 from baton.engine.footprint import Footprint
-from baton.engine.grammars import Grammars
-from baton.engine.loadable import Loadable
+from baton.engine.grammars import GrammarCompiler
 from baton.engine.loop import Engine
+from baton.engine.model_loader import ModelLoader
 from baton.engine.ranks.steps import Follower
 from baton.engine.ranks.world import World
 from baton.engine.speculation.config import read_speculation
@@ -35,8 +35,8 @@ class LoadedEngine:
     engine: Engine
     store: PoolStore
     identity: ModelIdentity
-    grammars: Grammars
-    adapters: Adapters
+    grammars: GrammarCompiler
+    adapters: AdapterCache
     draft: DraftPool | None
 
 
@@ -49,21 +49,25 @@ class LoadedRank:
     identity: ModelIdentity
 
 
-def load_engine(config: EngineConfig, shared: SharedMemory, samples: bool, world: World | None = None) -> LoadedEngine:
-    """With `samples` false the engine only computes KV."""
-    ready = _Ready(config, shared, samples, world)
+def load_engine(
+    config: EngineConfig, shared: SharedMemory, makes_tokens: bool, world: World | None = None
+) -> LoadedEngine:
+    """With `makes_tokens` false the engine only computes KV."""
+    ready = _Ready(config, shared, makes_tokens, world)
     target, built, length = ready.target, ready.blueprint.build(ready.sizes), ready.sizes.max_model_len
     ready.announce(built.store)
     eos_tokens = read_eos_tokens(target.folder, target.model, target.tokenizer)
-    grammars = Grammars(target.tokenizer, target.model.spec.vocab_size, eos_tokens)
+    grammars = GrammarCompiler(target.tokenizer, target.model.spec.vocab_size, eos_tokens)
     # A draft may be the target's own weights, and its KV still differs, since it applies no adapter.
     draft = DraftPool(f"draft-{ready.draft.fingerprint(length)}", *built.draft) if ready.draft and built.draft else None
-    return LoadedEngine(built.engine, built.store, ready.identity(), grammars, Adapters(config, target.model), draft)
+    return LoadedEngine(
+        built.engine, built.store, ready.identity(), grammars, AdapterCache(config, target.model), draft
+    )
 
 
-def load_rank(config: EngineConfig, shared: SharedMemory, samples: bool, world: World) -> LoadedRank:
+def load_rank(config: EngineConfig, shared: SharedMemory, makes_tokens: bool, world: World) -> LoadedRank:
     """While the leader is in `load_engine`."""
-    ready = _Ready(config, shared, samples, world)
+    ready = _Ready(config, shared, makes_tokens, world)
     runner, store = ready.blueprint.local_runner(ready.sizes)
     return LoadedRank(Follower(runner, world), store, ready.identity())
 
@@ -71,10 +75,10 @@ def load_rank(config: EngineConfig, shared: SharedMemory, samples: bool, world: 
 class _Ready:
     """Weights that are in place, and the sizes that fit beside them."""
 
-    def __init__(self, config: EngineConfig, shared: SharedMemory, samples: bool, world: World | None) -> None:
+    def __init__(self, config: EngineConfig, shared: SharedMemory, makes_tokens: bool, world: World | None) -> None:
         check_flags(config)
         speculation = read_speculation(config.speculative_config)
-        self.target = target = Loadable(config, world)
+        self.target = target = ModelLoader(config, world)
         # A draft is small, so the leader runs all of it.
         small = (
             target.draft(speculation)
@@ -85,20 +89,20 @@ class _Ready:
         kernels, self._kernels_name = choose_kernels(config, config.threads or host.usable_cores(), shared)
         one_copy = isinstance(kernels, CpuKernels) and not world
         # First from the configs alone, so that a model which is too big is refused before it is downloaded.
-        _estimate(models, kernels, shared, one_copy, Loadable.least_weight_bytes)
-        estimate = _least(_estimate(models, kernels, shared, one_copy, Loadable.weight_bytes), world)
+        _estimate(models, kernels, shared, one_copy, ModelLoader.least_weight_bytes)
+        estimate = _least(_estimate(models, kernels, shared, one_copy, ModelLoader.weight_bytes), world)
         if small:
             check_draft_positions(small.model.spec, estimate.max_model_len)
         # All workers must place the same weights in shared memory, up to the target's head.
         self.draft = small.load(kernels, shared, makes_tokens=True) if small else None
-        self._loaded = target.load(kernels, shared, samples)
+        self._loaded = target.load(kernels, shared, makes_tokens)
         heap.return_free_memory()
         if kernels.device.type == "cuda" and shared.index == 0:
             log.info("compiling and capturing kernels, which takes longest the first time")
         self.blueprint = replace(self._loaded.blueprint, draft=self.draft.blueprint if self.draft else None)
         if world:  # this also waits for the slowest to load, which NCCL's first call would do only for minutes
             limits = (self.blueprint.max_step_tokens, self.blueprint.max_samples)
-            world.check_alike({"the kernels' numerics": kernels.numerics, "a step's limits": limits})
+            world.check_same({"the kernels' numerics": kernels.numerics, "a step's limits": limits})
         self.sizes = _least(self.blueprint.profile(estimate), world)
 
     def identity(self) -> ModelIdentity:
@@ -127,15 +131,15 @@ class _Ready:
 
 
 def _least(sizes: sizing.Sizes, world: World | None) -> sizing.Sizes:
-    return sizing.least(world.collect(sizes)) if world else sizes
+    return sizing.least(world.all_gather_object(sizes)) if world else sizes
 
 
 def _estimate(
-    models: Sequence[Loadable],
+    models: Sequence[ModelLoader],
     kernels: Kernels,
     shared: SharedMemory,
     one_copy: bool,
-    weigh: Callable[[Loadable, int], int],
+    weigh: Callable[[ModelLoader, int], int],
 ) -> sizing.Sizes:
     """The first of `models` is the one that is served. With `one_copy`, the host's workers share their weights."""
     needs = Footprint.of(

@@ -16,7 +16,7 @@ from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.engine.builder import EngineBuilder, Ranks, kv_shape, naming_the_flag
 from baton.engine.config import EngineConfig
-from baton.engine.conflicts import check_division, check_draft_vocabulary, check_gpu_dtype
+from baton.engine.conflicts import check_draft_vocabulary, check_gpu_dtype, check_parallel_sizes
 from baton.engine.fingerprint import model_fingerprint
 from baton.engine.ranks.world import World
 from baton.engine.speculation.config import SpeculationConfig
@@ -57,7 +57,7 @@ def draft_config(config: EngineConfig, speculation: SpeculationConfig) -> Engine
     )
 
 
-class Loadable:
+class ModelLoader:
     """Its weights are not downloaded until `files` is asked for."""
 
     def __init__(self, config: EngineConfig, world: World | None = None) -> None:
@@ -65,7 +65,7 @@ class Loadable:
         self.folder = open_model(config)
         self.model = read_config(self.folder)
         self._world, self._shard = world, world.shard if world else Shard()
-        check_division(self.model.spec, self._shard.tensor, self._shard.pipeline)
+        check_parallel_sizes(self.model.spec, self._shard.tensor, self._shard.pipeline)
         self.own_spec = Sharding(self.model.spec, self._shard).spec
         # Only the leader draws tokens.
         self.vocabulary: dict[str, int] = {} if self._shard.rank else self.tokenizer.get_vocab()
@@ -103,9 +103,9 @@ class Loadable:
         blueprint = EngineBuilder(self.config, spec, loaded.weights, kernels, sampleable, makes_tokens, ranks=ranks)
         return Loaded(blueprint, loaded.digest, dtype)
 
-    def draft(self, speculation: SpeculationConfig) -> "Loadable":
+    def draft(self, speculation: SpeculationConfig) -> "ModelLoader":
         try:
-            draft = Loadable(draft_config(self.config, speculation))
+            draft = ModelLoader(draft_config(self.config, speculation))
         except StartupError as error:
             raise StartupError(f"the draft model of --speculative-config: {error}") from error
         check_draft_vocabulary(self.config.model, self.vocabulary, draft.config.model, draft.vocabulary)

@@ -66,7 +66,7 @@ class _Course(NamedTuple):
         return _Course(self.tally.fork() if self.tally else None, self.grammar.fork() if self.grammar else None)
 
 
-class Steering:
+class LogitsProcessor:
     """A runner calls `load` before each step and `advance` after it. Both return errors by sample."""
 
     def __init__(self, max_samples: int, max_model_len: int, vocab_size: int, device: torch.device) -> None:
