@@ -1,16 +1,19 @@
 """Where a model comes from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from baton.flags.declare import flag, json_flag, required
+from baton.flags.values import text
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Fields are named for their flags."""
+    HEADING = "Model"
 
-    model: str
-    revision: str | None = None
-    tokenizer: str | None = None
-    tokenizer_revision: str | None = None
-    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    model: str = required("a Hugging Face id, a folder or a GGUF file; it needs no flag before it", text("MODEL"))
+    revision: str | None = flag(None, "a branch, tag or commit of a model on Hugging Face", text("NAME"))
+    tokenizer: str | None = flag(None, "take the tokenizer and chat template from this id or folder", text("MODEL"))
+    tokenizer_revision: str | None = flag(None, "a branch, tag or commit of --tokenizer", text("NAME"))
+    hf_overrides: Mapping[str, Any] = json_flag("changes to the model's config.json")

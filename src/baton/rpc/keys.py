@@ -3,10 +3,12 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from baton.core.errors import Code, RequestError
+from baton.flags.declare import flag
+from baton.flags.values import FILE, ValueType, list_of
 from baton.rpc.headers import MAX_HEADER_CHARACTERS
 
 DEFAULT_TENANT = "default"  # of the keys that are given as flags
@@ -14,13 +16,32 @@ DEFAULT_TENANT = "default"  # of the keys that are given as flags
 MAX_KEY_CHARACTERS = MAX_HEADER_CHARACTERS - len("Bearer ") - 1
 
 
+def _api_key(word: str) -> str:
+    if not arrives_intact(word.strip()):
+        raise ValueError(f"a key has 1 to {MAX_KEY_CHARACTERS} printable ASCII characters, and no spaces")
+    return word.strip()
+
+
+API_KEY = ValueType("KEY", _api_key)
+
+
 @dataclass(frozen=True)
 class KeysConfig:
-    """Fields are named for their flags."""
+    HEADING = "Access"
 
-    api_key: Sequence[str] = field(default=(), repr=False)
-    admin_key: Sequence[str] = field(default=(), repr=False)
-    keys_file: Path | None = None
+    api_key: Sequence[str] = flag(
+        (),
+        "callers must send one of these; VLLM_API_KEY gives one too",
+        list_of(API_KEY),
+        shown_default="anyone may call",
+        secret=True,
+    )
+    admin_key: Sequence[str] = flag(
+        (), "keys that may also change adapters and list workers", list_of(API_KEY), secret=True
+    )
+    keys_file: Path | None = flag(
+        None, "tenants, their hashed keys and their limits, in YAML; it is read again when it changes", FILE
+    )
 
 
 @dataclass(frozen=True)
