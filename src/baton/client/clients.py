@@ -8,12 +8,12 @@ import grpc
 from google.protobuf.message import Message
 
 from baton.client.requests import Options, Prompt, build_request
-from baton.core.errors import RequestError, StartupError
-from baton.rpc.api import RemoteApi, RouterStub, calling, key_headers
+from baton.core.errors import StartupError
+from baton.rpc.api import RemoteApi, RouterStub, key_headers
+from baton.rpc.calls import ResumingStream, RetryingCall
 from baton.rpc.channels import open_blocking_channel, split_addresses
 from baton.rpc.config import LOCAL_ROUTER
-from baton.rpc.heartbeats import is_heartbeat
-from baton.rpc.retries import Attempts, Progress, Routers
+from baton.rpc.retries import Attempts, Routers
 from baton.rpc.tls import Certificates, Tls
 from baton.v1 import inference_pb2 as pb
 
@@ -21,8 +21,9 @@ T = TypeVar("T")
 
 
 class Client:
-    """`target` is a router's address, several between commas, or a channel of your own. `timeout_s` bounds each call.
+    """The blocking client.
 
+    `target` is a router's address, several between commas, or a channel of your own. `timeout_s` bounds each call.
     If a router goes away, the call goes to the next, and a stream continues where it broke off.
     `tls` is True for a router with a public certificate, or else names the files to use.
     """
@@ -35,12 +36,13 @@ class Client:
         api_key: str = "",
         tls: Tls | bool = False,
     ) -> None:
-        self._metadata, certificates = key_headers(api_key).pairs(), _certificates(target, tls)
+        self._metadata = key_headers(api_key).pairs()
+        certificates = _certificates(target, tls)
         if isinstance(target, str):
             self._channels = [open_blocking_channel(address, certificates) for address in split_addresses(target)]
         else:
             self._channels = [target]
-        self._routers = Routers(list(map(RouterStub, self._channels)))
+        self._routers = Routers([RouterStub(channel) for channel in self._channels])
         self._timeout_s = timeout_s
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateResponse:
@@ -48,23 +50,13 @@ class Client:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[pb.GenerateResponse, None, None]:
         """Closing the stream, or dropping it, cancels the work."""
-        attempts, progress = Attempts(self._routers, self._timeout_s), Progress(build_request(prompt, **options))
-        while not progress.complete:
-            try:
-                with calling(request := progress.request()):
-                    call = attempts.stub.GenerateStream(request, timeout=attempts.timeout_s, metadata=self._metadata)
-                    try:
-                        for response in call:
-                            if is_heartbeat(response):
-                                continue
-                            attempts.progressed()
-                            progress.add(response)
-                            yield response
-                        return
-                    finally:
-                        call.cancel()
-            except RequestError as error:
-                time.sleep(0 if progress.complete else attempts.pause_after(error))
+        request = build_request(prompt, **options)
+        stream = ResumingStream(request, Attempts(self._routers, self._timeout_s), self._metadata)
+        while not stream.complete:
+            with stream:
+                yield from filter(stream.accept, stream.open())
+                return
+            time.sleep(stream.pause_s)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         request = _to_tokenize(build_request(prompt, **options))
@@ -74,7 +66,7 @@ class Client:
         return self._call("Detokenize", pb.DetokenizeRequest(token_ids=token_ids), pb.DetokenizeResponse).text
 
     def model_info(self) -> pb.GetModelInfoResponse:
-        return self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse, patient=False)
+        return self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse, wait_for_reconnect=False)
 
     def load_adapter(self, name: str, path: str, *, replace: bool = False) -> pb.AdapterInfo:
         request = pb.LoadAdapterRequest(name=name, path=path, replace=replace)
@@ -94,21 +86,17 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: Message, _answer: type[T], patient: bool = True) -> T:
-        attempts = Attempts(self._routers, self._timeout_s, patient)
+    def _call(self, method: str, request: Message, _response_type: type[T], wait_for_reconnect: bool = True) -> T:
+        call = RetryingCall(method, Attempts(self._routers, self._timeout_s, wait_for_reconnect), self._metadata)
         while True:
-            try:
-                with calling(request):
-                    answer: T = getattr(attempts.stub, method)(
-                        request, timeout=attempts.timeout_s, metadata=self._metadata
-                    )
-                    return answer
-            except RequestError as error:
-                time.sleep(attempts.pause_after(error))
+            with call:
+                response: T = call.send(request)
+                return response
+            time.sleep(call.pause_s)
 
 
 class AsyncClient:
-    """As `Client`. Make it within the event loop that will use it."""
+    """The asyncio version of `Client`. Create it within the event loop that will use it."""
 
     def __init__(
         self,
@@ -127,7 +115,8 @@ class AsyncClient:
         return self._api.generate_stream(build_request(prompt, **options))
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
-        return list((await self._api.tokenize(_to_tokenize(build_request(prompt, **options)))).token_ids)
+        response = await self._api.tokenize(_to_tokenize(build_request(prompt, **options)))
+        return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return (await self._api.detokenize(pb.DetokenizeRequest(token_ids=token_ids))).text
@@ -136,7 +125,8 @@ class AsyncClient:
         return await self._api.model_info()
 
     async def load_adapter(self, name: str, path: str, *, replace: bool = False) -> pb.AdapterInfo:
-        return (await self._api.load_adapter(pb.LoadAdapterRequest(name=name, path=path, replace=replace))).adapter
+        response = await self._api.load_adapter(pb.LoadAdapterRequest(name=name, path=path, replace=replace))
+        return response.adapter
 
     async def unload_adapter(self, name: str) -> None:
         await self._api.unload_adapter(pb.UnloadAdapterRequest(name=name))
@@ -152,10 +142,12 @@ class AsyncClient:
 
 
 def _certificates(target: object, tls: Tls | bool) -> Certificates | None:
-    if tls and not isinstance(target, str):
+    if not tls:
+        return None
+    if not isinstance(target, str):
         raise ValueError("tls is for addresses; a channel has its own credentials")
     try:
-        return Certificates(Tls() if tls is True else tls) if tls else None
+        return Certificates(Tls() if tls is True else tls)
     except StartupError as error:
         raise ValueError(str(error)) from error
 

@@ -1,4 +1,4 @@
-"""Keyword arguments as a GenerateRequest."""
+"""Turns a prompt and keyword arguments into a GenerateRequest."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ Prompt = str | Sequence[int] | Sequence[Message] | Sequence[str] | Sequence[Sequ
 
 
 class Options(TypedDict, total=False):
-    """Named as the fields of inference.proto, which describes them. JSON is given as Python values."""
+    """Options have the names of their fields in inference.proto, which describes them. JSON is given as Python values."""
 
     model: str
     n: int
@@ -69,23 +69,30 @@ def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequ
     request = pb.GenerateRequest()
     request.MergeFrom(prompt if isinstance(prompt, pb.GenerateRequest) else _with_prompt(prompt))
     given = {name: value for name, value in options.items() if value is not None}
-    if len(kinds := given.keys() & pb.Constraint.DESCRIPTOR.fields_by_name) > 1:
-        raise TypeError(f"give only one of {' and '.join(sorted(kinds))}")
+    constraints = given.keys() & pb.Constraint.DESCRIPTOR.fields_by_name
+    if len(constraints) > 1:
+        raise TypeError(f"give only one of {' and '.join(sorted(constraints))}")
     for name, value in given.items():
         if name not in Options.__annotations__:
             raise TypeError(f"there is no option {name!r}")
         field = "width" if name == "beam_width" else name
-        parts = (part for part in _PARTS if field in getattr(request, part).DESCRIPTOR.fields_by_name)
-        part, setting = next(parts, None), {field: _convert(name, value)}
-        if part == "chat" and not request.HasField("chat"):
+        section = _section_with(field)
+        setting = {field: _convert(name, value)}
+        if section == "chat" and not request.HasField("chat"):
             raise TypeError(f"{name} needs a prompt that is a list of messages")
-        request.MergeFrom(pb.GenerateRequest(**{part: setting} if part else setting))
+        request.MergeFrom(pb.GenerateRequest(**{section: setting} if section else setting))
     if "length_penalty" in given and not request.beam_search.width:
         raise TypeError("length_penalty needs beam_width")
     return request
 
 
-_PARTS = ("sampling", "stopping", "output", "beam_search", "constraint", "chat")
+def _section_with(field: str) -> str | None:
+    """Returns the name of the request's submessage that has this field, or None if the request itself has it."""
+    request = pb.GenerateRequest()
+    for section in ("sampling", "stopping", "output", "beam_search", "constraint", "chat"):
+        if field in getattr(request, section).DESCRIPTOR.fields_by_name:
+            return section
+    return None
 
 
 def _with_prompt(prompt: Any) -> pb.GenerateRequest:
@@ -113,16 +120,21 @@ def _convert(name: str, value: Any) -> Any:
     match name:
         case "json_schema" | "template_kwargs":
             return _json_text(value)
-        case "stop" | "choice":
-            texts = [value] if isinstance(value, str) else value
-            return texts if name == "stop" else {"values": texts}
+        case "stop":
+            return _as_list(value)
+        case "choice":
+            return {"values": _as_list(value)}
         case "tool_choice":
             if value not in ("auto", "none", "required"):
                 raise ValueError(f"tool_choice is auto, none or required, not {value!r}; required_tool names a tool")
             return f"TOOL_CHOICE_{value.upper()}"
-        case "tools":  # also in OpenAI's forms
+        case "tools":  # OpenAI's form nests the fields under "function"
             return [_tool(tool.get("function", tool)) for tool in value]
     return value
+
+
+def _as_list(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
 def _tool(function: Json) -> pb.Tool:

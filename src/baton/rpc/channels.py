@@ -25,8 +25,8 @@ CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
 ]
-# Calls take turns among all of a name's addresses. It is resolved again whenever a connection ends.
-SPREAD: Options = [("grpc.lb_policy_name", "round_robin"), ("grpc.dns_min_time_between_resolutions_ms", 1_000)]
+# Calls take turns among all of a DNS name's addresses. The name is resolved again whenever a connection ends.
+ROUND_ROBIN: Options = [("grpc.lb_policy_name", "round_robin"), ("grpc.dns_min_time_between_resolutions_ms", 1_000)]
 ONLY_READY: Options = [("grpc.service_config", '{"healthCheckConfig": {"serviceName": ""}}')]
 
 

@@ -1,4 +1,4 @@
-"""How a client's call outlives its router: where and when to try again, and what to ask for. No I/O."""
+"""Decides whether a client's failed call is tried again, on which router, when, and with what request. No I/O."""
 
 import math
 import time
@@ -10,16 +10,20 @@ from baton.v1 import inference_pb2 as pb
 
 Stub = TypeVar("Stub")
 
-_RECONNECT_S = 1.5  # longer than a channel's back-off, within which a router that is back looks unreachable
-_RESUME_S = 30
-_PAUSE_S = 0.1
-_GONE = ("UNREACHABLE", "SHUTTING_DOWN")
-_OF_ONE_ROUTER = (*_GONE, "NO_WORKER", "WORKER_LOST")  # reasons that another router may not have
-_FOR_NOW = ("OVERLOADED", "RATE_LIMITED")  # a dead router's requests count against their tenants for some seconds
+_RECONNECT_S = 1.5  # longer than a channel's back-off, during which a router that is back still looks unreachable
+_RESUME_S = 30  # how long a stream that has begun keeps trying
+_MIN_PAUSE_S = 0.1
+_MAX_PAUSE_S = _RESUME_S / 4
+_MAX_RESTARTS = 3  # the call itself may be what ends routers
+
+_ROUTER_GONE = ("UNREACHABLE", "SHUTTING_DOWN")
+_ANOTHER_ROUTER_MAY_SERVE = (*_ROUTER_GONE, "NO_WORKER", "WORKER_LOST")
+# A resumed stream may meet these, because a dead router's requests count against their tenants for some seconds.
+_TEMPORARY_LIMITS = ("OVERLOADED", "RATE_LIMITED")
 
 
 class Routers(Generic[Stub]):
-    """Calls go to one router until it fails, and then to the next."""
+    """A client's routers. Its calls go to one until that fails, and then to the next."""
 
     def __init__(self, stubs: Sequence[Stub]) -> None:
         self.stubs = stubs
@@ -28,63 +32,91 @@ class Routers(Generic[Stub]):
 
 
 class Attempts(Generic[Stub]):
-    """Those of one call. Each router gets one; a `patient` call also waits a moment for one that cannot be reached."""
+    """The attempts of one call. Each router is tried once, and then again for as long as the failure may pass.
 
-    def __init__(self, routers: Routers[Stub], timeout_s: float | None, patient: bool = True) -> None:
-        self._routers = routers
+    Without `wait_for_reconnect`, a router that cannot be reached is not tried again.
+    """
+
+    def __init__(self, routers: Routers[Stub], timeout_s: float | None, wait_for_reconnect: bool = True) -> None:
+        now = time.monotonic()
+        self.routers = routers
         self._index = routers.current
-        self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self._patient = patient
-        self._begun = False
-        self._failures = 0  # in a row. An attempt that lasted was being served, so the count starts again
-        self._spare = 3  # but only so often, in case the call itself is what ends routers
-        self._failing_since = self._tried_at = time.monotonic()
+        self._deadline = math.inf if timeout_s is None else now + timeout_s
+        self._wait_for_reconnect = wait_for_reconnect
+        self._answer_begun = False
+        self._failures = 0  # in a row
+        self._restarts_left = _MAX_RESTARTS
+        self._failing_since = now
+        self._attempt_began = now
 
     @property
     def stub(self) -> Stub:
-        return self._routers.stubs[self._index]
+        return self.routers.stubs[self._index]
 
     @property
     def timeout_s(self) -> float | None:
-        return None if self._deadline is None else self._deadline - time.monotonic()
+        return None if self._deadline == math.inf else self._deadline - time.monotonic()
 
     def progressed(self) -> None:
-        """Part of an answer has come, so the rest is worth waiting longer for."""
-        self._begun, self._failures = True, 0
+        """Notes that part of an answer has come, so the rest is worth waiting longer for."""
+        self._answer_begun = True
+        self._failures = 0
 
     def pause_after(self, error: RequestError) -> float:
-        """How long to wait before the next attempt. Raises the error if there is to be none."""
-        routers, now = self._routers, time.monotonic()
-        if routers.closed or not (error.reason in _OF_ONE_ROUTER or (self._begun and error.reason in _FOR_NOW)):
+        """Moves on to the next router, and returns how long to wait for it. Raises the error if the call is to fail."""
+        if self.routers.closed or not self._is_retryable(error):
             raise error
-        self._index = routers.current = (self._index + 1) % len(routers.stubs)
-        lost = error.reason == "WORKER_LOST"  # the router has done the waiting
-        if not self._failures or (now - self._tried_at > _RECONNECT_S and error.reason in _GONE and self._spare):
-            self._failing_since, self._failures, self._spare = now, 0, self._spare - bool(self._failures)
-        self._failures += 1
-        pause_s = 0 if self._failures < len(routers.stubs) else max(_PAUSE_S, min(error.retry_after_s, _RESUME_S / 4))
-        patience_s = _RESUME_S if self._begun else _RECONNECT_S * (self._patient and error.reason in _GONE)
-        self._tried_at = now + pause_s
-        if pause_s and (lost or self._tried_at > min(self._failing_since + patience_s, self._deadline or math.inf)):
+        now = time.monotonic()
+        router_count = len(self.routers.stubs)
+        self._index = (self._index + 1) % router_count
+        self.routers.current = self._index
+        self._count_failure(error, now)
+        if self._failures < router_count:
+            self._attempt_began = now
+            return 0
+        pause_s = max(_MIN_PAUSE_S, min(error.retry_after_s, _MAX_PAUSE_S))
+        self._attempt_began = now + pause_s
+        give_up_at = min(self._failing_since + self._retry_period_s(error), self._deadline)
+        router_has_waited = error.reason == "WORKER_LOST"
+        if router_has_waited or self._attempt_began > give_up_at:
             raise error
         return pause_s
 
+    def _is_retryable(self, error: RequestError) -> bool:
+        return error.reason in _ANOTHER_ROUTER_MAY_SERVE or (self._answer_begun and error.reason in _TEMPORARY_LIMITS)
+
+    def _count_failure(self, error: RequestError, now: float) -> None:
+        """An attempt that lasted a while before its router went was being served, so the count restarts after it."""
+        was_being_served = now - self._attempt_began > _RECONNECT_S and error.reason in _ROUTER_GONE
+        if self._failures and was_being_served and self._restarts_left:
+            self._restarts_left -= 1
+            self._failures = 0
+        if not self._failures:
+            self._failing_since = now
+        self._failures += 1
+
+    def _retry_period_s(self, error: RequestError) -> float:
+        if self._answer_begun:
+            return _RESUME_S
+        return _RECONNECT_S if self._wait_for_reconnect and error.reason in _ROUTER_GONE else 0
+
 
 class Progress:
-    """What a stream has delivered, so that another router can take it up from there."""
+    """Records what a stream has delivered, so that another router can resume it from there."""
 
     def __init__(self, request: pb.GenerateRequest) -> None:
         self.complete = False
         self._request = request
         self._began = time.monotonic()
-        self._seed: int | None = None
+        self._seed: int | None = None  # None until the first piece
         self._resume = pb.Resume()
         self._resume.CopyFrom(request.resume)
 
     def add(self, piece: pb.GenerateResponse) -> None:
-        """Takes the heading off a new stream's first piece, so that the streams read as one."""
+        """Also clears the fields that a resumed stream's first piece repeats, so that the streams read as one."""
         if piece.request_id and self._seed is None:
-            self._seed, self._resume.fingerprint = piece.seed, piece.fingerprint
+            self._seed = piece.seed
+            self._resume.fingerprint = piece.fingerprint
         elif piece.request_id:
             for name in ("request_id", "model", "seed", "fingerprint"):
                 piece.ClearField(name)
@@ -95,6 +127,7 @@ class Progress:
         self.complete = bool(piece.routes)
 
     def request(self) -> pb.GenerateRequest:
+        """Returns the request for the rest of the answer."""
         if self._seed is None:
             return self._request
         request = pb.GenerateRequest()
