@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,12 +57,23 @@ def test_the_manuals_example():
         ("*usual", "*hunter2", "not YAML: found undefined alias, at line 8"),
         ("    weight: 0.5", "\thunter2", "not YAML.*line 4"),
         (FILE, "# nothing", "no tenants"),
+        (FILE, "hunter2", "line 1: the file must be a mapping"),
+        (FILE, "tenants: hunter2", "line 1: it has no tenants"),
+        (FILE, "tenants:\n  keys:\n    key: [hunter2]", "line 3: a tenant has no such field"),
+        ("*usual", "hunter2", "line 8: limits must be a mapping"),
+        ("007", "[hunter2]", "line 7: a name has"),
+        ("2/day", "[hunter2]", "line 5: a rate is"),
     ],
 )
 def test_a_fault_is_placed_and_never_quoted(old, new, message):
     with pytest.raises(KeysFileError, match=message) as fault:
         read_keys(FILE.replace(old, new).encode())
     assert "hunter2" not in str(fault.value)
+
+
+def test_what_a_base_install_imports_needs_no_pydantic():
+    modules = "baton.client, baton.cli.key, baton.cli.main, baton.rpc.keys_file"
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['pydantic'] = None; import {modules}"], check=True)
 
 
 def test_the_keys_of_flags_are_the_default_tenants(tmp_path):

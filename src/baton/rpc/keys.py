@@ -11,8 +11,8 @@ from baton.flags.declare import flag
 from baton.flags.values import FILE, ValueType, list_of
 from baton.rpc.headers import MAX_HEADER_CHARACTERS
 
-DEFAULT_TENANT = "default"  # of the keys that are given as flags
-# One short of what fits, so that a longer key which is cut to fit equals none.
+DEFAULT_TENANT = "default"  # the tenant of the keys that are given as flags
+# This is one less than a header holds, so that a longer key, cut to fit, never equals a valid one.
 MAX_KEY_CHARACTERS = MAX_HEADER_CHARACTERS - len("Bearer ") - 1
 
 
@@ -60,7 +60,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Tenant:
-    name: str = ""  # empty for everyone, where no key is asked for
+    name: str = ""  # empty on a server that asks for no keys
     weight: float = 1
     limits: Limits = Limits()
     has_rivals: bool = False  # whether there are other tenants
@@ -79,6 +79,7 @@ class Key:
 
 
 def arrives_intact(secret: str) -> bool:
+    """Returns whether a key can travel in a header without being cut or escaped."""
     return len(secret) <= MAX_KEY_CHARACTERS and bool(re.fullmatch(r"[!-~]+", secret))
 
 
@@ -86,6 +87,5 @@ def hash_key(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def name_for(digest: str) -> str:
-    """Of a key that was given none."""
+def default_key_name(digest: str) -> str:
     return f"sha256:{digest[:8]}"

@@ -1,17 +1,13 @@
 """Reads a keys file. An error gives its line and quotes nothing, since people paste keys into the wrong places."""
 
-import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from baton.core.request import MAX_WEIGHT, MIN_WEIGHT
-from baton.rpc.keys import Key, Limits, Rate, Tenant, hash_key, name_for
-
-_UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
-_COUNT = r"[1-9]\d{0,14}"
+from baton.rpc.keys import Key, Tenant
 
 
 class KeysFileError(Exception):
@@ -19,30 +15,25 @@ class KeysFileError(Exception):
 
 
 def read_keys(content: bytes) -> tuple[dict[str, Tenant], dict[str, Key]]:
-    """The tenants by name, and the keys by hash."""
+    """Returns the tenants by name, and the keys by hash."""
+    # The schema needs pydantic, which a base install lacks, and the command line imports this module for `yaml_fault`.
+    from baton.rpc.keys_schema import SchemaError, validate_keys
+
     try:
-        root = yaml.compose(content, yaml.SafeLoader)
+        root = yaml.compose(content, yaml.BaseLoader)
+        document = _TextConstructor().construct_document(root) if root else {}
     except (yaml.YAMLError, RecursionError) as error:
         raise KeysFileError(f"it is not YAML: {yaml_fault(error)}") from None
-    if not root or not (section := _fields(root, "the file", ["tenants"]).get("tenants")):
-        raise KeysFileError("it has no tenants; to admit nobody, write `tenants: {}`")
-    tenants, keys = dict[str, Tenant](), dict[str, Key]()
-    for name, node in _fields(section, "tenants").items():
-        fields = _fields(node, "a tenant", ["keys", "weight", "limits"])
-        tenant = tenants[name] = Tenant(name, _weight(fields.get("weight")), _limits(fields.get("limits")))
-        if not isinstance(listed := fields.get("keys"), SequenceNode):
-            raise _fault(
-                listed or node, "a tenant needs a list of keys, such as `keys: [{sha256: HASH}]` or `keys: []`"
-            )
-        for each in listed.value:
-            digest, key = _key(each, tenant)
-            if keys.setdefault(digest, key) is not key:
-                raise _fault(each, "this key is listed twice")
-    return tenants, keys
+    try:
+        return validate_keys(document)
+    except SchemaError as error:
+        if not root:
+            raise KeysFileError(error.problem) from None
+        raise _error_at(_find_node(root, error.location, error.in_name), error.problem) from None
 
 
 def yaml_fault(error: Exception) -> str:
-    """Without the excerpt and the names that the library would quote."""
+    """Describes a parser's error without the excerpt and the names that it would quote."""
     if isinstance(error, yaml.reader.ReaderError):
         return "it is not text in UTF-8, or in UTF-16 with a byte order mark"
     if not (isinstance(error, yaml.MarkedYAMLError) and error.problem and error.problem_mark):
@@ -51,68 +42,35 @@ def yaml_fault(error: Exception) -> str:
     return f"{problem}, at line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
 
 
-def _fault(node: Node, problem: str) -> KeysFileError:
+class _TextConstructor(yaml.constructor.BaseConstructor):
+    """Leaves scalars as text, so that a key named 007 keeps its name, and refuses the repeats that PyYAML drops."""
+
+    def construct_mapping(self, node: MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping: dict[Hashable, Any] = {}
+        for name_node, value_node in node.value:
+            name = _name_of(name_node)
+            if name in mapping:
+                raise _error_at(name_node, "this name comes twice in one mapping")
+            mapping[name] = self.construct_object(value_node, deep)
+        return mapping
+
+
+def _name_of(node: Node) -> str:
+    """A list or a mapping in a name's place reads as the empty name, which the schema allows nowhere."""
+    return node.value.strip() if isinstance(node, ScalarNode) else ""
+
+
+def _find_node(root: Node, location: Sequence[str | int], in_name: bool) -> Node:
+    """Returns the node at a location, or its name's node. If it is missing, returns the nearest one around it."""
+    name_node = node = root
+    for step in location:
+        if isinstance(node, SequenceNode) and isinstance(step, int):
+            node = node.value[step]
+        elif isinstance(node, MappingNode):
+            entries = {_name_of(name): (name, value) for name, value in node.value}
+            name_node, node = entries.get(str(step), (name_node, node))
+    return name_node if in_name else node
+
+
+def _error_at(node: Node, problem: str) -> KeysFileError:
     return KeysFileError(f"line {node.start_mark.line + 1}: {problem}")
-
-
-def _fields(node: Node, what: str, known: Collection[str] = ()) -> dict[str, Node]:
-    """With none `known`, any name will do."""
-    if not isinstance(node, MappingNode):
-        raise _fault(node, f"{what} must be a mapping{' with ' if known else ''}{', '.join(known)}")
-    fields: dict[str, Node] = {}
-    for label, value in node.value:
-        if known and label.value not in known:
-            raise _fault(label, f"{what} has no such field; it has {', '.join(known)}")
-        if (name := _name(label)) in fields:
-            raise _fault(label, f"this name comes twice in {what}")
-        fields[name] = value
-    return fields
-
-
-def _text(node: Node, pattern: str, problem: str) -> str:
-    if not (isinstance(node, ScalarNode) and re.fullmatch(pattern, text := node.value.strip(), re.IGNORECASE)):
-        raise _fault(node, problem)
-    return str(text)
-
-
-def _name(node: Node) -> str:
-    return _text(node, r"[\w.@+ -]{1,64}", "a name has 1 to 64 letters, digits, spaces and . _ @ + -")
-
-
-def _key(node: Node, tenant: Tenant) -> tuple[str, Key]:
-    fields = _fields(node, "a key", ["sha256", "name", "admin"])
-    problem = "a key needs a sha256 of 64 hexadecimal digits, never the key itself; `baton key` makes both"
-    digest = _text(fields.get("sha256", node), r"[0-9a-f]{64}", problem).lower()
-    if digest == hash_key(""):
-        raise _fault(node, "this is the hash of an empty key")
-    admin = "admin" in fields and _text(fields["admin"], "true|false|yes|no", "admin must be true or false").lower()
-    return digest, Key(
-        _name(fields["name"]) if "name" in fields else name_for(digest), tenant, admin in ("true", "yes")
-    )
-
-
-def _weight(node: Node | None) -> float:
-    if not node:
-        return 1
-    with contextlib.suppress(TypeError, ValueError):
-        if MIN_WEIGHT <= (weight := float(node.value)) <= MAX_WEIGHT:
-            return weight
-    raise _fault(node, f"weight must be a number from {MIN_WEIGHT:g} to {MAX_WEIGHT:g}")
-
-
-def _limits(node: Node | None) -> Limits:
-    fields = _fields(node, "limits", ["requests", "tokens", "concurrency"]) if node else {}
-    most = fields.get("concurrency")
-    concurrency = int(_text(most, _COUNT, "concurrency must be a whole number above 0")) if most else 0
-    return Limits(_rates(fields.get("requests")), _rates(fields.get("tokens")), concurrency)
-
-
-def _rates(node: Node | None) -> tuple[Rate, ...]:
-    rates: dict[str, Rate] = {}
-    for each in node.value if isinstance(node, SequenceNode) else filter(None, [node]):
-        problem = f"a rate is a whole number above 0 per {', '.join(_UNITS)}, such as 600/minute, or a list of rates"
-        amount, unit = re.split("/|per", _text(each, rf"{_COUNT} *(/|per) *({'|'.join(_UNITS)})", problem).lower())
-        if (unit := unit.strip()) in rates:
-            raise _fault(each, f"there are two rates per {unit}")
-        rates[unit] = Rate(int(amount), unit, _UNITS[unit])
-    return tuple(rates.values())

@@ -1,4 +1,4 @@
-"""Certificates: checks them, since gRPC would not say what is wrong with one, and follows their renewal."""
+"""Loads TLS certificates and follows their renewal. It checks them, since gRPC would not say what is wrong."""
 
 import contextlib
 import ssl
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import grpc
 
 from baton.core.errors import StartupError
-from baton.rpc.watched import Watched
+from baton.rpc.watched import FileWatcher, WatchedFile
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,18 @@ class Tls:
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _Credentials:
     chain: bytes
     key: bytes = field(repr=False)
     authorities: bytes
-    context: ssl.SSLContext  # a server's
+    context: ssl.SSLContext  # for the server's side
 
 
 class Certificates:
-    """`prefix` is that of the settings' names, for errors. `verify` is what a server asks of clients."""
+    """The current contents of a set of TLS files, as credentials for channels and servers.
+
+    `prefix` begins the flags' names in errors, such as "--ssl-". `verify` is what a server asks of its clients.
+    """
 
     def __init__(self, tls: Tls, prefix: str = "", verify: ssl.VerifyMode = ssl.CERT_NONE) -> None:
         self.tls = tls
@@ -38,11 +41,16 @@ class Certificates:
         self._verify = verify
         if tls.keyfile and not tls.certfile:
             raise StartupError(f"{prefix}keyfile needs {prefix}certfile")
-        files = {"certfile": tls.certfile, "keyfile": tls.keyfile, "ca-certs": tls.ca_certs}
-        self._files = Watched({prefix + name: Path(file) if file else None for name, file in files.items()}, self._load)
+        files = [
+            WatchedFile(f"{prefix}certfile", tls.certfile),
+            WatchedFile(f"{prefix}keyfile", tls.keyfile),
+            WatchedFile(f"{prefix}ca-certs", tls.ca_certs),
+        ]
+        subject = f"the {prefix}* certificates" if prefix else "the certificates"
+        self._files = FileWatcher(subject, files, self._load)
 
     def for_channel(self) -> grpc.ChannelCredentials:
-        """A channel keeps those that it was opened with."""
+        """A channel keeps the credentials that it was opened with, so a renewal reaches only new channels."""
         loaded = self._files.current()
         return grpc.ssl_channel_credentials(loaded.authorities or None, loaded.key or None, loaded.chain or None)
 
@@ -54,8 +62,11 @@ class Certificates:
 
         def renewed() -> Any:
             nonlocal served
-            before, served = served, self._files.current()
-            return None if served is before else configuration()
+            current = self._files.current()
+            if current is served:
+                return None
+            served = current
+            return configuration()
 
         return grpc.dynamic_ssl_server_credentials(configuration(), renewed, self._verify is ssl.CERT_REQUIRED)
 
@@ -67,14 +78,16 @@ class Certificates:
         context.sni_callback = renew  # called in every handshake, whether or not the client names a host
         return context
 
-    def meet_self(self) -> str:
-        """Checks that a peer with the same files would be accepted both ways. Returns a name to call it by."""
-        ours = self._fill(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-        ours.check_hostname = False
-        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-        client, server = ours.wrap_bio(back, there), self._files.current().context.wrap_bio(there, back, True)
+    def check_handshake_with_self(self) -> str:
+        """Checks that a peer with the same files would be accepted both ways. Returns a name in the certificate."""
+        client_context = self._load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        client_context.check_hostname = False
+        to_server = ssl.MemoryBIO()
+        to_client = ssl.MemoryBIO()
+        client = client_context.wrap_bio(to_client, to_server)
+        server = self._files.current().context.wrap_bio(to_server, to_client, server_side=True)
         try:
-            for end in (client, server) * 3:
+            for end in (client, server) * 3:  # enough round trips for any version of TLS
                 with contextlib.suppress(ssl.SSLWantReadError):
                     end.do_handshake()
         except ssl.SSLError as error:
@@ -82,17 +95,21 @@ class Certificates:
                 f"{self._prefix}certfile {self.tls.certfile} must be valid for servers and for clients under "
                 f"{self._prefix}ca-certs: {getattr(error, 'verify_message', None) or error.reason}"
             ) from error
-        described: Any = client.getpeercert()
-        names = [name for kind, name in described.get("subjectAltName", ()) if kind in ("DNS", "IP Address")]
-        return next((f"[{name}]" if ":" in name else name.replace("*", "any") for name in names), "")
+        certificate: Any = client.getpeercert()
+        for kind, name in certificate.get("subjectAltName", ()):
+            if kind in ("DNS", "IP Address"):
+                is_ipv6 = ":" in name
+                return f"[{name}]" if is_ipv6 else str(name).replace("*", "any")
+        return ""
 
-    def _load(self, chain: bytes, key: bytes, authorities: bytes) -> _Loaded:
-        context = self._fill(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+    def _load(self, chain: bytes, key: bytes, authorities: bytes) -> _Credentials:
+        context = self._load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         context.verify_mode = self._verify
-        return _Loaded(chain, key or chain, authorities, context)
+        return _Credentials(chain, key or chain, authorities, context)
 
-    def _fill(self, context: ssl.SSLContext) -> ssl.SSLContext:
-        tls, prefix = self.tls, self._prefix
+    def _load_into(self, context: ssl.SSLContext) -> ssl.SSLContext:
+        tls = self.tls
+        prefix = self._prefix
         key = f"{prefix}keyfile {tls.keyfile}" if tls.keyfile else f"{prefix}certfile {tls.certfile}"
 
         def password() -> NoReturn:
@@ -108,8 +125,12 @@ class Certificates:
                 reason = (getattr(error, "reason", None) or "").lower().replace("_", " ")
                 if "mismatch" in reason or "no certificate assigned" in reason:
                     raise StartupError(f"{key} is not the key of {tls.certfile}") from error
-                way_out = f": {reason}" if reason else "" if tls.keyfile else f"; give {prefix}keyfile"
-                raise StartupError(f"{key} holds no usable private key in PEM{way_out}") from error
+                message = f"{key} holds no usable private key in PEM"
+                if reason:
+                    message += f": {reason}"
+                elif not tls.keyfile:
+                    message += f"; give {prefix}keyfile"
+                raise StartupError(message) from error
         return context
 
 

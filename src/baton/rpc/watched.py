@@ -1,10 +1,15 @@
-"""Credentials in files, which may be replaced while a service runs."""
+"""Watches files of credentials (certificates, cluster secrets, API keys), which may be replaced while a service runs.
 
+Contents are compared, not modification times, which a swapped symlink may leave unchanged.
+"""
+
+import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from baton.core.errors import StartupError
 
@@ -12,48 +17,92 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FRESH_S = 1
-_MAX_FILE_BYTES = 4 << 20
+_MAX_AGE_S = 1
+_POLL_S = 0.5
+
+_Snapshot = list[bytes] | str  # each file's content, or why one cannot be read
 
 
-def read_file(name: str, file: Path | str | None) -> bytes:
-    """`name` is the setting's. One that is not set reads as empty."""
-    if not file:
-        return b""
-    try:
-        with Path(file).open("rb") as stream:
-            content = stream.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise StartupError(f"{name} {file} cannot be read: {error.strerror}") from error
-    if not content.strip() or len(content) > _MAX_FILE_BYTES:
-        raise StartupError(f"{name} {file} is {f'over {_MAX_FILE_BYTES >> 20} MiB' if content.strip() else 'empty'}")
-    return content
+@dataclass(frozen=True)
+class WatchedFile:
+    label: str  # what messages put before the path, such as its flag
+    path: Path | str | None
+    max_bytes: int = 4 << 20
+    may_be_empty: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.path}"
+
+    def read(self) -> bytes:
+        """Returns no bytes if there is no path."""
+        if not self.path:
+            return b""
+        try:
+            with Path(self.path).open("rb") as stream:
+                content = stream.read(self.max_bytes + 1)
+        except OSError as error:
+            raise StartupError(f"{self} cannot be read: {error.strerror}") from error
+        if len(content) > self.max_bytes:
+            raise StartupError(f"{self} is over {self.max_bytes >> 20} MiB")
+        if not content.strip() and not self.may_be_empty:
+            raise StartupError(f"{self} is empty")
+        return content
 
 
-class Watched(Generic[T]):
-    """What `parse` makes of some files' contents. If they go bad after the start, the last good value stays."""
+class FileWatcher(Generic[T]):
+    """Holds the value that `parse` makes of some files' contents.
 
-    def __init__(self, files: Mapping[str, Path | None], parse: Callable[..., T]) -> None:
+    `parse` raises StartupError for contents that cannot be used. That stops the start; later it is logged, and the last
+    good value stays. `subject` is a plural for the log, such as "the keys".
+    """
+
+    def __init__(self, subject: str, files: Sequence[WatchedFile], parse: Callable[..., T]) -> None:
+        self._subject = subject
         self._files = files
         self._parse = parse
-        self._contents = self._read()
-        self._value = parse(*self._contents)
+        self._snapshot = self._read()
         self._read_at = time.monotonic()
-        self._problem = ""
+        self.value = self._parse_snapshot(self._snapshot)
 
     def current(self) -> T:
-        if time.monotonic() - self._read_at > _FRESH_S:
-            self._read_at = time.monotonic()
-            try:
-                if (contents := self._read()) != self._contents:
-                    self._value, self._contents = self._parse(*contents), contents
-                    log.info("%s has been read again", next(iter(self._files)))
-                self._problem = ""
-            except StartupError as error:
-                if str(error) != self._problem:
-                    log.warning("%s; what was read before stays in use", error)
-                self._problem = str(error)
-        return self._value
+        """Returns `value`, after reading the files again if a second has passed. This needs no event loop."""
+        now = time.monotonic()
+        if now - self._read_at > _MAX_AGE_S:
+            self._read_at = now
+            self._update(self._read())
+        return self.value
 
-    def _read(self) -> list[bytes]:
-        return [read_file(name, file) for name, file in self._files.items()]
+    async def run(self) -> NoReturn:
+        """Keeps `value` current from a thread, for files that are too large to parse on the event loop.
+
+        A change counts once two polls agree on it, so that a file which is half written is not used.
+        """
+        previous = self._snapshot
+        while True:
+            await asyncio.sleep(_POLL_S)
+            snapshot = await asyncio.to_thread(self._read)
+            if snapshot == previous:
+                await asyncio.to_thread(self._update, snapshot)
+            previous = snapshot
+
+    def _read(self) -> _Snapshot:
+        try:
+            return [file.read() for file in self._files]
+        except StartupError as error:
+            return str(error)
+
+    def _parse_snapshot(self, snapshot: _Snapshot) -> T:
+        if isinstance(snapshot, str):
+            raise StartupError(snapshot)
+        return self._parse(*snapshot)
+
+    def _update(self, snapshot: _Snapshot) -> None:
+        if snapshot == self._snapshot:
+            return
+        self._snapshot = snapshot
+        try:
+            self.value = self._parse_snapshot(snapshot)
+        except StartupError as error:
+            log.warning("%s stay as they were: %s", self._subject, error)
+        else:
+            log.info("%s have been read again", self._subject)
