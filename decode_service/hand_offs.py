@@ -12,14 +12,14 @@ from baton.core.errors import StartupError
 from baton.core.layout import Rank
 from baton.core.pace import PaceMeter
 from baton.core.request import HandOff
-from baton.decode_service.followers import FollowersShare
+from baton.decode_service.follower_fetch import FollowerFetch
 from baton.decode_service.jobs import Job
 from baton.decode_service.metrics import DecodeMetrics
 from baton.engine.speculation.draft import DraftPool
 from baton.engine.startup import LoadedEngine
 from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.frames import TransferError
-from baton.kv_transfer.shares import Share
+from baton.kv_transfer.shard_fetch import ShardFetch
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import WorkerConfig
 from baton.telemetry.spans import Span
@@ -42,7 +42,7 @@ class HandOffs:
         self._loaded = loaded
         self._meter = meter
         self._metrics = metrics
-        self._patience_s = config.peer_timeout
+        self._peer_timeout_s = config.peer_timeout
         self._fetcher = Fetcher(loaded.store, config)
         self._cluster = Cluster(config)
         self._followers = [self._cluster.channel_to_rank(rank.address) for rank in ranks[1:]]
@@ -51,12 +51,12 @@ class HandOffs:
 
     def start(self, job: Job, hand_off: HandOff) -> None:
         loaded, blocks = self._loaded, hand_off.blocks
-        span = Span("transfer", job.span.onward, SpanKind.CLIENT)
+        span = Span("transfer", job.span.outgoing_headers, SpanKind.CLIENT)
         request = _request(job, hand_off, loaded.identity.fingerprint, span)
         followers = [
-            FollowersShare(channel, self._cluster, self._patience_s, request, blocks) for channel in self._followers
+            FollowerFetch(channel, self._cluster, self._peer_timeout_s, request, blocks) for channel in self._followers
         ]
-        shares: list[Share | FollowersShare] = [Share(self._fetcher, loaded.store, request, blocks), *followers]
+        shares: list[ShardFetch | FollowerFetch] = [ShardFetch(self._fetcher, loaded.store, request, blocks), *followers]
         if loaded.draft:
             loaded.draft.coverage.drop(blocks, 0, len(blocks) * BLOCK_TOKENS)
 
@@ -71,7 +71,7 @@ class HandOffs:
             outcome = "broken" if broken else "whole" if received == len(blocks) else "cancelled"
             self._metrics.transfers.labels(outcome).inc()
             self._metrics.transfer_bytes.inc(received * loaded.store.block_bytes)
-            span.describe({"server.address": hand_off.address, "baton.blocks": received, "baton.outcome": outcome})
+            span.set_attributes({"server.address": hand_off.address, "baton.blocks": received, "baton.outcome": outcome})
             span.end("TRANSFER_BROKE" if broken else "")
             if error and broken:
                 log.warning(
@@ -100,7 +100,7 @@ class HandOffs:
                 )
             )
 
-    async def _run(self, job: Job, hand_off: HandOff, shares: Sequence[Share | FollowersShare], span: Span) -> None:
+    async def _run(self, job: Job, hand_off: HandOff, shares: Sequence[ShardFetch | FollowerFetch], span: Span) -> None:
         """It ends only when every share has. If one breaks, the others are stopped."""
         async with asyncio.TaskGroup() as together:
             fetches = [together.create_task(_fetch(share, job, hand_off)) for share in shares]
@@ -113,7 +113,7 @@ class HandOffs:
 
     async def _fetch_draft(self, job: Job, hand_off: HandOff, draft: DraftPool, span: Span) -> None:
         """The sequence can do without it. Leaders have all of it."""
-        share = Share(self._fetcher, draft.store, _request(job, hand_off, draft.fingerprint, span), hand_off.blocks)
+        share = ShardFetch(self._fetcher, draft.store, _request(job, hand_off, draft.fingerprint, span), hand_off.blocks)
         try:
             await _fetch(share, job, hand_off)
             self._draft_is_missed = False
@@ -134,12 +134,12 @@ def _request(job: Job, hand_off: HandOff, fingerprint: str, span: Span) -> Trans
         cache_salt=job.request.cache_salt,
         priority=job.request.priority,
         claim=job.claim,
-        tracing=span.onward.tracing(),
+        tracing=span.outgoing_headers.tracing(),
         adapter=vars(job.request.adapter.ref) if job.request.adapter else None,
     )
 
 
-async def _fetch(share: Share | FollowersShare, job: Job, hand_off: HandOff) -> float:
+async def _fetch(share: ShardFetch | FollowerFetch, job: Job, hand_off: HandOff) -> float:
     return await share.fetch(hand_off.address, job.deadline and job.deadline - time.monotonic(), job.prefill_authority)
 
 

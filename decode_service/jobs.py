@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from baton.core.errors import RequestError
 from baton.core.request import Request
 from baton.rpc import wire
-from baton.rpc.outbox import Outbox
+from baton.rpc.send_queue import SendQueue
 from baton.telemetry.spans import Span
 from baton.v1.inference_pb2 import Timing
 from baton.v1.kv_transfer_pb2 import Claim
@@ -15,10 +15,10 @@ from baton.v1.worker_pb2 import DecodeResponse
 
 
 @dataclass(eq=False)
-class Caller:
+class RouterStream:
     """One router's call. Routers number their sequences independently, so the engine gets ids of our own."""
 
-    outbox: Outbox[DecodeResponse] = field(default_factory=lambda: Outbox(DecodeResponse))
+    outbox: SendQueue[DecodeResponse] = field(default_factory=lambda: SendQueue(DecodeResponse))
     jobs: "dict[int, Job]" = field(default_factory=dict)  # by sequence id
 
     def fail(self, sequence_id: int, error: RequestError) -> None:
@@ -30,7 +30,7 @@ class Job:
     """A request, whom it is for, and its times up to the first token."""
 
     request: Request
-    caller: Caller
+    caller: RouterStream
     sequence_id: int
     deadline: float | None
     span: Span

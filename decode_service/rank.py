@@ -7,7 +7,7 @@ import grpc
 from baton.core.errors import Code, RequestError, first_line
 from baton.engine.startup import LoadedRank
 from baton.kv_transfer.fetcher import Fetcher
-from baton.kv_transfer.shares import Share
+from baton.kv_transfer.shard_fetch import ShardFetch
 from baton.rpc.config import WorkerConfig
 from baton.rpc.silence import wait_for_caller
 from baton.rpc.status import Context, reporting_errors
@@ -20,13 +20,13 @@ class DecodeRank:
 
     def __init__(self, loaded: LoadedRank, server: grpc.aio.Server, config: WorkerConfig) -> None:
         self._loaded = loaded
-        self._patience_s = config.peer_timeout
+        self._peer_timeout_s = config.peer_timeout
         self._fetcher = Fetcher(loaded.store, config)
         add_FillServiceServicer_to_server(self, server)
 
     async def Fill(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
-            order = await wait_for_caller(context.read(), self._patience_s)
+            order = await wait_for_caller(context.read(), self._peer_timeout_s)
             if not isinstance(order, FillRequest) or order.transfer.fingerprint != self._loaded.identity.fingerprint:
                 raise RequestError(Code.FAILED_PRECONDITION, "this rank has other weights or number formats")
             await context.write(await self._fill(order, context))
@@ -35,7 +35,7 @@ class DecodeRank:
         await self._fetcher.close()
 
     async def _fill(self, order: FillRequest, context: Context) -> FillResponse:
-        share = Share(self._fetcher, self._loaded.store, order.transfer, list(order.blocks))
+        share = ShardFetch(self._fetcher, self._loaded.store, order.transfer, list(order.blocks))
         fetch = asyncio.create_task(
             share.fetch(order.address, order.timeout_s if order.HasField("timeout_s") else None, order.authority)
         )

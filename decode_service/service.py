@@ -15,7 +15,7 @@ from baton.core.layout import Rank
 from baton.core.request import AbortHandOff, Admitted, Event, Failed, HandOff, Isolated, Load, Token
 from baton.decode_service.hand_offs import HandOffs
 from baton.decode_service.isolation import Isolation
-from baton.decode_service.jobs import Caller, Job
+from baton.decode_service.jobs import RouterStream, Job
 from baton.decode_service.metrics import DecodeMetrics
 from baton.engine.startup import LoadedEngine
 from baton.rpc import wire
@@ -34,7 +34,7 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 24, 8  # in a message, roughly
 
 class DecodeService:
     names = ("baton.v1.DecodeService",)
-    samples = True
+    generates_tokens = True
 
     def __init__(
         self, loaded: LoadedEngine, server: grpc.aio.Server, config: WorkerConfig, ranks: Sequence[Rank] = ()
@@ -46,7 +46,7 @@ class DecodeService:
         self._isolation = Isolation(loaded.engine)
         self.metrics = DecodeMetrics()
         self._hand_offs = HandOffs(loaded, config, self.reporter.meter, self.metrics, ranks)
-        self.vital = (self._hand_offs.broken,)  # the worker ends when one of these does
+        self.fatal_errors = (self._hand_offs.broken,)  # the worker ends when one of these does
         add_DecodeServiceServicer_to_server(self, server)
 
     @property
@@ -54,7 +54,7 @@ class DecodeService:
         return self.reporter.followed
 
     async def Decode(self, requests: AsyncIterable[DecodeRequest], context: Context) -> None:
-        caller = Caller()
+        caller = RouterStream()
         follower = Follower(caller.outbox)
         writer = asyncio.create_task(self.reporter.serve(follower, context))
         reader = asyncio.create_task(self._read(requests, caller, follower))
@@ -77,7 +77,7 @@ class DecodeService:
                     self._isolation.hear(event)
                     self._report(job, event)
                 case Admitted() if job := self._jobs.get(event.request_id):
-                    job.span.note("readmitted" if job.admitted else "admitted")
+                    job.span.add_event("readmitted" if job.admitted else "admitted")
                     job.admitted = job.admitted or time.monotonic()
                 case Failed() if job := self._jobs.get(event.request_id):
                     self._fail(job, event.error)
@@ -89,7 +89,7 @@ class DecodeService:
                     self._hand_offs.abort(event.request_id)
                 case Isolated():
                     self._isolation.hear(event)
-        self.reporter.hear(events, load)  # last, so that it knows which routers are about to get tokens
+        self.reporter.on_events(events, load)  # last, so that it knows which routers are about to get tokens
 
     def set_stuck(self, stuck: bool) -> None:
         self.reporter.set_stuck(stuck)
@@ -97,7 +97,7 @@ class DecodeService:
     async def close(self) -> None:
         await self._hand_offs.close()
 
-    async def _read(self, requests: AsyncIterable[DecodeRequest], caller: Caller, follower: Follower) -> None:
+    async def _read(self, requests: AsyncIterable[DecodeRequest], caller: RouterStream, follower: Follower) -> None:
         async for request in requests:
             follower.heartbeat_ms = request.heartbeat_ms or follower.heartbeat_ms
             self.reporter.ledger.merge(request.namings)
@@ -107,7 +107,7 @@ class DecodeService:
                 if job := caller.jobs.get(sequence_id):
                     self._end(job)
 
-    def _start(self, caller: Caller, start: StartSequence) -> None:
+    def _start(self, caller: RouterStream, start: StartSequence) -> None:
         if earlier := caller.jobs.get(start.id):
             self._end(earlier)  # a repeated id replaces its sequence rather than orphaning it
         try:
@@ -117,7 +117,7 @@ class DecodeService:
             return
         timeout_s, loop = start.timeout_ms / 1000, asyncio.get_running_loop()
         span = Span("decode", Headers.read(start.tracing.items()))
-        span.describe({"baton.choice": start.choice, "baton.tokens": len(start.tokens)})
+        span.set_attributes({"baton.choice": start.choice, "baton.tokens": len(start.tokens)})
         deadline = time.monotonic() + timeout_s if timeout_s else None
         job = Job(request, caller, start.id, deadline, span, start.claim, start.prefill_authority)
         caller.jobs[start.id] = self._jobs[request.id] = job
@@ -186,8 +186,8 @@ class DecodeService:
         if token.provenance:
             message.timing.CopyFrom(job.timing())
             self.metrics.filled(prompt := token.provenance)
-            job.span.note("first token")
-            job.span.describe(
+            job.span.add_event("first token")
+            job.span.set_attributes(
                 {f"baton.{way}_tokens": getattr(prompt, way) for way in ("cached", "transferred", "computed")}
             )
         if token.finish:

@@ -24,7 +24,7 @@ from baton.gateway.reception import HttpMetrics, Reception
 from baton.gateway.tokens import DetokenizeBody, TokenizeBody
 from baton.gateway.transport import EventStream, LaterJson, error_response, json_response, read_body
 from baton.rpc.api import Api
-from baton.rpc.aside import aside
+from baton.rpc.off_loop import run_off_loop
 from baton.rpc.config import PortConfig
 from baton.rpc.headers import REQUEST_ID
 from baton.telemetry.exposition import CONTENT_TYPE, Exposition
@@ -118,7 +118,7 @@ def _add_tokenizer(app: FastAPI) -> None:
             counts = {"count": len(response.token_ids), "max_model_len": info.max_model_len}
             return json_response(counts | {"tokens": list(response.token_ids), "token_strs": spellings})
 
-        return await aside(response.ByteSize(), describe)
+        return await run_off_loop(response.ByteSize(), describe)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:

@@ -16,7 +16,7 @@ from baton.gateway.replies import Reply
 from baton.gateway.response_events import ResponsesReply
 from baton.gateway.responses import ResponsesBody
 from baton.rpc.api import Api
-from baton.rpc.aside import aside
+from baton.rpc.off_loop import run_off_loop
 from baton.v1 import inference_pb2 as pb
 
 ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
@@ -38,13 +38,13 @@ class Exchange:
     async def whole(self, api: Api) -> Json:
         with in_our_names(self.body.param_for):
             response = await api.generate(self._request)
-        return await aside(self._size(response), lambda: self._reply.whole(response))
+        return await run_off_loop(self._size(response), lambda: self._reply.whole(response))
 
     async def events(self, api: Api) -> AsyncGenerator[bytes, None]:
         with in_our_names(self.body.param_for):
             async with aclosing(api.generate_stream(self._request)) as pieces:
                 async for piece in pieces:
-                    yield await aside(self._size(piece), functools.partial(self._reply.events, piece))
+                    yield await run_off_loop(self._size(piece), functools.partial(self._reply.events, piece))
         yield self._reply.last_events(None)
 
     def last_events(self, failure: RequestError) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from baton.rpc.api import Api
 from baton.rpc.headers import Headers
-from baton.rpc.keyring import Keyring
+from baton.rpc.key_store import KeyStore
 from baton.rpc.keys import KeysConfig
 from baton.v1 import inference_pb2 as pb
 
@@ -15,7 +15,7 @@ from baton.v1 import inference_pb2 as pb
 class _Guarded:
     """See `Api`. `Reception` asks for the `caller` before anything else, so other calls just pass through."""
 
-    def __init__(self, api: Api, keys: Keyring, secret: str = "") -> None:
+    def __init__(self, api: Api, keys: KeyStore, secret: str = "") -> None:
         self._api = api
         self._keys = keys
         self._secret = secret
@@ -23,8 +23,8 @@ class _Guarded:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._api, name)
 
-    def on_behalf(self, headers: Headers) -> Api:
-        return _Guarded(self._api.on_behalf(headers), self._keys, headers.key)
+    def with_headers(self, headers: Headers) -> Api:
+        return _Guarded(self._api.with_headers(headers), self._keys, headers.key)
 
     async def caller(self) -> pb.GetCallerResponse:
         self._keys.identify(self._secret)
@@ -41,7 +41,7 @@ class _Guarded:
 
 @contextlib.asynccontextmanager
 async def guarding(api: Api, config: KeysConfig) -> AsyncIterator[Api]:
-    following = asyncio.create_task((keys := Keyring(config)).follow())
+    following = asyncio.create_task((keys := KeyStore(config)).watch())
     try:
         yield api if keys.is_open else _Guarded(api, keys)
     finally:

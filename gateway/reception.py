@@ -51,7 +51,7 @@ class Reception:
 
         self._metrics.in_flight.inc()
         try:
-            await self._admit(self._api.on_behalf(span.onward), scope, receive, send_with_id)
+            await self._admit(self._api.with_headers(span.outgoing_headers), scope, receive, send_with_id)
         except Exception:
             status = 500
             raise
@@ -60,8 +60,8 @@ class Reception:
             self._metrics.in_flight.dec()
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.monotonic() - began)
-            span.rename(f"{method} {route}")
-            span.describe({"http.request.method": method, "http.route": route, "http.response.status_code": status})
+            span.update_name(f"{method} {route}")
+            span.set_attributes({"http.request.method": method, "http.route": route, "http.response.status_code": status})
             span.end(str(status) if status >= 500 else "")
 
     async def _admit(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,8 +17,8 @@ from baton.core.errors import Code, RequestError
 from baton.gateway.bodies import Json
 from baton.gateway.errors import error_body, status_of
 from baton.gateway.parsing import parse_json
-from baton.rpc.aside import aside
-from baton.rpc.heartbeats import beating
+from baton.rpc.off_loop import run_off_loop
+from baton.rpc.heartbeats import with_heartbeats
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ async def read_body(request: Request, translate: Callable[[Any], T]) -> T:
     def read() -> T:
         return translate(parse_json(bytes(body).removeprefix(codecs.BOM_UTF8)))
 
-    return await aside(len(body), read)
+    return await run_off_loop(len(body), read)
 
 
 def json_response(content: Json, status: int = 200) -> Response:
@@ -110,7 +110,7 @@ class EventStream(_Cancellable):
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         try:
-            async with beating(send_body, _HEARTBEAT, self._heartbeat_s) as write, aclosing(self._events) as events:
+            async with with_heartbeats(send_body, _HEARTBEAT, self._heartbeat_s) as write, aclosing(self._events) as events:
                 async for body in events:
                     await write(body)
         except RequestError as error:

@@ -9,12 +9,12 @@ from typing import TypeAlias
 import grpc
 
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
-from baton.kv_transfer.heap import keep_frames_on_the_heap
+from baton.kv_transfer.malloc import raise_malloc_thresholds
 from baton.kv_transfer.layouts import encode_box
 from baton.kv_transfer.nixl_agent import NixlError
-from baton.kv_transfer.parcels import Parcels, open_parcels
+from baton.kv_transfer.nixl_transport import NixlTransport, open_nixl
 from baton.kv_transfer.parsing import parse_response
-from baton.kv_transfer.peers import Peer, Peers
+from baton.kv_transfer.peers import Peer, PeerCache
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT, WorkerConfig
 from baton.rpc.silence import silence_timeout
@@ -29,7 +29,7 @@ _Method: TypeAlias = "grpc.aio.StreamStreamMultiCallable[TransferRequest, bytes]
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[TransferRequest, bytes]"
 
 
-class Referral(TransferError):
+class RankRedirect(TransferError):
     """The rank that was called lacks some of the box, and names its worker's ranks instead."""
 
     def __init__(self, ranks: Sequence[Rank]) -> None:
@@ -39,11 +39,11 @@ class Referral(TransferError):
 
 class Fetcher:
     def __init__(self, store: BlockStore, config: WorkerConfig) -> None:
-        self._patience_s = config.peer_timeout
-        self._parcels = open_parcels(store, config)
+        self._peer_timeout_s = config.peer_timeout
+        self._nixl = open_nixl(store, config)
         self._cluster = Cluster(config)
-        self._peers = Peers(self._cluster)
-        keep_frames_on_the_heap()
+        self._peers = PeerCache(self._cluster)
+        raise_malloc_thresholds()
 
     async def fetch(
         self, address: str, request: TransferRequest, into: Assembler, timeout_s: float | None, authority: str = ""
@@ -52,19 +52,19 @@ class Fetcher:
 
         Only this task writes the blocks, between awaits. So once it has ended or been cancelled, nothing does.
         """
-        with self._peers.calling(address, authority) as peer:
+        with self._peers.using(address, authority) as peer:
             try:
-                async with silence_timeout(self._patience_s) as silence:
-                    fetch = _Fetch(peer, self._cluster, request, into, timeout_s, self._patience_s, silence.reset)
-                    return await fetch.run(self._parcels if time.monotonic() >= peer.no_nixl_until else None)
+                async with silence_timeout(self._peer_timeout_s) as silence:
+                    fetch = _Fetch(peer, self._cluster, request, into, timeout_s, self._peer_timeout_s, silence.reset)
+                    return await fetch.run(self._nixl if time.monotonic() >= peer.no_nixl_until else None)
             except TimeoutError as error:
                 peer.silent = True
-                raise TransferError(f"nothing arrived for {self._patience_s:g} s") from error
+                raise TransferError(f"nothing arrived for {self._peer_timeout_s:g} s") from error
 
     async def close(self) -> None:
         await self._peers.close()
-        if self._parcels:
-            await self._parcels.close()
+        if self._nixl:
+            await self._nixl.close()
 
 
 class _Fetch:
@@ -77,7 +77,7 @@ class _Fetch:
         request: TransferRequest,
         into: Assembler,
         timeout_s: float | None,
-        patience_s: float,
+        peer_timeout_s: float,
         progressed: Callable[[], None],
     ) -> None:
         self._peer = peer
@@ -85,12 +85,12 @@ class _Fetch:
         self._request = request
         self._into = into
         self._timeout_s = timeout_s
-        self._patience_s = patience_s
+        self._peer_timeout_s = peer_timeout_s
         self._progressed = progressed
         self._began = time.monotonic()
         self._ready_ms = 0.0  # of the current call's last frame
 
-    async def run(self, parcels: Parcels | None) -> float:
+    async def run(self, parcels: NixlTransport | None) -> float:
         computing_ms = 0.0
         try:
             await self._call(parcels)
@@ -102,12 +102,12 @@ class _Fetch:
             await self._call(None)
         return max(0.0, (time.monotonic() - self._began) * 1000 - computing_ms - self._ready_ms)
 
-    async def _call(self, parcels: Parcels | None) -> None:
+    async def _call(self, parcels: NixlTransport | None) -> None:
         request = TransferRequest()
         request.CopyFrom(self._request)
         request.box.CopyFrom(encode_box(self._into.box))
         request.first_block += self._into.received
-        request.heartbeat_ms = round(min(60, self._patience_s / HEARTBEATS_PER_TIMEOUT) * 1000)
+        request.heartbeat_ms = round(min(60, self._peer_timeout_s / HEARTBEATS_PER_TIMEOUT) * 1000)
         request.parcel_bytes = parcels.staging.slot_bytes if parcels else 0
         left_s = None if self._timeout_s is None else self._began + self._timeout_s - time.monotonic()
         # Not through the stub, since we parse the responses ourselves.
@@ -122,9 +122,9 @@ class _Fetch:
         except BaseException:
             call.cancel()
             raise
-        asyncio.get_running_loop().call_later(self._patience_s, call.cancel)  # no token waits for the call's status
+        asyncio.get_running_loop().call_later(self._peer_timeout_s, call.cancel)  # no token waits for the call's status
 
-    async def _receive(self, call: _Call, parcels: Parcels | None) -> None:
+    async def _receive(self, call: _Call, parcels: NixlTransport | None) -> None:
         expected_tokens, source, parcels_read = tokens_checksum(self._request.tokens), NixlAgent(), 0
         while not self._into.complete:
             if not isinstance(message := await call.read(), bytes):
@@ -132,7 +132,7 @@ class _Fetch:
             response, payload = parse_response(message)
             self._progressed()
             if response.ranks:
-                raise Referral(response.ranks)
+                raise RankRedirect(response.ranks)
             self._into.confirm(response.parcels_held)
             if not response.HasField("frame"):
                 continue
@@ -149,8 +149,8 @@ class _Fetch:
             cause = "other calls hold all its staging slots" if source.name else "it does not offer NIXL"
             self._log_transport(without_nixl=None if parcels_read else cause)
 
-    async def _unpack(self, parcels: Parcels, source: NixlAgent, frame: KvFrame) -> None:
-        seconds = self._patience_s / 2  # which leaves the other half to find out whether gRPC still works
+    async def _unpack(self, parcels: NixlTransport, source: NixlAgent, frame: KvFrame) -> None:
+        seconds = self._peer_timeout_s / 2  # which leaves the other half to find out whether gRPC still works
         try:
             async with silence_timeout(seconds):
                 await parcels.unpack(source, frame, self._into)

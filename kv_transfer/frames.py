@@ -124,12 +124,12 @@ class Assembler:
         if self._unconfirmed:
             raise TransferError("a frame is out of order")
         self.check(frame, len(payload))
-        self._store.write(self._claim(frame, payload), layers_of(self._store, frame), payload)
+        self._store.write(self._advance(frame, payload), layers_of(self._store, frame), payload)
         self.received = self._written
 
     def accept_parcel(self, frame: KvFrame, payload: Tensor, sums: bytes) -> None:
         self.check(frame, len(payload))
-        self._store.scatter(self._claim(frame, sums), layers_of(self._store, frame), payload)
+        self._store.scatter(self._advance(frame, sums), layers_of(self._store, frame), payload)
         self._unconfirmed.append(self._written)
 
     def confirm(self, parcels: int) -> None:
@@ -162,7 +162,7 @@ class Assembler:
         ):
             raise TransferError("a frame has the wrong shape")
 
-    def _claim(self, frame: KvFrame, content: bytes | memoryview) -> Sequence[int]:
+    def _advance(self, frame: KvFrame, content: bytes | memoryview) -> Sequence[int]:
         """Move past a frame if its checksum is right, and return the blocks that it belongs in."""
         if checksum(frame, content) != frame.checksum:
             raise TransferError("a frame fails its checksum")

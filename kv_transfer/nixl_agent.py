@@ -15,7 +15,7 @@ from baton.core.errors import first_line
 from baton.kv_transfer.frames import TransferError
 from baton.v1.kv_transfer_pb2 import NixlAgent
 
-MOST_REMOTES = 64  # beyond those being read from
+MAX_REMOTES = 64  # beyond those being read from
 
 _PROGRESS_SLEEP_US = 100_000  # unless traffic wakes the thread
 _POLL_S = 0.00005
@@ -91,7 +91,7 @@ class Agent:
             raise NixlError("its NIXL metadata fails its checksum")
         if source.name.encode() not in source.metadata:  # or we would load an agent that we could never forget
             raise NixlError("its NIXL metadata is of another agent")
-        for oldest in [name for name, reads in self._remotes.items() if not reads][::-1][MOST_REMOTES - 1 :]:
+        for oldest in [name for name, reads in self._remotes.items() if not reads][::-1][MAX_REMOTES - 1 :]:
             self._forget(oldest)
         with _as_nixl_error():
             self._agent.loadRemoteMD(source.metadata)

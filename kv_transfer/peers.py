@@ -9,7 +9,7 @@ import grpc
 
 from baton.rpc.cluster import Cluster
 
-MOST_PEERS = 64  # beyond those in use
+MAX_PEERS = 64  # beyond those in use
 
 OPTIONS = [
     ("grpc.client_idle_timeout_ms", 60_000),  # hang up on a peer that we have stopped using
@@ -28,14 +28,14 @@ class Peer:
     uses_nixl: bool | None = None  # as last logged
 
 
-class Peers:
+class PeerCache:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._peers: dict[str, Peer] = {}  # the least recently used first
         self._closing: set[asyncio.Task[None]] = set()
 
     @contextlib.contextmanager
-    def calling(self, address: str, authority: str = "") -> Iterator[Peer]:
+    def using(self, address: str, authority: str = "") -> Iterator[Peer]:
         peer = self._peers.pop(address, None)
         # A channel in back-off fails calls without trying, though the worker may be back. A new one dials at once.
         failing = peer and (peer.silent or peer.channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE)
@@ -51,7 +51,7 @@ class Peers:
         finally:
             peer.calls -= 1
             self._close_if_abandoned(peer)
-            for oldest in [known for known in self._peers.values() if not known.calls][:-MOST_PEERS]:
+            for oldest in [known for known in self._peers.values() if not known.calls][:-MAX_PEERS]:
                 self._close_if_abandoned(self._peers.pop(oldest.address))
 
     async def close(self) -> None:

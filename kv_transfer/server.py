@@ -10,9 +10,9 @@ from torch import Tensor
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import RequestError, invalid
 from baton.kv_transfer.frames import FRAME_BYTES, BlockStore, fill_frame, plan_frames, tokens_checksum
-from baton.kv_transfer.heap import keep_frames_on_the_heap
-from baton.kv_transfer.parcels import Parcels, open_parcels
-from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.malloc import raise_malloc_thresholds
+from baton.kv_transfer.nixl_transport import NixlTransport, open_nixl
+from baton.kv_transfer.staging import StagingBuffer
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT, WorkerConfig
 from baton.rpc.silence import wait_for_caller
 from baton.rpc.status import Context
@@ -27,26 +27,26 @@ _LEAST_HEARTBEAT_S = 0.05
 
 class TransferServer:
     def __init__(self, store: BlockStore, config: WorkerConfig) -> None:
-        self._patience_s = config.peer_timeout
-        self._parcels = open_parcels(store, config)
-        keep_frames_on_the_heap()
+        self._peer_timeout_s = config.peer_timeout
+        self._nixl = open_nixl(store, config)
+        raise_malloc_thresholds()
 
     def sender(self, context: Context) -> "Sender":
-        return Sender(context, self._parcels, self._patience_s)
+        return Sender(context, self._nixl, self._peer_timeout_s)
 
     async def close(self) -> None:
-        if self._parcels:
-            await self._parcels.close()
+        if self._nixl:
+            await self._nixl.close()
 
 
 class Sender:
     """One call."""
 
-    def __init__(self, context: Context, parcels: Parcels | None, patience_s: float) -> None:
+    def __init__(self, context: Context, parcels: NixlTransport | None, peer_timeout_s: float) -> None:
         self._context = context
-        self._parcels = parcels
-        self._patience_s = patience_s
-        self._heartbeat_s = patience_s / HEARTBEATS_PER_TIMEOUT
+        self._nixl = parcels
+        self._peer_timeout_s = peer_timeout_s
+        self._heartbeat_s = peer_timeout_s / HEARTBEATS_PER_TIMEOUT
         self._began = time.monotonic()
         self._ready: asyncio.Queue[_Offer] = asyncio.Queue()
         self._lent: deque[Tensor] = deque()  # the slots of parcels that await their receipts
@@ -55,7 +55,7 @@ class Sender:
         self._check_held: Callable[[], None] | None = None
 
     async def read_request(self) -> TransferRequest:
-        request = await wait_for_caller(self._context.read(), self._patience_s)
+        request = await wait_for_caller(self._context.read(), self._peer_timeout_s)
         return request if isinstance(request, TransferRequest) else TransferRequest()
 
     def offer(self, blocks: Sequence[int] | RequestError) -> None:
@@ -72,7 +72,7 @@ class Sender:
         self._check_held = check_held
         if request.heartbeat_ms:  # it is the caller's deadline that they must meet, and that may differ from ours
             self._heartbeat_s = max(_LEAST_HEARTBEAT_S, request.heartbeat_ms / 1000)
-        parcels = self._parcels if request.parcel_bytes else None
+        parcels = self._nixl if request.parcel_bytes else None
         most_bytes = min(request.parcel_bytes, parcels.staging.slot_bytes) if parcels else FRAME_BYTES
         tokens, offered = tokens_checksum(request.tokens), 0
         while offered < len(request.tokens) // BLOCK_TOKENS:
@@ -87,14 +87,14 @@ class Sender:
             )
             await (self._send_parcels(store, parcels, parts) if parcels else self._send_payloads(store, parts))
             offered += len(blocks)
-        await wait_for_caller(self._context.read(), self._patience_s)
+        await wait_for_caller(self._context.read(), self._peer_timeout_s)
 
     async def _send_payloads(self, store: BlockStore, parts: _Parts) -> None:
         for response, blocks in parts:
             fill_frame(store, response.frame, blocks)
             await self._write(response)
 
-    async def _send_parcels(self, store: BlockStore, parcels: Parcels, parts: _Parts) -> None:
+    async def _send_parcels(self, store: BlockStore, parcels: NixlTransport, parts: _Parts) -> None:
         staging = parcels.staging
         try:
             for response, blocks in parts:
@@ -115,7 +115,7 @@ class Sender:
             while self._lent:  # the caller may still be reading these, but they will never be confirmed
                 staging.give_back(self._lent.pop())
 
-    async def _borrow_slot(self, staging: Staging) -> bool:
+    async def _borrow_slot(self, staging: StagingBuffer) -> bool:
         """Within a heartbeat, since callers that stand still may hold every slot until they time out."""
         if not self._found_no_slot:
             try:
@@ -127,7 +127,7 @@ class Sender:
 
     async def _read_receipt(self) -> Tensor:
         """Returns the slot that it frees."""
-        receipt = await wait_for_caller(self._context.read(), self._patience_s)
+        receipt = await wait_for_caller(self._context.read(), self._peer_timeout_s)
         if not isinstance(receipt, TransferRequest) or receipt.parcels_read != self._parcels_held + 1:
             raise invalid("parcels_read", f"must be {self._parcels_held + 1} in the next receipt")
         self._parcels_held += 1
@@ -137,7 +137,7 @@ class Sender:
         if self._check_held and response.HasField("frame"):
             self._check_held()
         response.parcels_held = self._parcels_held
-        await wait_for_caller(self._context.write(response), self._patience_s)
+        await wait_for_caller(self._context.write(response), self._peer_timeout_s)
 
     async def _next_offer(self) -> _Offer:
         while True:

@@ -13,7 +13,7 @@ _SLOT_BYTES = {"cpu": 4 << 20, "cuda": 16 << 20}  # what stays in a CPU's cache;
 _ROW_WORDS = 509  # a prime, so that no stride of the KV lines up with the columns
 
 
-class Staging:
+class StagingBuffer:
     def __init__(self, store: BlockStore) -> None:
         self.slot_bytes = max(_SLOT_BYTES[store.device.type], store.block_bytes // store.layers)
         self.memory = torch.empty(SLOTS * self.slot_bytes, dtype=torch.uint8, device=store.device)

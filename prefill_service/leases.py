@@ -27,7 +27,7 @@ _SAFE_SHARE = 0.9  # of a lease's term, since two hosts' clocks differ in pace a
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[LeaseRequest, LeaseResponse]"
 
 
-class Lessor:
+class LeaseService:
     """The leader's end."""
 
     def __init__(self, pins: Pins, check: Callable[[TransferRequest], None], term_s: float) -> None:
@@ -70,20 +70,20 @@ def _encode(news: News) -> LeaseResponse:
     return LeaseResponse(blocks=news)
 
 
-class Leases:
+class LeaseClient:
     """A follower's end."""
 
-    def __init__(self, leader_address: str, cluster: Cluster, patience_s: float) -> None:
+    def __init__(self, leader_address: str, cluster: Cluster, peer_timeout_s: float) -> None:
         self._cluster = cluster
         self._channel = cluster.channel_to_rank(leader_address)
-        self._patience_s = patience_s
+        self._peer_timeout_s = peer_timeout_s
         self._calls: set[asyncio.Task[None]] = set()
 
     @contextlib.contextmanager
     def holding(self, request: TransferRequest, reader: Reader) -> Iterator[Callable[[], None]]:
         """As `Pins.holding`. What is read is good only if the function that it yields passes afterwards."""
         stub = LeaseServiceStub(self._channel)
-        lease = _Lease(stub.Lease(wait_for_ready=True, metadata=self._cluster.metadata()), self._patience_s)
+        lease = _Lease(stub.Lease(wait_for_ready=True, metadata=self._cluster.metadata()), self._peer_timeout_s)
         self._calls.add(call := asyncio.create_task(lease.keep(request, reader)))
         call.add_done_callback(self._calls.discard)
         try:
@@ -97,10 +97,10 @@ class Leases:
 
 
 class _Lease:
-    def __init__(self, call: _Call, patience_s: float) -> None:
+    def __init__(self, call: _Call, peer_timeout_s: float) -> None:
         self.released = asyncio.Event()
         self._call = call
-        self._patience_s = patience_s
+        self._peer_timeout_s = peer_timeout_s
         self._until_s = 0.0
 
     def check(self) -> None:
@@ -110,7 +110,7 @@ class _Lease:
     async def keep(self, request: TransferRequest, reader: Reader) -> None:
         renewing, cause = asyncio.create_task(self._renew(request)), "it ended the call"
         try:
-            async with silence_timeout(self._patience_s) as silence:
+            async with silence_timeout(self._peer_timeout_s) as silence:
                 while isinstance(response := await self._call.read(), LeaseResponse):
                     silence.reset()
                     self._until_s = response.until_s
@@ -119,7 +119,7 @@ class _Lease:
                     if response.HasField("failure"):
                         reader(wire.decode_failure(response.failure))
         except TimeoutError:
-            cause = f"it was silent for {self._patience_s:g} s"
+            cause = f"it was silent for {self._peer_timeout_s:g} s"
         except grpc.aio.AioRpcError as error:
             cause = error.details() or error.code().name
         finally:
@@ -132,7 +132,7 @@ class _Lease:
             await self._call.write(LeaseRequest(transfer=request, now_s=time.monotonic()))
             while True:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.released.wait(), self._patience_s / HEARTBEATS_PER_TIMEOUT)
+                    await asyncio.wait_for(self.released.wait(), self._peer_timeout_s / HEARTBEATS_PER_TIMEOUT)
                     break
                 await self._call.write(LeaseRequest(now_s=time.monotonic()))
             await self._call.write(LeaseRequest(release=True))

@@ -4,7 +4,7 @@ import grpc
 
 from baton.engine.startup import LoadedRank
 from baton.kv_transfer.server import TransferServer
-from baton.prefill_service.leases import Leases
+from baton.prefill_service.leases import LeaseClient
 from baton.prefill_service.requests import check_request, part_wanted
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import WorkerConfig
@@ -17,13 +17,13 @@ class PrefillRank:
 
     def __init__(self, loaded: LoadedRank, server: grpc.aio.Server, config: WorkerConfig, leader_address: str) -> None:
         self._identity, self._store = loaded.identity, loaded.store
-        self._supplier = TransferServer(loaded.store, config)
-        self._leases = Leases(leader_address, Cluster(config), config.peer_timeout)
+        self._transfers = TransferServer(loaded.store, config)
+        self._leases = LeaseClient(leader_address, Cluster(config), config.peer_timeout)
         add_KvTransferServiceServicer_to_server(self, server)
 
     async def Transfer(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
-            sender = self._supplier.sender(context)
+            sender = self._transfers.sender(context)
             request = await sender.read_request()
             check_request(request, self._identity, {self._identity.fingerprint: self._store})
             part = part_wanted(request, self._store)
@@ -32,4 +32,4 @@ class PrefillRank:
 
     async def close(self) -> None:
         await self._leases.close()
-        await self._supplier.close()
+        await self._transfers.close()

@@ -7,7 +7,7 @@ from baton.core.errors import Code, RequestError, invalid
 from baton.core.identity import ModelIdentity
 from baton.kv_transfer.frames import BlockStore
 from baton.kv_transfer.layouts import decode_box, overlap
-from baton.kv_transfer.parts import part_of
+from baton.kv_transfer.store_views import view_of
 from baton.rpc.wire import decode_weight
 from baton.v1.kv_transfer_pb2 import TransferRequest
 
@@ -30,4 +30,4 @@ def part_wanted(request: TransferRequest, store: BlockStore) -> BlockStore:
     if not has_box(request, store):
         layers, heads = store.box.layers, store.box.heads
         raise invalid("box", f"must be some of layers {layers[0]} to {layers[-1]} and heads {heads[0]} to {heads[-1]}")
-    return part_of(store, decode_box(request.box)) if request.HasField("box") else store
+    return view_of(store, decode_box(request.box)) if request.HasField("box") else store

@@ -10,11 +10,11 @@ from baton.core.request import Event, Failed, Filled, Load
 from baton.engine.startup import LoadedEngine
 from baton.kv_transfer.layouts import encode_ranks
 from baton.kv_transfer.server import TransferServer
-from baton.prefill_service.leases import Lessor
+from baton.prefill_service.leases import LeaseService
 from baton.prefill_service.pins import Pins
 from baton.prefill_service.requests import check_request, has_box, part_wanted
 from baton.rpc.config import WorkerConfig
-from baton.rpc.outbox import Outbox
+from baton.rpc.send_queue import SendQueue
 from baton.rpc.reports import Follower, Reporter
 from baton.rpc.status import Context, headers_of, reporting_errors
 from baton.telemetry.spans import Span
@@ -27,8 +27,8 @@ from baton.v1.worker_pb2_grpc import add_PrefillServiceServicer_to_server
 
 class PrefillService:
     names: tuple[str, ...] = ("baton.v1.PrefillService", "baton.v1.KvTransferService")
-    samples = False
-    vital = ()
+    generates_tokens = False
+    fatal_errors = ()
 
     def __init__(
         self, loaded: LoadedEngine, server: grpc.aio.Server, config: WorkerConfig, ranks: Sequence[Rank] = ()
@@ -37,14 +37,14 @@ class PrefillService:
         self._identity = loaded.identity
         self._stores = {loaded.draft.fingerprint: loaded.draft.store} if loaded.draft else {}
         self._stores[loaded.identity.fingerprint] = loaded.store
-        self._supplier = TransferServer(loaded.store, config)
+        self._transfers = TransferServer(loaded.store, config)
         self._pins = Pins(loaded)
         add_PrefillServiceServicer_to_server(self, server)
         add_KvTransferServiceServicer_to_server(self, server)
         self._ranks = encode_ranks(ranks) if ranks else []
         if ranks:
             self.names += ("baton.v1.LeaseService",)
-            add_LeaseServiceServicer_to_server(Lessor(self._pins, self._check, config.peer_timeout), server)
+            add_LeaseServiceServicer_to_server(LeaseService(self._pins, self._check, config.peer_timeout), server)
 
     @property
     def in_use(self) -> bool:
@@ -53,10 +53,10 @@ class PrefillService:
     async def Transfer(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
             with Span("prefill", headers_of(context)) as span:
-                sender = self._supplier.sender(context)
+                sender = self._transfers.sender(context)
                 request = await sender.read_request()
                 self._check(request)
-                span.describe({"baton.tokens": len(request.tokens), "baton.first_block": request.first_block})
+                span.set_attributes({"baton.tokens": len(request.tokens), "baton.first_block": request.first_block})
                 store = self._stores[request.fingerprint]
                 if self._ranks and request.fingerprint == self._identity.fingerprint and not has_box(request, store):
                     await sender.refer(self._ranks)
@@ -67,10 +67,10 @@ class PrefillService:
 
     async def Watch(self, request: WatchRequest, context: Context) -> None:
         async with reporting_errors(context):
-            await self.reporter.serve(Follower(Outbox(WatchResponse), request.heartbeat_ms), context)
+            await self.reporter.serve(Follower(SendQueue(WatchResponse), request.heartbeat_ms), context)
 
     def on_events(self, events: list[Event], load: Load) -> None:
-        self.reporter.hear(events, load)
+        self.reporter.on_events(events, load)
         for event in events:
             if isinstance(event, Filled | Failed):
                 self._pins.tell(event.request_id, event.blocks if isinstance(event, Filled) else event.error)
@@ -84,7 +84,7 @@ class PrefillService:
             self._pins.fail_all(error)
 
     async def close(self) -> None:
-        await self._supplier.close()
+        await self._transfers.close()
 
     def _check(self, request: TransferRequest) -> None:
         self.reporter.check_alive()

@@ -14,7 +14,7 @@ from baton.router.monitoring.monitor import Monitor
 from baton.router.router import Router
 from baton.rpc.headers import Headers
 from baton.rpc.keys import Tenant
-from baton.rpc.pieces import Whole
+from baton.rpc.whole_response import Whole
 from baton.v1 import fleet_pb2
 from baton.v1 import inference_pb2 as pb
 
@@ -28,7 +28,7 @@ class CallerApi:
     monitor: Monitor
     headers: Headers = field(default_factory=Headers)
 
-    def on_behalf(self, headers: Headers) -> "CallerApi":
+    def with_headers(self, headers: Headers) -> "CallerApi":
         return replace(self, headers=headers)
 
     async def check_ready(self) -> None:

@@ -30,7 +30,7 @@ class Catalog:
             raise StartupError(f"--lora-folder {config.lora_folder} is not a folder")
         self.ledger = AdapterRegistry()
         if self.folder:
-            self.ledger.follow(self._apply)
+            self.ledger.subscribe(self._apply)
         self._base_names = text.names
         self._open = functools.partial(
             open_adapter, model=text.model, base=config.model, max_rank=config.max_lora_rank or MAX_RANK

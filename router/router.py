@@ -17,7 +17,7 @@ from baton.router.generation.validation import ValidRequest, validate
 from baton.router.limits import MAX_TIMEOUT_S
 from baton.router.monitoring.call import Call
 from baton.router.text.model_text import ModelText
-from baton.rpc.aside import aside
+from baton.rpc.off_loop import run_off_loop
 from baton.rpc.keys import Tenant
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import Naming
@@ -46,7 +46,7 @@ class Router:
             return Generation(valid, terms, self.text.vocabulary), valid
 
         with self._crowd.holding(tenant):
-            generation, valid = await aside(request.ByteSize(), prepare)
+            generation, valid = await run_off_loop(request.ByteSize(), prepare)
             prompt_tokens = sum(len(prompt.tokens) for prompt in valid.prompts)
             await charge(prompt_tokens + sum(map(len, valid.resumed.choices.values())))
             call.model, call.max_tokens = naming.name, max(prompt.max_tokens for prompt in valid.prompts)
@@ -61,7 +61,7 @@ class Router:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         self._find(request.model)
-        return await aside(request.ByteSize(), lambda: self.text.prompts.tokenize(request))
+        return await run_off_loop(request.ByteSize(), lambda: self.text.prompts.tokenize(request))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._find(request.model)
@@ -71,7 +71,7 @@ class Router:
             identity.check_ids("token_ids", request.token_ids)
             return pb.DetokenizeResponse(text=self.text.prompts.decode(request.token_ids))
 
-        return await aside(request.ByteSize(), decode)
+        return await run_off_loop(request.ByteSize(), decode)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
         identity, (prefill_workers, decode_workers) = self.fleet.identity(), self.fleet.connected()
@@ -123,7 +123,7 @@ class Router:
         return terms
 
     def _part_ahead(self, tenant: Tenant) -> float:
-        return self._crowd.part_ahead(tenant, self.fleet.sequences_elsewhere()) if tenant.has_rivals else 1
+        return self._crowd.part_ahead(tenant, self.fleet.sequences_elsewhere()) if tenant.has_other_tenants else 1
 
     def _find(self, name: str) -> Naming:
         """The base model's has no adapter."""

@@ -8,7 +8,7 @@ import grpc
 from baton.router.caller import CallerApi
 from baton.router.limits import MAX_TIMEOUT_S
 from baton.rpc.headers import REQUEST_ID
-from baton.rpc.heartbeats import beating
+from baton.rpc.heartbeats import with_heartbeats
 from baton.rpc.status import Context, headers_of, reporting_errors
 from baton.v1 import fleet_pb2
 from baton.v1 import inference_pb2 as pb
@@ -33,7 +33,7 @@ class RouterService:
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with (
             self._visit(context) as api,
-            beating(context.write, pb.GenerateResponse(), self._heartbeat_s) as write,
+            with_heartbeats(context.write, pb.GenerateResponse(), self._heartbeat_s) as write,
             aclosing(api.generate_stream(_within(request, context))) as responses,
         ):
             async for response in responses:
@@ -68,7 +68,7 @@ class RouterService:
             return await api.list_workers()
 
     async def check_caller(self, context: Context) -> None:
-        await self._api.on_behalf(headers_of(context)).caller()
+        await self._api.with_headers(headers_of(context)).caller()
 
     @asynccontextmanager
     async def _visit(self, context: Context) -> AsyncIterator[CallerApi]:
@@ -76,7 +76,7 @@ class RouterService:
         headers = headers_of(context).with_request_id()
         context.set_trailing_metadata(trailers := ((REQUEST_ID, headers.request_id),))
         async with reporting_errors(context, trailers):
-            yield self._api.on_behalf(headers)
+            yield self._api.with_headers(headers)
 
 
 def _within(request: pb.GenerateRequest, context: Context) -> pb.GenerateRequest:

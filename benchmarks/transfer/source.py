@@ -18,7 +18,7 @@ from baton.kernels.reference import ReferenceKernels
 from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.kv_transfer.server import TransferServer
 from baton.rpc.config import WorkerConfig
-from baton.rpc.endpoints import Server
+from baton.rpc.server import Server
 from baton.rpc.status import Context
 from baton.v1.kv_transfer_pb2_grpc import add_KvTransferServiceServicer_to_server
 
@@ -43,11 +43,11 @@ class _Service:
 
     def __init__(self, transport: str) -> None:
         self._store = random_pool()
-        self._supplier = TransferServer(self._store, WorkerConfig(kv_transport=transport))
+        self._transfers = TransferServer(self._store, WorkerConfig(kv_transport=transport))
         self._piece = b"k" * PIECE_BYTES
 
     async def Transfer(self, _requests: object, context: Context) -> None:
-        sender = self._supplier.sender(context)
+        sender = self._transfers.sender(context)
         request = await sender.read_request()
         sender.offer(range(BLOCKS))
         await sender.send(request, self._store)

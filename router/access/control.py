@@ -10,14 +10,14 @@ from baton.router.access.quotas import Quotas
 from baton.router.config import AccessConfig
 from baton.rpc.addresses import is_loopback
 from baton.rpc.config import OPEN_WARNING
-from baton.rpc.keyring import Keyring
+from baton.rpc.key_store import KeyStore
 
 log = logging.getLogger(__name__)
 
 
 class AccessControl:
     def __init__(self, config: AccessConfig) -> None:
-        self.keys = Keyring(config)
+        self.keys = KeyStore(config)
         self.quotas = Quotas(Counts(config.limits_storage))
         self.audit = AuditLog(config.audit_log) if config.audit_log else None
         if self.is_open and not is_loopback(config.host) and config.ssl_cert_reqs != ssl.CERT_REQUIRED:
@@ -31,7 +31,7 @@ class AccessControl:
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self.keys.follow(), self.quotas.run())
+            await asyncio.gather(self.keys.watch(), self.quotas.run())
         finally:
             if self.audit:
                 self.audit.close()

@@ -13,9 +13,9 @@ from baton.router.fleet.workers import DecodeWorker, Worker
 from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
-from baton.rpc.outbox import Outbox
+from baton.rpc.send_queue import SendQueue
 from baton.rpc.silence import SilenceTimer, silence_timeout
-from baton.rpc.status import to_request_error, unreachable
+from baton.rpc.status import to_request_error, describe_unreachable
 from baton.v1.worker_pb2 import DecodeRequest, WatchRequest, WorkerInfo
 from baton.v1.worker_pb2_grpc import DecodeServiceStub, PrefillServiceStub
 
@@ -103,7 +103,7 @@ class Link:
                 return "it has drained"
 
     async def _follow(self, channel: grpc.aio.Channel, silence: SilenceTimer) -> str:
-        outbox, heartbeat_ms = Outbox(DecodeRequest), round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
+        outbox, heartbeat_ms = SendQueue(DecodeRequest), round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
         call: Any
         sending = None
         if self.role == "decode":
@@ -123,13 +123,13 @@ class Link:
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 return f"it is not a {self.role} worker"
             refusal = to_request_error(error)
-            return refusal.message if refusal.reason in _REFUSALS else f"it {unreachable(error)}"
+            return refusal.message if refusal.reason in _REFUSALS else f"it {describe_unreachable(error)}"
         finally:
             call.cancel()
             if sending:
                 sending.cancel()
 
-    def _receive(self, response: Any, outbox: Outbox[DecodeRequest]) -> str:
+    def _receive(self, response: Any, outbox: SendQueue[DecodeRequest]) -> str:
         report = response.report
         if not (worker := self.worker):
             if objection := self._object_to(info := report.worker):
@@ -151,7 +151,7 @@ class Link:
         return ""
 
 
-async def _send(outbox: Outbox[DecodeRequest], call: Any) -> None:
+async def _send(outbox: SendQueue[DecodeRequest], call: Any) -> None:
     """Given an iterator instead, gRPC would leave its own task behind whenever the worker ends the call."""
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # reading will show that it ended
         while True:

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from baton.rpc.endpoints import join_address
+from baton.rpc.addresses import join_address
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from baton.core.request import Load
 from baton.core.worker_view import Capacity, WorkerView
 from baton.rpc import wire
 from baton.rpc.adapter_registry import AdapterRegistry
-from baton.rpc.outbox import Outbox
+from baton.rpc.send_queue import SendQueue
 from baton.v1.worker_pb2 import (
     DecodeRequest,
     DecodeResponse,
@@ -73,13 +73,13 @@ class Worker(WorkerView):
 
 
 class DecodeWorker(Worker):
-    def __init__(self, address: str, info: WorkerInfo, outbox: Outbox[DecodeRequest], ledger: AdapterRegistry) -> None:
+    def __init__(self, address: str, info: WorkerInfo, outbox: SendQueue[DecodeRequest], ledger: AdapterRegistry) -> None:
         super().__init__(address, info)
         self._outbox = outbox
         self._receivers: dict[int, Callable[[News], None]] = {}
         self._sequence_ids = itertools.count()
         self._ledger = ledger
-        ledger.follow(self._tell)
+        ledger.subscribe(self._tell)
 
     def start(self, start: StartSequence, receiver: Callable[[News], None]) -> int:
         """Returns the sequence's id. `receiver` hears of it until it finishes, fails or is lost."""
@@ -108,7 +108,7 @@ class DecodeWorker(Worker):
 
     def disconnect(self) -> None:
         super().disconnect()
-        self._ledger.unfollow(self._tell)
+        self._ledger.unsubscribe(self._tell)
         for sequence_id in list(self._receivers):
             if receiver := self._receivers.pop(sequence_id, None):
                 receiver(Lost(died=not self.draining))

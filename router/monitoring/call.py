@@ -11,7 +11,7 @@ class Call:
     def __init__(self, method: str, headers: Headers) -> None:
         self.method = method
         self.span = Span(method, headers.with_request_id())
-        self.headers = self.span.onward
+        self.headers = self.span.outgoing_headers
         self.began = time.monotonic()
         self.tenant = ""  # empty while the caller is unknown
         self.code, self.reason = "", ""  # once it has ended: a gRPC status code's name, and any ErrorInfo.reason

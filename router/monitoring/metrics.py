@@ -8,7 +8,7 @@ from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.status import ROLES, describe_workers
 from baton.router.monitoring.call import Call
 from baton.rpc.enums import ROUTE_REASONS, WORKER_HEALTHS
-from baton.telemetry.instruments import COUNTS, Instruments, Readings
+from baton.telemetry.instruments import COUNTS, Instruments, Observations
 from baton.v1 import inference_pb2 as pb
 
 FINISHES = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_TOOL_CALLS: "stop", pb.FINISH_REASON_LENGTH: "length"}
@@ -30,11 +30,11 @@ class RouterMetrics(Instruments):
         self._failovers = self.counter("baton_failovers", "Moves of a prompt's choices to another decode worker.")
         self._resumed = self.counter("baton_resumed_requests", "Requests that went on with an answer that broke off.")
         self._tenants = self.counter("baton_tenant_tokens", "Tokens of calls that have ended.", tenant=(), kind=())
-        self.reading("baton_requests_in_flight", "Requests for generation.", lambda: len(in_flight))
-        self.reading("baton_workers", "The workers that this router knows.", self._workers, "role", "health")
-        self.reading("baton_fleet_exact", "1 if all workers give the same bits.", fleet.exact)
+        self.observable("baton_requests_in_flight", "Requests for generation.", lambda: len(in_flight))
+        self.observable("baton_workers", "The workers that this router knows.", self._workers, "role", "health")
+        self.observable("baton_fleet_exact", "1 if all workers give the same bits.", fleet.exact)
         adapters = ("max_lora", "running_lora_adapters", "waiting_lora_adapters")
-        self.reading(
+        self.observable(
             "vllm:lora_requests_info", "The adapters in use. Its value is the time.", self._adapters, *adapters
         )
 
@@ -111,11 +111,11 @@ class RouterMetrics(Instruments):
             self._decode_s.observe(decode_s)
             self._inference_s.observe(prefill_s + decode_s)
 
-    def _workers(self) -> Readings:
+    def _workers(self) -> Observations:
         counts = Counter((w.role, WORKER_HEALTHS[w.health]) for w in describe_workers(self._fleet).workers)
         return {(role, each): counts[ROLES[role], each] for role in ROLES for each in WORKER_HEALTHS.values()}
 
-    def _adapters(self) -> Readings:
+    def _adapters(self) -> Observations:
         workers = [link.worker for link in list(self._fleet.links.values()) if link.role == "decode"]
         if not (slots := max((worker.capacity.adapters for worker in workers if worker), default=0)):
             return {}

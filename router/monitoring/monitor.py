@@ -54,8 +54,8 @@ class Monitor:
         self._generating.add(call)
         call.resumed = bool(request.resume.choices)
         if call.span.recording:
-            call.span.describe(attributes := _of_request(request))
-            call.span.rename(str(attributes["gen_ai.operation.name"]))
+            call.span.set_attributes(attributes := _of_request(request))
+            call.span.update_name(str(attributes["gen_ai.operation.name"]))
         if self._config.enable_log_requests:
             log.info("request: %s", _spell_out(request)[: self._config.max_log_len], extra=call.span.ids)
 
@@ -90,7 +90,7 @@ class Monitor:
     def _end(self, call: Call) -> None:
         self.metrics.ended(call)
         if call.span.recording:
-            call.span.describe(_of_ending(call))
+            call.span.set_attributes(_of_ending(call))
         call.span.end("" if call.code in ("OK", "CANCELLED") else call.reason or call.code)
         if call in self._generating:
             self._generating.remove(call)

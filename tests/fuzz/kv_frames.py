@@ -34,9 +34,9 @@ from baton.kv_transfer.frames import TransferError, checksum, plan_frames, token
 from baton.kv_transfer.layouts import decode_box, encode_box, overlap
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.parsing import parse_response
-from baton.kv_transfer.parts import part_of
-from baton.kv_transfer.shares import Share
-from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.store_views import view_of
+from baton.kv_transfer.shard_fetch import ShardFetch
+from baton.kv_transfer.staging import StagingBuffer
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import WorkerConfig
 from baton.v1.kv_transfer_pb2 import NixlAgent, Rank, TransferRequest, TransferResponse
@@ -95,7 +95,7 @@ class Worker:
         return messages
 
     def _frames(self, rng, request, box):
-        store, parcels = part_of(self._pool.sender, box), 0
+        store, parcels = view_of(self._pool.sender, box), 0
         blocks = range(request.first_block, len(request.tokens) // 16)
         most_bytes = rng.choice([1, store.block_bytes // 2, store.block_bytes, 2 * store.block_bytes])
         for frame, _ in plan_frames(store, request.fingerprint, blocks.start, blocks, most_bytes):
@@ -197,8 +197,8 @@ class Fuzzer:
             Pool(Box(range(1, LAYERS), range(1, HEADS)), 6, torch.int8),
             Pool(Box(range(1, 3), range(HEADS)), 18, torch.float32),
         ]
-        self._sums = Staging(self._pools[0].store).sums
-        with mock.patch("baton.kv_transfer.parcels.Agent", lambda _memory: self):
+        self._sums = StagingBuffer(self._pools[0].store).sums
+        with mock.patch("baton.kv_transfer.nixl_transport.Agent", lambda _memory: self):
             self.fetchers = [Fetcher(self._pools[0].store, WorkerConfig(name, 3600)) for name in ("grpc", "nixl")]
 
     def start_read(self, _source, address, into):
@@ -225,7 +225,7 @@ class Fuzzer:
         first, end = sorted(rng.sample(range(BLOCKS), 2))  # the sender has a block more
         blocks, box = rng.sample(range(BLOCKS), end - first), pool.store.box
         request = TransferRequest(fingerprint="model", tokens=range(16 * end), first_block=first)
-        share = Share(rng.choice(self.fetchers), pool.store, request, blocks)
+        share = ShardFetch(rng.choice(self.fetchers), pool.store, request, blocks)
         pool.bytes.copy_(pool.stale)
         try:
             added_ms = await share.fetch(address, None, rng.choice(["", "prefill:1"]))

@@ -10,7 +10,7 @@ import torch
 import uvloop
 
 from baton.kv_transfer.fetcher import Fetcher
-from baton.kv_transfer.peers import Peers
+from baton.kv_transfer.peers import PeerCache
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import WorkerConfig
 from tests.kv_transfer.rig import HandOff
@@ -91,12 +91,12 @@ def fetcher(runner, fetchers, transport, store):
     store.cache.data.zero_()
     yield (fetcher := fetchers[transport])
     runner.run(fetcher._peers.close())
-    fetcher._peers = Peers(Cluster(WorkerConfig()))
+    fetcher._peers = PeerCache(Cluster(WorkerConfig()))
 
 
 @pytest.fixture
 def impatient(fetcher, monkeypatch):
-    monkeypatch.setattr(fetcher, "_patience_s", 0.5)
+    monkeypatch.setattr(fetcher, "_peer_timeout_s", 0.5)
 
 
 @pytest.fixture

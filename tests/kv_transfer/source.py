@@ -18,7 +18,7 @@ from baton.kernels.protocol import KvShape
 from baton.kv_transfer.server import TransferServer
 from baton.rpc.channels import open_channel
 from baton.rpc.config import WorkerConfig
-from baton.rpc.endpoints import Server
+from baton.rpc.server import Server
 from baton.rpc.status import reporting_errors
 from baton.v1.kv_transfer_pb2_grpc import add_KvTransferServiceServicer_to_server
 from tests.kernels.backends import backend
@@ -73,19 +73,19 @@ class Source(contextlib.AbstractContextManager):
 
 
 def slots_taken(end):
-    staging = end._parcels and end._parcels.staging
+    staging = end._nixl and end._nixl.staging
     return len(staging.memory) // staging.slot_bytes - len(staging._free) if staging else 0
 
 
 class _Service:
     def __init__(self, transport, seed, peer_timeout):
         self._store = pool("portable", int(seed))
-        self._supplier = TransferServer(self._store, WorkerConfig(transport, float(peer_timeout)))
+        self._transfers = TransferServer(self._store, WorkerConfig(transport, float(peer_timeout)))
         self._calls = 0
 
     async def Transfer(self, _requests, context):
         async with reporting_errors(context):
-            sender = self._supplier.sender(context)
+            sender = self._transfers.sender(context)
             request = await sender.read_request()
             blocks = range(len(request.tokens) // SHAPE.block_tokens)
             # A block at a time, so that each is a frame of its own.
@@ -103,7 +103,7 @@ class _Service:
                 self._calls -= 1
 
     async def state(self, _request, _context):
-        return json.dumps({"calls": self._calls, "slots": slots_taken(self._supplier)}).encode()
+        return json.dumps({"calls": self._calls, "slots": slots_taken(self._transfers)}).encode()
 
 
 async def _serve():

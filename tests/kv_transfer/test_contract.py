@@ -84,7 +84,7 @@ async def test_a_frozen_source_is_given_up_and_used_again_when_it_thaws(source, 
     frozen = asyncio.Event()
     await hand_off(source.address).task  # so that connecting is not what is timed
     with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
-        patch.setattr(fetcher, "_patience_s", 0.5)
+        patch.setattr(fetcher, "_peer_timeout_s", 0.5)
         stack.callback(source.thaw)
         async with proxy(source, at_block(2, freeze)) as (address, _):
             fetch = hand_off(address, script="late")

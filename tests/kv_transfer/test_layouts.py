@@ -16,7 +16,7 @@ from baton.core.layout import Box, Rank, Shard
 from baton.core.request import Failed, Load
 from baton.decode_service.rank import DecodeRank
 from baton.kv_transfer import frames
-from baton.kv_transfer import server as supplier
+from baton.kv_transfer import server as transfer_server
 from baton.kv_transfer.frames import Assembler, TransferError
 from baton.kv_transfer.layouts import choose_sources, encode_box, encode_ranks
 from baton.rpc.channels import open_channel
@@ -38,14 +38,14 @@ def loopback(monkeypatch, store):
 @pytest.fixture
 def arrivals(monkeypatch):
     """How often each block, layer and head was written, and whether it came as a parcel."""
-    counts, claim = collections.Counter(), Assembler._claim
+    counts, claim = collections.Counter(), Assembler._advance
 
     def counting(self, frame, content):
         spans = (range(span.start, span.end) for span in (frame.blocks, frame.layers, frame.heads))
         counts.update(itertools.product([frame.HasField("parcel")], *spans))
         return claim(self, frame, content)
 
-    monkeypatch.setattr(Assembler, "_claim", counting)
+    monkeypatch.setattr(Assembler, "_advance", counting)
     return counts
 
 
@@ -68,7 +68,7 @@ async def test_each_rank_gets_its_own_layers_and_heads_once(seed, arrivals, monk
     heads, sizes = draw.choice([(6, [1, 2, 3, 6]), (2, [1, 2, 4]), (1, [1, 3])])
     shape = replace(SHAPE, heads=heads, dtype=draw.choice([torch.float16, torch.float32, torch.int8]))
     source, target = (Shard(size := draw.choice(sizes), draw.randint(1, min(5, 6 // size))) for _ in range(2))
-    monkeypatch.setattr(supplier, "FRAME_BYTES", draw.choice([1, shape.block_bytes // 2, frames.FRAME_BYTES]))
+    monkeypatch.setattr(transfer_server, "FRAME_BYTES", draw.choice([1, shape.block_bytes // 2, frames.FRAME_BYTES]))
     await assert_crosses(source, target, shape, "grpc", arrivals, first_block=draw.choice([0, 2]))
 
 
@@ -145,10 +145,10 @@ async def test_a_block_counts_only_when_all_its_parts_have_come(source, target, 
         await send(self, store, parts)
         sent.append(store)
 
-    sent, send = [], supplier.Sender._send_payloads
-    monkeypatch.setattr(supplier, "FRAME_BYTES", SHAPE.block_bytes * 3 // 5)
-    monkeypatch.setattr(supplier, "fill_frame", spoil_the_first_stage)
-    monkeypatch.setattr(supplier.Sender, "_send_payloads", late)
+    sent, send = [], transfer_server.Sender._send_payloads
+    monkeypatch.setattr(transfer_server, "FRAME_BYTES", SHAPE.block_bytes * 3 // 5)
+    monkeypatch.setattr(transfer_server, "fill_frame", spoil_the_first_stage)
+    monkeypatch.setattr(transfer_server.Sender, "_send_payloads", late)
     async with Prefill(source) as prefill, Decode(target) as decode:
         assert await decode.hand_off(prefill.address) == 2
 
@@ -216,7 +216,7 @@ async def test_a_follower_that_stood_still_past_its_lease_sends_nothing(monkeypa
         time.sleep(0.6)
         frames.fill_frame(store, frame, blocks)
 
-    monkeypatch.setattr(supplier, "fill_frame", stand_still)
+    monkeypatch.setattr(transfer_server, "fill_frame", stand_still)
     async with Prefill(Shard(2), peer_timeout=0.5) as prefill, open_channel(prefill.ranks[1].address) as channel:
         with pytest.raises(grpc.RpcError, match="lease on the blocks ran out"):
             async for response in KvTransferServiceStub(channel).Transfer(endless(request_for(6))):

@@ -45,7 +45,7 @@ async def test_a_parcel_that_was_read_but_never_confirmed_does_not_count(source,
 @only_nixl
 async def test_a_block_larger_than_a_parcel_crosses_in_pieces(source, fetcher, hand_off, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(fetcher._parcels.staging, "slot_bytes", SHAPE.block_bytes // 2 - 1)
+        patch.setattr(fetcher._nixl.staging, "slot_bytes", SHAPE.block_bytes // 2 - 1)
         async with proxy(source) as (address, frames):
             await (fetch := hand_off(address, script="at once")).task
     assert fetch.kept() == 6 and [frame.HasField("parcel") for frame in frames] == [True] * 18
@@ -162,8 +162,8 @@ async def test_a_read_that_stalls_falls_back_and_nixl_is_later_tried_again(
     monkeypatch.setattr(fetching, "NIXL_RETRY_S", 0)
     async with proxy(source) as (address, frames):
         with monkeypatch.context() as patch:
-            patch.setattr(fetcher, "_patience_s", 1)
-            patch.setattr(fetcher._parcels._agent, "has_ended", lambda *_: False)
+            patch.setattr(fetcher, "_peer_timeout_s", 1)
+            patch.setattr(fetcher._nixl._agent, "has_ended", lambda *_: False)
             await (fetch := hand_off(address)).task
         assert fetch.kept() == 6 and "stalled" in caplog.text
         frames.clear()
@@ -183,8 +183,8 @@ async def test_a_source_without_nixl_sends_payloads(sources, hand_off, caplog):
 
 @only_nixl
 async def test_the_oldest_remote_agent_is_forgotten(source, impatient_source, fetcher, hand_off, caplog, monkeypatch):
-    monkeypatch.setattr(nixl_agent, "MOST_REMOTES", 1)
-    agent = fetcher._parcels._agent
+    monkeypatch.setattr(nixl_agent, "MAX_REMOTES", 1)
+    agent = fetcher._nixl._agent
     for name in list(agent._remotes):
         agent._forget(name)
     for peer in (source, impatient_source, source):
@@ -214,7 +214,7 @@ def test_without_the_package_a_worker_names_the_extra(monkeypatch, command):
 @only_nixl
 @pytest.mark.parametrize("words", [8, 509, 2000])
 def test_a_parcels_sums_show_any_flipped_sign_or_swapped_words(fetcher, words):
-    sums, original = fetcher._parcels.staging.sums, torch.empty(words, dtype=torch.int64).random_()
+    sums, original = fetcher._nixl.staging.sums, torch.empty(words, dtype=torch.int64).random_()
     seen = {sums(original.view(torch.uint8))}
     for index in range(1, words):
         flipped, swapped = original.clone(), original.clone()

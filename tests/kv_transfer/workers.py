@@ -13,7 +13,7 @@ from baton.core.pace import PaceMeter
 from baton.core.request import Filled, HandOff, Load, Request
 from baton.core.scheduler import SchedulerConfig
 from baton.decode_service.hand_offs import HandOffs
-from baton.decode_service.jobs import Caller, Job
+from baton.decode_service.jobs import RouterStream, Job
 from baton.decode_service.metrics import DecodeMetrics
 from baton.decode_service.rank import DecodeRank
 from baton.engine.store import PoolStore
@@ -21,7 +21,7 @@ from baton.kernels.protocol import KvShape
 from baton.prefill_service.rank import PrefillRank
 from baton.prefill_service.service import PrefillService
 from baton.rpc.config import WorkerConfig
-from baton.rpc.endpoints import Server
+from baton.rpc.server import Server
 from baton.rpc.headers import Headers
 from baton.telemetry.spans import Span
 from baton.v1.kv_transfer_pb2 import Claim
@@ -112,7 +112,7 @@ class Decode(Worker):
     def hand_off(self, address, first_block=0, deadline=None):
         """Returns a future of what the engine is told was received."""
         self._first_block, self.ended = first_block, asyncio.get_running_loop().create_future()
-        tokens, caller = list(range(len(SOURCES) * 16)), Caller()
+        tokens, caller = list(range(len(SOURCES) * 16)), RouterStream()
         caller.jobs[0] = job = Job(
             Request(0, tokens, max_tokens=1), caller, 0, deadline, Span("decode", Headers()), Claim(), ""
         )

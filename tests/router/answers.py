@@ -5,7 +5,7 @@ import json
 from baton.router.text.dialects import dialect_for
 from baton.router.text.parser import THINK_TAGS, Parser, Syntax, Thinking
 from baton.router.text.tools import read_tools
-from baton.rpc.pieces import Whole
+from baton.rpc.whole_response import Whole
 from baton.v1 import inference_pb2 as pb
 
 WEATHER = {

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from baton.rpc.headers import Headers
-from baton.rpc.keyring import Keyring
-from baton.rpc.keys import MAX_KEY_CHARACTERS, Key, KeysConfig, Limits, Rate, Tenant, arrives_intact, hash_key
+from baton.rpc.key_store import KeyStore
+from baton.rpc.keys import MAX_KEY_CHARACTERS, Key, KeysConfig, Limits, Rate, Tenant, fits_in_header, hash_key
 from baton.rpc.keys_file import KeysFileError, read_keys
 
 HASH = hash_key("hunter2")
@@ -78,7 +78,7 @@ def test_what_a_base_install_imports_needs_no_pydantic():
 
 def test_the_keys_of_flags_are_the_default_tenants(tmp_path):
     (file := tmp_path / "keys.yaml").write_text(FILE)
-    keyring = Keyring(KeysConfig(api_key=["a", "b"], admin_key=["b"], keys_file=file))
+    keyring = KeyStore(KeysConfig(api_key=["a", "b"], admin_key=["b"], keys_file=file))
     assert [(key.tenant.limits, key.admin) for key in map(keyring.identify, "ab")] == [(LIMITS, False), (LIMITS, True)]
 
 
@@ -87,4 +87,4 @@ def test_every_key_that_is_allowed_arrives_intact_and_a_longer_one_is_not_cut_to
         return Headers.read(Headers.read([("authorization", f"Bearer {key}")]).pairs()).key
 
     key = "".join(map(chr, range(33, 127))).ljust(MAX_KEY_CHARACTERS, "a")
-    assert arrives_intact(key) and received(key) == key != received(key + "aa")
+    assert fits_in_header(key) and received(key) == key != received(key + "aa")

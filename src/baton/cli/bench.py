@@ -134,7 +134,7 @@ def _target(args: argparse.Namespace) -> Target:
     """A --url may be anybody's, so it never gets the router's key, which may have come from a variable or a file."""
     asking, certificates = config_from(RequestOptions, args), router_certificates(args)
     if not args.url:
-        api = RemoteApi(args.router, tls=certificates).on_behalf(key_headers(own_key(args)))
+        api = RemoteApi(args.router, tls=certificates).with_headers(key_headers(own_key(args)))
         return GrpcTarget(args.router, api, asking)
     tls = None
     if certificates:

@@ -125,7 +125,7 @@ def _meant_for(command: Command, given: Given) -> Iterator[Given]:
 def from_file(command: Command, given: str) -> Iterator[Given]:
     import yaml
 
-    from baton.rpc.keys_file import yaml_fault
+    from baton.rpc.keys_file import describe_yaml_error
 
     file = values.path(given)
     try:
@@ -135,7 +135,7 @@ def from_file(command: Command, given: str) -> Iterator[Given]:
     except OSError as error:
         raise UsageError(f"cannot be read: {error.strerror}") from error
     except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"is not YAML: {yaml_fault(error)}") from None
+        raise UsageError(f"is not YAML: {describe_yaml_error(error)}") from None
     if not isinstance(typed or {}, dict):
         raise UsageError("must map flags to values, such as `port: 8000`")
     for key, value in (typed or {}).items():

@@ -7,7 +7,7 @@ from google.protobuf.json_format import MessageToDict
 
 from baton.cli.connections import explaining_router, own_key, router_certificates
 from baton.core.errors import RequestError
-from baton.rpc.api import calling, key_headers
+from baton.rpc.api import translating_errors, key_headers
 from baton.rpc.channels import open_blocking_channel, split_addresses
 from baton.rpc.enums import WORKER_HEALTHS, WORKER_ROLES
 from baton.rpc.tls import Certificates
@@ -33,7 +33,7 @@ def _ask(addresses: list[str], tls: Certificates | None, key: str) -> pb.ListWor
     try:
         with (
             open_blocking_channel(addresses[0], tls) as channel,
-            calling(request := pb.ListWorkersRequest()),
+            translating_errors(request := pb.ListWorkersRequest()),
         ):
             fleet: pb.ListWorkersResponse = FleetServiceStub(channel).ListWorkers(
                 request, timeout=5, metadata=key_headers(key).pairs()

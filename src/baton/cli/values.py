@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from baton.router.config import LoraModule
-from baton.rpc.keys import MAX_KEY_CHARACTERS, arrives_intact
+from baton.rpc.keys import MAX_KEY_CHARACTERS, fits_in_header
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -95,7 +95,7 @@ def address_list(text: str) -> str:
 
 
 def key(text: str) -> str:
-    if not arrives_intact(text.strip()):
+    if not fits_in_header(text.strip()):
         raise ArgumentTypeError(f"a key has 1 to {MAX_KEY_CHARACTERS} printable ASCII characters, and no spaces")
     return text.strip()
 

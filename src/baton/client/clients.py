@@ -106,7 +106,7 @@ class AsyncClient:
         api_key: str = "",
         tls: Tls | bool = False,
     ) -> None:
-        self._api = RemoteApi(target, timeout_s, _certificates(target, tls)).on_behalf(key_headers(api_key))
+        self._api = RemoteApi(target, timeout_s, _certificates(target, tls)).with_headers(key_headers(api_key))
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateResponse:
         return await self._api.generate(build_request(prompt, **options))

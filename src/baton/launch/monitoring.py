@@ -7,9 +7,9 @@ import math
 import time
 from collections.abc import Callable
 
-from baton.rpc.endpoints import Server
+from baton.rpc.server import Server
 from baton.telemetry.exposition import Exposition
-from baton.telemetry.port import MetricsPort
+from baton.telemetry.server import MetricsServer
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Monitoring(Exposition):
             self._turned_at = math.inf
             asyncio.get_running_loop().call_soon(self._turn)
             probes = (lambda: self._turning() and ready()), (lambda: self._turning() and alive())
-            self.address = MetricsPort(args.host, args.metrics_port, self, *probes).address
+            self.address = MetricsServer(args.host, args.metrics_port, self, *probes).address
             if not args.parent:
                 log.info("metrics are at http://%s/metrics", self.address)
 

@@ -12,7 +12,7 @@ from baton.rpc.addresses import is_loopback
 from baton.rpc.api import Api
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import OPEN_WARNING, ClusterConfig, PortConfig
-from baton.rpc.endpoints import Server
+from baton.rpc.server import Server
 from baton.rpc.tls import Certificates, Tls
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def worker_server(args: argparse.Namespace, host: str, port: int) -> Server:
         log.warning(
             OPEN_WARNING, host, "use this worker and read its KV; set BATON_CLUSTER_SECRET or --cluster-certfile"
         )
-    return Server(host, port, cluster.certificates, only=cluster)
+    return Server(host, port, cluster.certificates, cluster=cluster)
 
 
 async def warn_if_open(args: argparse.Namespace, api: Api) -> None:

@@ -27,7 +27,8 @@ from baton.launch.worker import SERVICES, advertised_address, serve
 from baton.prefill_service.rank import PrefillRank
 from baton.rpc.addresses import is_loopback
 from baton.rpc.config import ClusterConfig, WorkerConfig
-from baton.rpc.endpoints import Server, join_address
+from baton.rpc.addresses import join_address
+from baton.rpc.server import Server
 from baton.telemetry.export import export_spans
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ async def run_rank(
 
     if not place.on_one_host:
         world.check_same(describe_model(config))
-    loaded = (load_rank if place.rank else load_engine)(config, shared, kind.samples, world)
+    loaded = (load_rank if place.rank else load_engine)(config, shared, kind.generates_tokens, world)
     ranks = world.all_gather_object(Rank(address, loaded.store.box, place.beside_leader))
     if isinstance(loaded, LoadedRank):
         follower = (

@@ -30,7 +30,8 @@ from baton.launch.ports import public_certificates, warn_if_open, worker_server
 from baton.router.config import AccessConfig, FleetConfig, RouterConfig
 from baton.rpc.api import Api, RemoteApi, key_headers
 from baton.rpc.config import PortConfig, WorkerConfig
-from baton.rpc.endpoints import Server, join_address, listen
+from baton.rpc.addresses import join_address
+from baton.rpc.server import Server, listen
 from baton.rpc.keys import KeysConfig
 from baton.telemetry.config import TelemetryConfig
 from baton.telemetry.export import export_spans
@@ -86,7 +87,7 @@ async def _batch(args: argparse.Namespace) -> int:
                 return batch.close()
             api, vital = await stack.enter_async_context(_local_fleet(args, None, Exposition()))
         else:
-            remote = RemoteApi(args.router, tls=router_certificates(args)).on_behalf(key_headers(own_key(args)))
+            remote = RemoteApi(args.router, tls=router_certificates(args)).with_headers(key_headers(own_key(args)))
             api, vital = await stack.enter_async_context(contextlib.aclosing(remote)), []
             with explaining_router(args.router):
                 info = await api.model_info()
@@ -214,7 +215,7 @@ async def _routing(
     exposition.add(watcher.metrics)
     if server:
         service = RouterService(api, server.grpc, args.heartbeat_interval)
-        await server.start(service.names, serving=False, may_reflect=service.check_caller)
+        await server.start(service.names, serving=False, authorize_reflection=service.check_caller)
     following = router.fleet.run(decode, prefill, server.set_serving if server else None)
     vital = [asyncio.create_task(job) for job in (following, api.gate.run(), watcher.summarise())]
     try:

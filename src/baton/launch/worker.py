@@ -22,9 +22,9 @@ from baton.launch.monitoring import Monitoring
 from baton.prefill_service.service import PrefillService
 from baton.rpc.addresses import split_port
 from baton.rpc.config import WorkerConfig
-from baton.rpc.endpoints import Server
+from baton.rpc.server import Server
 from baton.telemetry.engine import EngineMetrics
-from baton.telemetry.instruments import Readings
+from baton.telemetry.instruments import Observations
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ async def run_worker(args: argparse.Namespace, server: Server, monitoring: Monit
     shared = (
         SharedMemory(parent.shared_memory[0], parent.workers, parent.index) if parent else SharedMemory(create_file())
     )
-    loaded = load_engine(config_from(EngineConfig, args), shared, kind.samples)
+    loaded = load_engine(config_from(EngineConfig, args), shared, kind.generates_tokens)
     await serve(args, server, monitoring, loaded, kind(loaded, server.grpc, config_from(WorkerConfig, args)))
 
 
@@ -62,13 +62,13 @@ async def serve(
 ) -> None:
     parent, config, loop = args.parent, config_from(WorkerConfig, args), asyncio.get_running_loop()
     gpu_memory = functools.partial(_gpu_memory, loaded.store.kernels.device)
-    monitoring.add(metrics := EngineMetrics(service.samples, loaded.engine.config.blocks, gpu_memory))
+    monitoring.add(metrics := EngineMetrics(service.generates_tokens, loaded.engine.config.blocks, gpu_memory))
     if isinstance(service, DecodeService):
         monitoring.add(service.metrics)
 
     def hear(events: list[Event], load: Load) -> None:
         service.on_events(events, load)
-        metrics.hear(events, load)
+        metrics.on_events(events, load)
 
     engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(hear, events, load))
     service.reporter.advertise(advertised_address(args, server), args.authority or "")
@@ -88,7 +88,7 @@ async def serve(
     step_timeout_s = config.step_timeout or _STEP_TIMEOUTS_S[loaded.store.kernels.device.type]
     has_ranks = ranks_of(config_from(EngineConfig, args)) > 1
     watching = asyncio.create_task(_watch(loaded.engine, service, server, step_timeout_s, has_ranks))
-    vital = (asyncio.wrap_future(engine_ended), watching, *vital, *service.vital)
+    vital = (asyncio.wrap_future(engine_ended), watching, *vital, *service.fatal_errors)
     try:
         await until_stopped(*vital, drain=drain, drain_s=config.drain_timeout, asked=asked_to_drain)
     finally:
@@ -98,7 +98,7 @@ async def serve(
         await service.close()
 
 
-def _gpu_memory(device: torch.device) -> Readings:
+def _gpu_memory(device: torch.device) -> Observations:
     """From torch's own accounts: a call into CUDA from the scraper's thread could spoil a graph's capture."""
     if device.type != "cuda":
         return {}
@@ -115,7 +115,7 @@ async def _watch(engine: Engine, service: Service, server: Server, step_timeout_
     was_stuck = False
     while True:
         await asyncio.sleep(_TICK_S)
-        service.reporter.beat()
+        service.reporter.send_heartbeats()
         since = engine.busy_since
         if (stuck := since is not None and time.monotonic() - since > step_timeout_s) != was_stuck:
             if has_ranks:  # a collective can hang between ranks that all seem well

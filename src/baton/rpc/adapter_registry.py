@@ -16,13 +16,13 @@ class AdapterRegistry:
         self.namings: dict[str, Naming] = {}
         self._listeners: set[Listener] = set()
 
-    def follow(self, listener: Listener) -> None:
+    def subscribe(self, listener: Listener) -> None:
         """It hears at once of all that is held, and then of each change."""
         self._listeners.add(listener)
         if self.namings:
             listener(list(self.namings.values()))
 
-    def unfollow(self, listener: Listener) -> None:
+    def unsubscribe(self, listener: Listener) -> None:
         self._listeners.discard(listener)
 
     def merge(self, heard: Iterable[Naming]) -> None:

@@ -3,6 +3,10 @@
 import ipaddress
 
 
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def split_port(address: str) -> tuple[str, int | None]:
     """An IPv6 host keeps its brackets."""
     host, colon, port = address.rpartition(":")

@@ -29,7 +29,7 @@ _PROBE_S = 5
 class Api(Protocol):
     """A router's calls. They raise RequestError, and closing a stream cancels its work."""
 
-    def on_behalf(self, headers: Headers) -> "Api":
+    def with_headers(self, headers: Headers) -> "Api":
         """Returns a view of this API whose calls carry these headers."""
 
     async def check_ready(self) -> None:
@@ -85,7 +85,7 @@ def key_headers(key: str) -> Headers:
 
 
 @contextmanager
-def calling(request: Message) -> Iterator[None]:
+def translating_errors(request: Message) -> Iterator[None]:
     """Turns the failure of a call that is not retried into a RequestError."""
     check_request_size(request)
     try:
@@ -121,7 +121,7 @@ class RemoteApi:
         self._timeout_s = timeout_s
         self._metadata = Headers().pairs()
 
-    def on_behalf(self, headers: Headers) -> "RemoteApi":
+    def with_headers(self, headers: Headers) -> "RemoteApi":
         view = copy.copy(self)
         view._metadata = headers.pairs()
         return view

@@ -13,7 +13,7 @@ from baton.rpc.channels import Options, open_channel
 from baton.rpc.config import ClusterConfig
 from baton.rpc.headers import Pairs
 from baton.rpc.tls import Certificates, Tls
-from baton.rpc.watched import FileWatcher, WatchedFile
+from baton.rpc.file_watcher import FileWatcher, WatchedFile
 
 SECRET_HEADER = "x-baton-cluster-secret"
 

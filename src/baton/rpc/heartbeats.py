@@ -18,7 +18,7 @@ def is_heartbeat(response: GenerateResponse) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def beating(write: Write[T], heartbeat: T, interval_s: float) -> AsyncIterator[Write[T]]:
+async def with_heartbeats(write: Write[T], heartbeat: T, interval_s: float) -> AsyncIterator[Write[T]]:
     """Yields what to write with instead. A message sets no timer. An interval of 0 means no heartbeats."""
     if not interval_s:
         yield write

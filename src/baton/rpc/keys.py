@@ -63,7 +63,7 @@ class Tenant:
     name: str = ""  # empty on a server that asks for no keys
     weight: float = 1
     limits: Limits = Limits()
-    has_rivals: bool = False  # whether there are other tenants
+    has_other_tenants: bool = False  # whether there are other tenants
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Key:
             raise RequestError(Code.PERMISSION_DENIED, message, reason="ADMIN_ONLY")
 
 
-def arrives_intact(secret: str) -> bool:
+def fits_in_header(secret: str) -> bool:
     """Returns whether a key can travel in a header without being cut or escaped."""
     return len(secret) <= MAX_KEY_CHARACTERS and bool(re.fullmatch(r"[!-~]+", secret))
 

@@ -16,14 +16,14 @@ class KeysFileError(Exception):
 
 def read_keys(content: bytes) -> tuple[dict[str, Tenant], dict[str, Key]]:
     """Returns the tenants by name, and the keys by hash."""
-    # The schema needs pydantic, which a base install lacks, and the command line imports this module for `yaml_fault`.
+    # The schema needs pydantic, which a base install lacks, and the command line imports this module for `describe_yaml_error`.
     from baton.rpc.keys_schema import SchemaError, validate_keys
 
     try:
         root = yaml.compose(content, yaml.BaseLoader)
         document = _TextConstructor().construct_document(root) if root else {}
     except (yaml.YAMLError, RecursionError) as error:
-        raise KeysFileError(f"it is not YAML: {yaml_fault(error)}") from None
+        raise KeysFileError(f"it is not YAML: {describe_yaml_error(error)}") from None
     try:
         return validate_keys(document)
     except SchemaError as error:
@@ -32,7 +32,7 @@ def read_keys(content: bytes) -> tuple[dict[str, Tenant], dict[str, Key]]:
         raise _error_at(_find_node(root, error.location, error.in_name), error.problem) from None
 
 
-def yaml_fault(error: Exception) -> str:
+def describe_yaml_error(error: Exception) -> str:
     """Describes a parser's error without the excerpt and the names that it would quote."""
     if isinstance(error, yaml.reader.ReaderError):
         return "it is not text in UTF-8, or in UTF-16 with a byte order mark"

@@ -14,7 +14,7 @@ from baton.core.scheduler import SchedulerConfig
 from baton.core.worker_view import Capacity
 from baton.rpc import wire
 from baton.rpc.adapter_registry import AdapterRegistry
-from baton.rpc.outbox import Outbox
+from baton.rpc.send_queue import SendQueue
 from baton.rpc.status import Context
 from baton.v1.worker_pb2 import CacheEvent, Naming, WorkerReport
 
@@ -26,7 +26,7 @@ _LEAST_HEARTBEAT_S = 0.05
 class Follower:
     """One router's call. The outbox's messages have a `report`."""
 
-    outbox: Outbox[Any]
+    outbox: SendQueue[Any]
     heartbeat_ms: int = 0
     cache: list[CacheEvent] = field(default_factory=list)  # not yet sent
     behind: bool = False
@@ -55,7 +55,7 @@ class Reporter:
     def advertise(self, address: str, authority: str) -> None:
         self._info.advertised_address, self._info.authority = address, authority
 
-    def hear(self, events: Sequence[Event], load: Load) -> None:
+    def on_events(self, events: Sequence[Event], load: Load) -> None:
         for event in events:
             if isinstance(event, Stepped):
                 self.meter.step(time.monotonic(), event.seconds, event.rows, event.samples)
@@ -76,7 +76,7 @@ class Reporter:
         if self._stuck:
             raise RequestError(Code.UNAVAILABLE, "its engine is stuck", reason="STUCK")
 
-    def beat(self) -> None:
+    def send_heartbeats(self) -> None:
         """To be called several times within the shortest heartbeat."""
         now = time.monotonic()
         for follower in self._followers:
@@ -93,7 +93,7 @@ class Reporter:
         follower.outbox.edit().report.worker.CopyFrom(self._info)
         follower.cache.append(CacheEvent(number=self._cache_number, stored=self._cached))
         self._followers.add(follower)
-        self.ledger.follow(follower.tell)
+        self.ledger.subscribe(follower.tell)
         try:
             while True:
                 response = await follower.outbox.take()
@@ -102,7 +102,7 @@ class Reporter:
                 await context.write(response)
         finally:
             self._followers.remove(follower)
-            self.ledger.unfollow(follower.tell)
+            self.ledger.unsubscribe(follower.tell)
 
     def _fill(self, report: WorkerReport, follower: Follower) -> None:
         follower.behind, follower.sent_at = False, time.monotonic()

@@ -52,7 +52,7 @@ async def reporting_errors(context: Context, other_trailers: Pairs = ()) -> Asyn
         await context.abort(_GRPC_CODES[error.code.value], message, tuple(trailers))
 
 
-def unreachable(error: Any) -> str:
+def describe_unreachable(error: Any) -> str:
     """gRPC's own account is long and has addresses in it, so only its gist is passed on."""
     details = (error.details() or "").lower()
     cause = next((cause for sign, cause in _CONNECTION_FAULTS.items() if sign in details), "")
@@ -74,6 +74,6 @@ def to_request_error(error: Any) -> RequestError:
                     detail.Unpack(known)  # does nothing to one of another type
     field = next((violation.field for violation in bad_request.field_violations), "")
     if name == "UNAVAILABLE" and _DETAILS_KEY not in dict(tuple(error.trailing_metadata() or ())):
-        return RequestError(Code.UNAVAILABLE, f"the router {unreachable(error)}", reason="UNREACHABLE")
+        return RequestError(Code.UNAVAILABLE, f"the router {describe_unreachable(error)}", reason="UNREACHABLE")
     code, delay_s = Code.__members__.get(name, Code.INTERNAL), retry.retry_delay.ToMilliseconds() / 1000
     return RequestError(code, error.details() or name, field, info.reason, delay_s)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import grpc
 
 from baton.core.errors import StartupError
-from baton.rpc.watched import FileWatcher, WatchedFile
+from baton.rpc.file_watcher import FileWatcher, WatchedFile
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.request import Event, Load, Stepped
-from baton.telemetry.instruments import COUNTS, Instruments, Readings
+from baton.telemetry.instruments import COUNTS, Instruments, Observations
 
 # A decode worker's name, a prefill worker's, and the meaning.
 _NAMES = {
@@ -22,25 +22,25 @@ _NAMES = {
 
 
 class EngineMetrics(Instruments):
-    def __init__(self, decodes: bool, blocks: int, gpu_memory: Callable[[], Readings]) -> None:
+    def __init__(self, decodes: bool, blocks: int, gpu_memory: Callable[[], Observations]) -> None:
         super().__init__()
         self._load = Load()
         names = {key: (decode if decodes else prefill, meaning) for key, (decode, prefill, meaning) in _NAMES.items()}
         for key in ("running", "waiting", "backlog_tokens", "preemptions"):
             self._show(*names[key], key)
-        self.reading(*names["usage"], lambda: self._load.held_blocks / blocks)
+        self.observable(*names["usage"], lambda: self._load.held_blocks / blocks)
         self._step_tokens = self.histogram(*names["step_tokens"], COUNTS)
         self._busy = self.counter(*names["busy"])
-        self.reading("baton_gpu_memory_bytes", "The GPU's memory, as this process sees it.", gpu_memory, "state")
+        self.observable("baton_gpu_memory_bytes", "The GPU's memory, as this process sees it.", gpu_memory, "state")
         self._show("baton_gpu_memory_retries_total", "Steps that ran out of memory, and were halved.", "memory_retries")
         if decodes:
             self._show("vllm:spec_decode_num_draft_tokens_total", "Tokens that were guessed.", "guessed_tokens")
             self._show("vllm:spec_decode_num_accepted_tokens_total", "Guesses that were right.", "accepted_tokens")
-            self.reading("baton_speculation_acceptance_ratio", "Of all guesses so far.", self._acceptance)
-            pool: Readings = {(str(BLOCK_TOKENS), str(blocks)): 1}
-            self.reading("vllm:cache_config_info", "The KV pool's size.", lambda: pool, "block_size", "num_gpu_blocks")
+            self.observable("baton_speculation_acceptance_ratio", "Of all guesses so far.", self._acceptance)
+            pool: Observations = {(str(BLOCK_TOKENS), str(blocks)): 1}
+            self.observable("vllm:cache_config_info", "The KV pool's size.", lambda: pool, "block_size", "num_gpu_blocks")
 
-    def hear(self, events: Sequence[Event], load: Load) -> None:
+    def on_events(self, events: Sequence[Event], load: Load) -> None:
         self._load = load
         for event in events:
             if isinstance(event, Stepped):
@@ -48,8 +48,8 @@ class EngineMetrics(Instruments):
                 self._busy.inc(event.seconds)
 
     def _show(self, name: str, meaning: str, field: str) -> None:
-        self.reading(name, meaning, lambda: getattr(self._load, field))
+        self.observable(name, meaning, lambda: getattr(self._load, field))
 
-    def _acceptance(self) -> Readings:
+    def _acceptance(self) -> Observations:
         load = self._load
         return {(): load.accepted_tokens / load.guessed_tokens} if load.guessed_tokens else {}

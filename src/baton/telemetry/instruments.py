@@ -11,7 +11,7 @@ _FRACTIONS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0
 SECONDS = (*_FRACTIONS, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
-Readings = Mapping[tuple[str, ...], float]  # by the values of the labels
+Observations = Mapping[tuple[str, ...], float]  # by the values of the labels
 
 
 class Instruments(CollectorRegistry):
@@ -31,7 +31,7 @@ class Instruments(CollectorRegistry):
     def histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS, *labels: str) -> Histogram:
         return Histogram(name, meaning, labels, buckets=buckets, registry=self)
 
-    def reading(self, name: str, meaning: str, read: Callable[[], float | Readings], *labels: str) -> None:
+    def observable(self, name: str, meaning: str, read: Callable[[], float | Observations], *labels: str) -> None:
         """A figure that is kept elsewhere: a counter if its name ends in _total. `read` is called on another thread."""
         self.register(_Reading(name, meaning, read, labels))
 
@@ -40,7 +40,7 @@ class Instruments(CollectorRegistry):
 class _Reading(Collector):
     name: str
     meaning: str
-    read: Callable[[], float | Readings]
+    read: Callable[[], float | Observations]
     labels: Sequence[str]
 
     def collect(self) -> Iterable[Metric]:

@@ -30,10 +30,10 @@ class Span:
             if header in caller.trace:
                 parent = spelling.extract(caller.trace, parent)
         self._span: trace.Span = trace.NonRecordingSpan(trace.get_current_span(parent).get_span_context())
-        self.onward = caller
+        self.outgoing_headers = caller
         if self.tracer:
             self._span = self.tracer.start_span(name, parent, kind, {"baton.request_id": caller.request_id})
-            self.onward = replace(caller, trace=_naming(self._span, caller))
+            self.outgoing_headers = replace(caller, trace=_naming(self._span, caller))
 
     def __enter__(self) -> "Span":
         return self
@@ -45,19 +45,19 @@ class Span:
     def ids(self) -> dict[str, str]:
         """For a log record's `extra`."""
         trace_id = self._span.get_span_context().trace_id
-        return {"request_id": self.onward.request_id, "trace_id": trace.format_trace_id(trace_id) if trace_id else ""}
+        return {"request_id": self.outgoing_headers.request_id, "trace_id": trace.format_trace_id(trace_id) if trace_id else ""}
 
     @property
     def recording(self) -> bool:
         return self._span.is_recording()
 
-    def rename(self, name: str) -> None:
+    def update_name(self, name: str) -> None:
         self._span.update_name(name)
 
-    def describe(self, attributes: Attributes) -> None:
+    def set_attributes(self, attributes: Attributes) -> None:
         self._span.set_attributes(attributes)
 
-    def note(self, event: str) -> None:
+    def add_event(self, event: str) -> None:
         self._span.add_event(event)
 
     def end(self, error: str = "") -> None:

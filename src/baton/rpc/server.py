@@ -10,6 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton.core.errors import RequestError, StartupError
+from baton.rpc.addresses import join_address
 from baton.rpc.channels import KEEPALIVE, MAX_REQUEST_BYTES
 from baton.rpc.cluster import Cluster
 from baton.rpc.reflection import Check, add_reflection
@@ -30,10 +31,6 @@ _OPTIONS = [
 
 # grpcio logs a traceback when a caller leaves just before its call's status is sent.
 logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "ExecuteBatchError raised" not in record.getMessage())
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -75,12 +72,12 @@ class Server:
     """A gRPC server with health and reflection. It takes its port at once, before any slow loading."""
 
     def __init__(
-        self, host: str, port: int, tls: Certificates | None = None, max_age_s: float = 0, only: Cluster | None = None
+        self, host: str, port: int, tls: Certificates | None = None, max_age_s: float = 0, cluster: Cluster | None = None
     ) -> None:
         """A worker's serves `only` its cluster. A connection past `max_age_s` gets no new calls, and loses none."""
         listen(host, port, "--grpc-port").close()  # gRPC would not say why it cannot bind
         aging = [("grpc.max_connection_age_ms", max(1, round(max_age_s * 1000)))] if max_age_s else []
-        self.grpc = grpc.aio.server(options=[*_OPTIONS, *aging], interceptors=[_Doorman(only)] if only else None)
+        self.grpc = grpc.aio.server(options=[*_OPTIONS, *aging], interceptors=[_Doorman(cluster)] if cluster else None)
         wanted = join_address(host, port)
         self.port = (
             self.grpc.add_secure_port(wanted, tls.for_grpc_server()) if tls else self.grpc.add_insecure_port(wanted)
@@ -91,10 +88,10 @@ class Server:
         self._draining = False
         self.ready, self.alive = False, True
 
-    async def start(self, services: Sequence[str], serving: bool = True, may_reflect: Check | None = None) -> None:
+    async def start(self, services: Sequence[str], serving: bool = True, authorize_reflection: Check | None = None) -> None:
         self._services = services
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        add_reflection(self.grpc, [*services, health.SERVICE_NAME], may_reflect)
+        add_reflection(self.grpc, [*services, health.SERVICE_NAME], authorize_reflection)
         await self.set_serving(serving)
         await self.grpc.start()
 

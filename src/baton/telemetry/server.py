@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from baton.rpc.endpoints import join_address, listen
+from baton.rpc.addresses import join_address
+from baton.rpc.server import listen
 from baton.telemetry.exposition import CONTENT_TYPE, Exposition
 
 MAX_CONNECTIONS = 64
@@ -13,7 +14,7 @@ MAX_CONNECTIONS = 64
 _PATIENCE_S = 5  # for a caller to speak or to read
 
 
-class MetricsPort(ThreadingHTTPServer):
+class MetricsServer(ThreadingHTTPServer):
     def __init__(
         self, host: str, port: int, exposition: Exposition, ready: Callable[[], bool], alive: Callable[[], bool]
     ) -> None:
@@ -39,7 +40,7 @@ class MetricsPort(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: MetricsPort
+    server: MetricsServer
     timeout = _PATIENCE_S
 
     def handle(self) -> None:

@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from baton.kv_transfer.fetcher import Fetcher, Referral
+from baton.kv_transfer.fetcher import Fetcher, RankRedirect
 from baton.kv_transfer.frames import Assembler, BlockStore
 from baton.kv_transfer.layouts import choose_sources
-from baton.kv_transfer.parts import part_of
+from baton.kv_transfer.store_views import view_of
 from baton.rpc.addresses import split_port
 from baton.v1.kv_transfer_pb2 import TransferRequest
 
 
-class Share:
+class ShardFetch:
     """No layout is remembered, since a worker may restart with another: every fetch begins at the leader."""
 
     def __init__(self, fetcher: Fetcher, store: BlockStore, request: TransferRequest, blocks: Sequence[int]) -> None:
@@ -32,11 +32,11 @@ class Share:
         began = time.monotonic()
         try:
             return await self._fetcher.fetch(address, self._request, self._parts[0], timeout_s, authority)
-        except Referral as referral:
+        except RankRedirect as referral:
             sources = choose_sources(self._store.box, referral.ranks, address)
         asking_s = time.monotonic() - began
         left_s = None if timeout_s is None else timeout_s - asking_s
-        self._parts = [self._assembler(part_of(self._store, box)) for box in sources]
+        self._parts = [self._assembler(view_of(self._store, box)) for box in sources]
         try:
             async with asyncio.TaskGroup() as together:
                 fetches = [

@@ -18,14 +18,14 @@ from baton.v1.ranks_pb2_grpc import FillServiceStub
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[FillRequest, FillResponse]"
 
 
-class FollowersShare:
-    """Like a Share, but another process writes it. So it has stopped only when that process has said so."""
+class FollowerFetch:
+    """Like a ShardFetch, but another process writes it. So it has stopped only when that process has said so."""
 
     def __init__(
         self,
         channel: grpc.aio.Channel,
         cluster: Cluster,
-        patience_s: float,
+        peer_timeout_s: float,
         request: TransferRequest,
         blocks: Sequence[int],
     ) -> None:
@@ -33,8 +33,8 @@ class FollowersShare:
         self.may_be_writing = False
         self._stub = FillServiceStub(channel)
         self._cluster = cluster
-        self._patience_s = patience_s
-        self._order = FillRequest(transfer=request, blocks=blocks, heartbeat_s=patience_s / HEARTBEATS_PER_TIMEOUT)
+        self._peer_timeout_s = peer_timeout_s
+        self._order = FillRequest(transfer=request, blocks=blocks, heartbeat_s=peer_timeout_s / HEARTBEATS_PER_TIMEOUT)
 
     async def fetch(self, address: str, timeout_s: float | None, authority: str) -> float:
         """If this is cancelled, it stops the follower and waits for it."""
@@ -57,7 +57,7 @@ class FollowersShare:
         telling = asyncio.create_task(self._tell(call, stop))
         try:
             with contextlib.suppress(TimeoutError, grpc.aio.AioRpcError):
-                async with silence_timeout(self._patience_s) as silence:
+                async with silence_timeout(self._peer_timeout_s) as silence:
                     while isinstance(response := await call.read(), FillResponse):
                         if response.stopped:
                             return response

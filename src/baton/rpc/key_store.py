@@ -6,13 +6,13 @@ from dataclasses import replace
 from baton.core.errors import Code, RequestError, StartupError
 from baton.rpc.keys import DEFAULT_TENANT, Key, KeysConfig, Tenant, default_key_name, hash_key
 from baton.rpc.keys_file import KeysFileError, read_keys
-from baton.rpc.watched import FileWatcher, WatchedFile
+from baton.rpc.file_watcher import FileWatcher, WatchedFile
 
 _MAX_FILE_BYTES = 16 << 20
 _ANONYMOUS = Key("", Tenant(), admin=True)
 
 
-class Keyring:
+class KeyStore:
     """Finds the key and the tenant that a caller's secret stands for. With no keys at all, everyone is let in."""
 
     def __init__(self, config: KeysConfig) -> None:
@@ -36,7 +36,7 @@ class Keyring:
             raise RequestError(Code.UNAUTHENTICATED, "the API key is not valid", reason="INVALID_API_KEY")
         return key
 
-    async def follow(self) -> None:
+    async def watch(self) -> None:
         """Applies changes to the keys file until it is cancelled."""
         if not self._file.path:
             await asyncio.Future()
@@ -55,5 +55,5 @@ class Keyring:
         tenant_names = {key.tenant.name for key in keys.values()}
         if len(tenant_names) > 1:
             for digest, key in keys.items():
-                keys[digest] = replace(key, tenant=replace(key.tenant, has_rivals=True))
+                keys[digest] = replace(key, tenant=replace(key.tenant, has_other_tenants=True))
         return keys

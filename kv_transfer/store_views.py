@@ -15,7 +15,7 @@ from baton.kv_transfer.frames import BlockStore
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
-def part_of(store: BlockStore, box: Box) -> BlockStore:
+def view_of(store: BlockStore, box: Box) -> BlockStore:
     """The box must lie within the store's."""
     if box == store.box:
         return store

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.kv_transfer.frames import Assembler, BlockStore, checksum, layers_of, payload_bytes
 from baton.kv_transfer.nixl_agent import Agent, NixlError, Read
-from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.staging import StagingBuffer
 from baton.rpc.config import WorkerConfig
 from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent
 
@@ -26,11 +26,11 @@ _EAGER_S = 0.002  # NIXL's thread waits this long for a read to end, since the e
 _FASTEST_POLL_S, _SLOWEST_POLL_S = 0.001, 0.1
 
 
-class Parcels:
+class NixlTransport:
     """One worker's end of it."""
 
     def __init__(self, store: BlockStore) -> None:
-        self.staging = Staging(store)
+        self.staging = StagingBuffer(store)
         self._thread = ThreadPoolExecutor(1, "baton-nixl")
         if store.device.type == "cuda":
             self._thread.submit(torch.cuda.set_device, store.device).result()  # UCX needs a current CUDA context
@@ -98,12 +98,12 @@ class Parcels:
                 pause_s = min(_SLOWEST_POLL_S, pause_s * 1.1)
 
 
-def open_parcels(store: BlockStore, config: WorkerConfig) -> Parcels | None:
+def open_nixl(store: BlockStore, config: WorkerConfig) -> NixlTransport | None:
     """None if this worker does without NIXL."""
     if config.kv_transport != "nixl":
         return None
     try:
-        return Parcels(store)
+        return NixlTransport(store)
     except NixlError as error:
         log.warning("NIXL cannot start, so KV moves over gRPC: %s; NIXL_LOG_LEVEL=WARN tells more", error)
     except torch.OutOfMemoryError:

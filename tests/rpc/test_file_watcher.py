@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from baton.core.errors import StartupError
-from baton.rpc import watched
-from baton.rpc.watched import FileWatcher, WatchedFile
+from baton.rpc import file_watcher
+from baton.rpc.file_watcher import FileWatcher, WatchedFile
 
 
 def parse(content):
@@ -20,7 +20,7 @@ def file(tmp_path):
 
 
 def test_the_last_good_value_stays_and_each_problem_is_logged_once(file, monkeypatch, caplog):
-    monkeypatch.setattr(watched, "_MAX_AGE_S", -1)
+    monkeypatch.setattr(file_watcher, "_MAX_AGE_S", -1)
     watcher = FileWatcher("the secrets", [WatchedFile("--file", file, max_bytes=1 << 20)], parse)
     for content in (b"bad", b" \n", b"x" * (2 << 20)):
         file.write_bytes(content)

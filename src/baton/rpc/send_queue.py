@@ -10,7 +10,7 @@ Message = TypeVar("Message")
 _FULL_BYTES = 1 << 20
 
 
-class Outbox(Generic[Message]):
+class SendQueue(Generic[Message]):
     """Merges whatever is already waiting into one message, and never delays anything to do so."""
 
     def __init__(self, blank: Callable[[], Message]) -> None:

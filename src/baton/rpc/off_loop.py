@@ -12,7 +12,7 @@ _HUGE_BYTES = 256 << 10
 _huge_lane = ThreadPoolExecutor(1, "baton-huge")  # taking turns bounds their memory, and holds up only each other
 
 
-async def aside(size_bytes: int, work: Callable[[], T]) -> T:
+async def run_off_loop(size_bytes: int, work: Callable[[], T]) -> T:
     if size_bytes < _INLINE_BYTES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_huge_lane if size_bytes > _HUGE_BYTES else None, work)
