@@ -1,1 +1,1 @@
-"""Generates tokens."""
+"""The decode service, which generates tokens."""

@@ -1,4 +1,4 @@
-"""The leader's end of FillService.Fill."""
+"""The leader's end of FillService.Fill, by which it has a follower fetch its own shard of some blocks."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ _Call: TypeAlias = "grpc.aio.StreamStreamCall[FillRequest, FillResponse]"
 
 
 class FollowerFetch:
-    """Like a ShardFetch, but another process writes it. So it has stopped only when that process has said so."""
+    """Works like a ShardFetch, but another process writes the blocks, so it has stopped only once that one says so."""
 
     def __init__(
         self,
@@ -34,27 +34,34 @@ class FollowerFetch:
         self._stub = FillServiceStub(channel)
         self._cluster = cluster
         self._peer_timeout_s = peer_timeout_s
-        self._order = FillRequest(transfer=request, blocks=blocks, heartbeat_s=peer_timeout_s / HEARTBEATS_PER_TIMEOUT)
+        self._request = FillRequest(
+            transfer=request, blocks=blocks, heartbeat_s=peer_timeout_s / HEARTBEATS_PER_TIMEOUT
+        )
 
     async def fetch(self, address: str, timeout_s: float | None, authority: str) -> float:
         """If this is cancelled, it stops the follower and waits for it."""
-        self._order.MergeFrom(FillRequest(address=address, timeout_s=timeout_s, authority=authority))
-        self.may_be_writing, stop = True, asyncio.Event()
-        hearing = asyncio.create_task(self._hear_outcome(stop))
+        self._request.MergeFrom(FillRequest(address=address, timeout_s=timeout_s, authority=authority))
+        self.may_be_writing = True
+        stop = asyncio.Event()
+        outcome_task = asyncio.create_task(self._read_outcome(stop))
         try:
-            await asyncio.wait([hearing])
+            await asyncio.wait([outcome_task])
         finally:
             stop.set()
-            if outcome := await hearing:
-                self.received, self.may_be_writing = outcome.received, False
-        if not outcome or outcome.error:
-            raise TransferError(outcome.error if outcome else "a rank of this worker does not answer")
+            outcome = await outcome_task
+            if outcome:
+                self.received = outcome.received
+                self.may_be_writing = False
+        if not outcome:
+            raise TransferError("a rank of this worker does not answer")
+        if outcome.error:
+            raise TransferError(outcome.error)
         return outcome.added_ms
 
-    async def _hear_outcome(self, stop: asyncio.Event) -> FillResponse | None:
+    async def _read_outcome(self, stop: asyncio.Event) -> FillResponse | None:
         # A follower may begin to listen a moment after its leader.
         call = self._stub.Fill(wait_for_ready=True, metadata=self._cluster.metadata())
-        telling = asyncio.create_task(self._tell(call, stop))
+        sending = asyncio.create_task(self._send_request(call, stop))
         try:
             with contextlib.suppress(TimeoutError, grpc.aio.AioRpcError):
                 async with silence_timeout(self._peer_timeout_s) as silence:
@@ -64,11 +71,12 @@ class FollowerFetch:
                         silence.reset()
             return None
         finally:
-            telling.cancel()
+            sending.cancel()
             call.cancel()
 
-    async def _tell(self, call: _Call, stop: asyncio.Event) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # reading will show that it ended
-            await call.write(self._order)
+    async def _send_request(self, call: _Call, stop: asyncio.Event) -> None:
+        # `_read_outcome` notices a broken call when its read fails.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await call.write(self._request)
             await stop.wait()
             await call.done_writing()

@@ -1,6 +1,7 @@
 """Fetches the blocks that the scheduler has reserved for a hand-off."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -27,8 +28,12 @@ from baton.v1.kv_transfer_pb2 import TransferRequest
 
 log = logging.getLogger(__name__)
 
+_Shard = ShardFetch | FollowerFetch
+
 
 class HandOffs:
+    """The KV transfers that a decode worker has in progress."""
+
     def __init__(
         self,
         loaded: LoadedEngine,
@@ -37,7 +42,7 @@ class HandOffs:
         metrics: DecodeMetrics,
         ranks: Sequence[Rank],
     ) -> None:
-        # Raises when a follower can no longer be told to stop writing, which the worker must not outlive.
+        # This fails when a follower may be writing blocks and cannot be stopped. The worker must then exit.
         self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._loaded = loaded
         self._meter = meter
@@ -47,86 +52,100 @@ class HandOffs:
         self._cluster = Cluster(config)
         self._followers = [self._cluster.channel_to_rank(rank.address) for rank in ranks[1:]]
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by request id
-        self._draft_is_missed = False
+        self._draft_fetch_failed = False  # only the first failure in a row is logged
 
     def start(self, job: Job, hand_off: HandOff) -> None:
-        loaded, blocks = self._loaded, hand_off.blocks
+        """Starts a fetch on every rank. The engine is told how many blocks came once all of them have stopped."""
+        loaded = self._loaded
+        blocks = hand_off.blocks
         span = Span("transfer", job.span.outgoing_headers, SpanKind.CLIENT)
-        request = _request(job, hand_off, loaded.identity.fingerprint, span)
-        followers = [
-            FollowerFetch(channel, self._cluster, self._peer_timeout_s, request, blocks) for channel in self._followers
-        ]
-        shares: list[ShardFetch | FollowerFetch] = [ShardFetch(self._fetcher, loaded.store, request, blocks), *followers]
+        request = _transfer_request(job, hand_off, loaded.identity.fingerprint, span)
+        shards: list[_Shard] = [ShardFetch(self._fetcher, loaded.store, request, blocks)]  # by rank
+        for channel in self._followers:
+            shards.append(FollowerFetch(channel, self._cluster, self._peer_timeout_s, request, blocks))
         if loaded.draft:
             loaded.draft.coverage.drop(blocks, 0, len(blocks) * BLOCK_TOKENS)
-
-        def end(task: asyncio.Task[None]) -> None:
-            del self._tasks[hand_off.request_id]
-            error = None if task.cancelled() else task.exception()
-            if lost := [rank for rank, share in enumerate(followers, 1) if share.may_be_writing]:
-                self._break(lost[0])
-                return
-            loaded.engine.end_hand_off(hand_off.request_id, received := min(share.received for share in shares))
-            broken = error and received < len(blocks) and job.caller.jobs.get(job.sequence_id) is job
-            outcome = "broken" if broken else "whole" if received == len(blocks) else "cancelled"
-            self._metrics.transfers.labels(outcome).inc()
-            self._metrics.transfer_bytes.inc(received * loaded.store.block_bytes)
-            span.set_attributes({"server.address": hand_off.address, "baton.blocks": received, "baton.outcome": outcome})
-            span.end("TRANSFER_BROKE" if broken else "")
-            if error and broken:
-                log.warning(
-                    "the transfer from %r broke after %d of %d blocks, so the rest is computed here: %s",
-                    *(hand_off.address, received, len(blocks), _first_cause(error)),
-                    extra=span.ids,
-                )
-
-        self._tasks[hand_off.request_id] = task = asyncio.create_task(self._run(job, hand_off, shares, span))
-        task.add_done_callback(end)
+        task = asyncio.create_task(self._run(job, hand_off, shards, span))
+        task.add_done_callback(functools.partial(self._finish, job, hand_off, shards, span))
+        self._tasks[hand_off.request_id] = task
 
     def abort(self, request_id: int) -> None:
-        if task := self._tasks.get(request_id):
+        task = self._tasks.get(request_id)
+        if task:
             task.cancel()
 
     async def close(self) -> None:
         self.broken.cancel()
         await asyncio.gather(self._fetcher.close(), *(channel.close() for channel in self._followers))
 
-    def _break(self, rank: int) -> None:
-        if not self.broken.done():
-            self.broken.set_exception(
-                StartupError(
-                    f"rank {rank} stopped answering during a KV transfer and may still write its blocks, so the worker"
-                    " cannot go on; if the rank was only slow, raise --peer-timeout"
-                )
-            )
-
-    async def _run(self, job: Job, hand_off: HandOff, shares: Sequence[ShardFetch | FollowerFetch], span: Span) -> None:
-        """It ends only when every share has. If one breaks, the others are stopped."""
-        async with asyncio.TaskGroup() as together:
-            fetches = [together.create_task(_fetch(share, job, hand_off)) for share in shares]
+    async def _run(self, job: Job, hand_off: HandOff, shards: Sequence[_Shard], span: Span) -> None:
+        """Returns only when every rank's fetch has ended. If one fails, the others are cancelled."""
+        async with asyncio.TaskGroup() as group:
+            fetches = [group.create_task(_fetch(shard, job, hand_off)) for shard in shards]
             if self._loaded.draft:
-                together.create_task(self._fetch_draft(job, hand_off, self._loaded.draft, span))
+                group.create_task(self._fetch_draft(job, hand_off, self._loaded.draft, span))
         added_ms = max(fetch.result() for fetch in fetches)
         job.transfer_ms += added_ms
         self._metrics.transfer_s.observe(added_ms / 1000)
         self._meter.transfer(time.monotonic(), added_ms / 1000, len(hand_off.blocks) * BLOCK_TOKENS)
 
     async def _fetch_draft(self, job: Job, hand_off: HandOff, draft: DraftPool, span: Span) -> None:
-        """The sequence can do without it. Leaders have all of it."""
-        share = ShardFetch(self._fetcher, draft.store, _request(job, hand_off, draft.fingerprint, span), hand_off.blocks)
+        """Fetches the draft model's KV, which only leaders hold. A failure is only logged, as it is not essential."""
+        request = _transfer_request(job, hand_off, draft.fingerprint, span)
+        shard = ShardFetch(self._fetcher, draft.store, request, hand_off.blocks)
         try:
-            await _fetch(share, job, hand_off)
-            self._draft_is_missed = False
+            await _fetch(shard, job, hand_off)
+            self._draft_fetch_failed = False
         except TransferError as error:
-            if not self._draft_is_missed:
+            if not self._draft_fetch_failed:
                 log.warning(
                     "the draft model's KV does not come from %r, so guessing starts late: %s", hand_off.address, error
                 )
-            self._draft_is_missed = True
-        draft.coverage.add(hand_off.blocks, 0, share.received * BLOCK_TOKENS)
+            self._draft_fetch_failed = True
+        draft.coverage.add(hand_off.blocks, 0, shard.received * BLOCK_TOKENS)
+
+    def _finish(
+        self, job: Job, hand_off: HandOff, shards: Sequence[_Shard], span: Span, task: asyncio.Task[None]
+    ) -> None:
+        del self._tasks[hand_off.request_id]
+        error = None if task.cancelled() else task.exception()
+        for rank, shard in enumerate(shards):
+            if isinstance(shard, FollowerFetch) and shard.may_be_writing:
+                self._fail_worker(rank)
+                return
+        received = min(shard.received for shard in shards)
+        self._loaded.engine.end_hand_off(hand_off.request_id, received)
+
+        job_is_running = job.stream.jobs.get(job.sequence_id) is job
+        if received == len(hand_off.blocks):
+            outcome = "whole"
+        elif error and job_is_running:
+            outcome = "broken"
+            log.warning(
+                "the transfer from %r broke after %d of %d blocks, so the rest is computed here: %s",
+                hand_off.address,
+                received,
+                len(hand_off.blocks),
+                _first_cause(error),
+                extra=span.ids,
+            )
+        else:
+            outcome = "cancelled"
+        self._metrics.transfers.labels(outcome).inc()
+        self._metrics.transfer_bytes.inc(received * self._loaded.store.block_bytes)
+        span.set_attributes({"server.address": hand_off.address, "baton.blocks": received, "baton.outcome": outcome})
+        span.end("TRANSFER_BROKE" if outcome == "broken" else "")
+
+    def _fail_worker(self, rank: int) -> None:
+        message = (
+            f"rank {rank} stopped answering during a KV transfer and may still write its blocks, so the worker"
+            " cannot go on; if the rank was only slow, raise --peer-timeout"
+        )
+        if not self.broken.done():
+            self.broken.set_exception(StartupError(message))
 
 
-def _request(job: Job, hand_off: HandOff, fingerprint: str, span: Span) -> TransferRequest:
+def _transfer_request(job: Job, hand_off: HandOff, fingerprint: str, span: Span) -> TransferRequest:
     return TransferRequest(
         fingerprint=fingerprint,
         tokens=hand_off.tokens,
@@ -139,8 +158,9 @@ def _request(job: Job, hand_off: HandOff, fingerprint: str, span: Span) -> Trans
     )
 
 
-async def _fetch(share: ShardFetch | FollowerFetch, job: Job, hand_off: HandOff) -> float:
-    return await share.fetch(hand_off.address, job.deadline and job.deadline - time.monotonic(), job.prefill_authority)
+async def _fetch(shard: _Shard, job: Job, hand_off: HandOff) -> float:
+    timeout_s = None if job.deadline is None else job.deadline - time.monotonic()
+    return await shard.fetch(hand_off.address, timeout_s, job.prefill_authority)
 
 
 def _first_cause(error: BaseException) -> BaseException:

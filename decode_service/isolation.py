@@ -1,4 +1,4 @@
-"""Runs a sequence that is suspected of killing workers by itself, so that another death can be laid at its door."""
+"""Runs a sequence alone if a router suspects it of crashing workers, so that another crash proves it the cause."""
 
 import asyncio
 import time
@@ -8,34 +8,38 @@ from baton.core.request import Isolated, Token
 from baton.decode_service.jobs import Job
 from baton.engine.loop import Engine
 
-_NOTICE_S = 0.05  # for the notice to leave this process. If it is lost, the sequence is only tried once more
-_LONGEST_RESPITE_S = 1
+# The router is told before the sequence runs, and the message needs this long to leave the process. If a crash loses
+# it all the same, the sequence is only tried once more.
+_NOTICE_S = 0.05
+_MAX_PAUSE_S = 1
 
 
 class Isolation:
-    """Suspects take turns, whichever routers they come from. After each, the others get as long, up to 1 s."""
+    """Suspects from all routers take turns. After each turn, ordinary sequences get as much time, up to 1 s."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._suspect: int | None = None
-        self._respite_until = 0.0
+        self._next_turn_at = 0.0
         self._events: asyncio.Queue[Isolated | Token] = asyncio.Queue()
 
-    def hear(self, event: Isolated | Token) -> None:
+    def on_event(self, event: Isolated | Token) -> None:
         if event.request_id == self._suspect:
             self._events.put_nowait(event)
 
     async def run(self, job: Job, tokens: int, add: Callable[[], Awaitable[None]]) -> None:
-        """To be cancelled if the job ends."""
+        """Reserves the engine, calls `add`, and waits for `tokens` new tokens. Cancel it if the job ends sooner."""
         request = job.request
-        async with self._turn:
-            await asyncio.sleep(self._respite_until - time.monotonic())
-            began, self._suspect, self._events = time.monotonic(), request.id, asyncio.Queue()
+        async with self._lock:
+            await asyncio.sleep(self._next_turn_at - time.monotonic())
+            began = time.monotonic()
+            self._suspect = request.id
+            self._events = asyncio.Queue()
             self._engine.isolate(request.id)
             try:
-                event = await self._events.get()
-                job.caller.outbox.edit().alone.append(job.sequence_id)
+                event = await self._events.get()  # the Isolated event, which says that nothing else is running
+                job.stream.send_queue.edit().alone.append(job.sequence_id)
                 await asyncio.sleep(_NOTICE_S)
                 await add()
                 while not isinstance(event, Token) or event.position + 1 < len(request.tokens) + tokens:
@@ -43,4 +47,5 @@ class Isolation:
             finally:
                 self._suspect = None
                 self._engine.isolate(None)
-                self._respite_until = (now := time.monotonic()) + min(_LONGEST_RESPITE_S, now - began)
+                now = time.monotonic()
+                self._next_turn_at = now + min(_MAX_PAUSE_S, now - began)

@@ -16,31 +16,32 @@ from baton.v1.worker_pb2 import DecodeResponse
 
 @dataclass(eq=False)
 class RouterStream:
-    """One router's call. Routers number their sequences independently, so the engine gets ids of our own."""
+    """One router's Decode call. Routers number their sequences independently, so the engine gets other ids."""
 
-    outbox: SendQueue[DecodeResponse] = field(default_factory=lambda: SendQueue(DecodeResponse))
+    send_queue: SendQueue[DecodeResponse] = field(default_factory=lambda: SendQueue(DecodeResponse))
     jobs: "dict[int, Job]" = field(default_factory=dict)  # by sequence id
 
     def fail(self, sequence_id: int, error: RequestError) -> None:
-        self.outbox.edit(len(error.message)).failures.append(wire.encode_failure(error, sequence_id))
+        self.send_queue.edit(len(error.message)).failures.append(wire.encode_failure(error, sequence_id))
 
 
 @dataclass(eq=False)
 class Job:
-    """A request, whom it is for, and its times up to the first token."""
+    """A sequence on this worker: its engine request, its router, and its times up to the first token."""
 
     request: Request
-    caller: RouterStream
+    stream: RouterStream
     sequence_id: int
     deadline: float | None
     span: Span
     claim: Claim
     prefill_authority: str
-    pending: list[asyncio.Task[None] | asyncio.TimerHandle] = field(default_factory=list)  # cancelled when it ends
-    arrived: float = field(default_factory=time.monotonic)
-    admitted: float = 0
+    pending: list[asyncio.Task[None] | asyncio.TimerHandle] = field(default_factory=list)  # cancelled with the job
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float = 0
     transfer_ms: float = 0
 
     def timing(self) -> Timing:
-        queue_ms, since_ms = (self.admitted - self.arrived) * 1000, (time.monotonic() - self.admitted) * 1000
-        return Timing(queue_ms=queue_ms, prefill_ms=since_ms - self.transfer_ms, transfer_ms=self.transfer_ms)
+        queue_ms = (self.admitted_at - self.arrived_at) * 1000
+        running_ms = (time.monotonic() - self.admitted_at) * 1000
+        return Timing(queue_ms=queue_ms, prefill_ms=running_ms - self.transfer_ms, transfer_ms=self.transfer_ms)

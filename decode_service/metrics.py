@@ -1,4 +1,4 @@
-"""Where a decode worker's KV comes from, and how often its logits are not finite."""
+"""Counts where a decode worker's KV comes from, and how often its logits are not finite."""
 
 from baton.core.request import Provenance
 from baton.telemetry.instruments import Instruments
@@ -16,7 +16,7 @@ class DecodeMetrics(Instruments):
         self.transfer_s = self.histogram("baton_transfer_seconds", "What moving a prompt's KV added to computing it.")
         self.non_finite = self.counter("baton_non_finite_logits", "Sequences that failed on NaN or infinite logits.")
 
-    def filled(self, prompt: Provenance) -> None:
+    def count_prompt(self, prompt: Provenance) -> None:
         self._queries.inc(prompt.cached + prompt.transferred + prompt.computed)
         self._hits.inc(prompt.cached)
         self._misses.inc(prompt.transferred + prompt.computed)

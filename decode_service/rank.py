@@ -1,4 +1,4 @@
-"""What a decode worker's followers serve: each fetches its own share of a hand-off when the leader says so."""
+"""The service of a decode worker's follower rank, which fetches its own shard of a hand-off for the leader."""
 
 import asyncio
 
@@ -26,29 +26,34 @@ class DecodeRank:
 
     async def Fill(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
-            order = await wait_for_caller(context.read(), self._peer_timeout_s)
-            if not isinstance(order, FillRequest) or order.transfer.fingerprint != self._loaded.identity.fingerprint:
+            request = await wait_for_caller(context.read(), self._peer_timeout_s)
+            if (
+                not isinstance(request, FillRequest)
+                or request.transfer.fingerprint != self._loaded.identity.fingerprint
+            ):
                 raise RequestError(Code.FAILED_PRECONDITION, "this rank has other weights or number formats")
-            await context.write(await self._fill(order, context))
+            await context.write(await self._fill(request, context))
 
     async def close(self) -> None:
         await self._fetcher.close()
 
-    async def _fill(self, order: FillRequest, context: Context) -> FillResponse:
-        share = ShardFetch(self._fetcher, self._loaded.store, order.transfer, list(order.blocks))
-        fetch = asyncio.create_task(
-            share.fetch(order.address, order.timeout_s if order.HasField("timeout_s") else None, order.authority)
-        )
+    async def _fill(self, request: FillRequest, context: Context) -> FillResponse:
+        shard = ShardFetch(self._fetcher, self._loaded.store, request.transfer, list(request.blocks))
+        timeout_s = request.timeout_s if request.HasField("timeout_s") else None
+        fetch = asyncio.create_task(shard.fetch(request.address, timeout_s, request.authority))
         told_to_stop = asyncio.ensure_future(context.read())
         told_to_stop.add_done_callback(lambda _: fetch.cancel())
         try:
-            while not (await asyncio.wait([fetch], timeout=order.heartbeat_s))[0]:
-                await context.write(FillResponse())
+            while True:
+                await asyncio.wait([fetch], timeout=request.heartbeat_s)
+                if fetch.done():
+                    break
+                await context.write(FillResponse())  # a heartbeat
         finally:
             told_to_stop.cancel()
-        outcome = FillResponse(stopped=True, received=share.received)
+        outcome = FillResponse(stopped=True, received=shard.received)
         if fetch.cancelled():
-            outcome.error = "it was stopped"
+            outcome.error = "the leader stopped the transfer"
         elif error := fetch.exception():
             outcome.error = first_line(error)
         else:

@@ -1,4 +1,4 @@
-"""The decode service: takes sequences from routers, fetches the blocks that they lack, and streams their tokens."""
+"""The decode service takes sequences from routers, fetches the blocks that they lack, and streams their tokens."""
 
 import asyncio
 import functools
@@ -15,13 +15,13 @@ from baton.core.layout import Rank
 from baton.core.request import AbortHandOff, Admitted, Event, Failed, HandOff, Isolated, Load, Token
 from baton.decode_service.hand_offs import HandOffs
 from baton.decode_service.isolation import Isolation
-from baton.decode_service.jobs import RouterStream, Job
+from baton.decode_service.jobs import Job, RouterStream
 from baton.decode_service.metrics import DecodeMetrics
 from baton.engine.startup import LoadedEngine
 from baton.rpc import wire
 from baton.rpc.config import WorkerConfig
 from baton.rpc.headers import Headers
-from baton.rpc.reports import Follower, Reporter
+from baton.rpc.reports import Reporter, Subscriber
 from baton.rpc.status import Context, reporting_errors
 from baton.telemetry.spans import Span
 from baton.v1.worker_pb2 import DecodeRequest, StartSequence
@@ -29,7 +29,9 @@ from baton.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
 
 log = logging.getLogger(__name__)
 
-_TOKEN_BYTES, _LOGPROB_BYTES = 24, 8  # in a message, roughly
+# These are rough sizes within a DecodeResponse.
+_TOKEN_BYTES = 24
+_LOGPROB_BYTES = 8
 
 
 class DecodeService:
@@ -46,18 +48,18 @@ class DecodeService:
         self._isolation = Isolation(loaded.engine)
         self.metrics = DecodeMetrics()
         self._hand_offs = HandOffs(loaded, config, self.reporter.meter, self.metrics, ranks)
-        self.fatal_errors = (self._hand_offs.broken,)  # the worker ends when one of these does
+        self.fatal_errors = (self._hand_offs.broken,)  # the worker exits if one of these futures fails
         add_DecodeServiceServicer_to_server(self, server)
 
     @property
     def in_use(self) -> bool:
-        return self.reporter.followed
+        return self.reporter.has_subscribers
 
     async def Decode(self, requests: AsyncIterable[DecodeRequest], context: Context) -> None:
-        caller = RouterStream()
-        follower = Follower(caller.outbox)
-        writer = asyncio.create_task(self.reporter.serve(follower, context))
-        reader = asyncio.create_task(self._read(requests, caller, follower))
+        stream = RouterStream()
+        subscriber = Subscriber(stream.send_queue)
+        writer = asyncio.create_task(self.reporter.serve(subscriber, context))
+        reader = asyncio.create_task(self._read(requests, stream, subscriber))
         async with reporting_errors(context):
             try:
                 done, _ = await asyncio.wait([writer, reader], return_when=asyncio.FIRST_COMPLETED)
@@ -66,7 +68,7 @@ class DecodeService:
             finally:
                 writer.cancel()
                 reader.cancel()
-                for job in list(caller.jobs.values()):
+                for job in list(stream.jobs.values()):
                     self._end(job)
                 await asyncio.gather(writer, reader, return_exceptions=True)
 
@@ -74,11 +76,11 @@ class DecodeService:
         for event in events:
             match event:  # a request has no job if it was cancelled meanwhile
                 case Token() if job := self._jobs.get(event.request_id):
-                    self._isolation.hear(event)
-                    self._report(job, event)
+                    self._isolation.on_event(event)
+                    self._send_token(job, event)
                 case Admitted() if job := self._jobs.get(event.request_id):
-                    job.span.add_event("readmitted" if job.admitted else "admitted")
-                    job.admitted = job.admitted or time.monotonic()
+                    job.span.add_event("readmitted" if job.admitted_at else "admitted")
+                    job.admitted_at = job.admitted_at or time.monotonic()
                 case Failed() if job := self._jobs.get(event.request_id):
                     self._fail(job, event.error)
                 case HandOff() if job := self._jobs.get(event.request_id):
@@ -88,8 +90,9 @@ class DecodeService:
                 case AbortHandOff():
                     self._hand_offs.abort(event.request_id)
                 case Isolated():
-                    self._isolation.hear(event)
-        self.reporter.on_events(events, load)  # last, so that it knows which routers are about to get tokens
+                    self._isolation.on_event(event)
+        # The reporter goes last, so that it knows which routers are about to get tokens.
+        self.reporter.on_events(events, load)
 
     def set_stuck(self, stuck: bool) -> None:
         self.reporter.set_stuck(stuck)
@@ -97,59 +100,62 @@ class DecodeService:
     async def close(self) -> None:
         await self._hand_offs.close()
 
-    async def _read(self, requests: AsyncIterable[DecodeRequest], caller: RouterStream, follower: Follower) -> None:
+    async def _read(self, requests: AsyncIterable[DecodeRequest], stream: RouterStream, subscriber: Subscriber) -> None:
         async for request in requests:
-            follower.heartbeat_ms = request.heartbeat_ms or follower.heartbeat_ms
-            self.reporter.ledger.merge(request.namings)
+            subscriber.heartbeat_ms = request.heartbeat_ms or subscriber.heartbeat_ms
+            self.reporter.adapter_registry.merge(request.namings)
             for start in request.starts:
-                self._start(caller, start)
+                self._start(stream, start)
             for sequence_id in request.cancels:
-                if job := caller.jobs.get(sequence_id):
-                    self._end(job)
+                if sequence_id in stream.jobs:
+                    self._end(stream.jobs[sequence_id])
 
-    def _start(self, caller: RouterStream, start: StartSequence) -> None:
-        if earlier := caller.jobs.get(start.id):
-            self._end(earlier)  # a repeated id replaces its sequence rather than orphaning it
+    def _start(self, stream: RouterStream, start: StartSequence) -> None:
+        if start.id in stream.jobs:
+            self._end(stream.jobs[start.id])  # a repeated id replaces its sequence rather than orphaning it
         try:
             request = wire.decode_request(start, next(self._request_ids), self._loaded.identity)
         except RequestError as error:
-            caller.fail(start.id, error)
+            stream.fail(start.id, error)
             return
-        timeout_s, loop = start.timeout_ms / 1000, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
+        timeout_s = start.timeout_ms / 1000
+        max_queue_s = start.max_queue_ms / 1000
         span = Span("decode", Headers.read(start.tracing.items()))
         span.set_attributes({"baton.choice": start.choice, "baton.tokens": len(start.tokens)})
         deadline = time.monotonic() + timeout_s if timeout_s else None
-        job = Job(request, caller, start.id, deadline, span, start.claim, start.prefill_authority)
-        caller.jobs[start.id] = self._jobs[request.id] = job
+        job = Job(request, stream, start.id, deadline, span, start.claim, start.prefill_authority)
+        stream.jobs[start.id] = job
+        self._jobs[request.id] = job
         if timeout_s:
             job.pending.append(loop.call_later(timeout_s, self._fail, job, expired()))
-        if queue_s := start.max_queue_ms / 1000:
-            job.pending.append(loop.call_later(queue_s, self._shed_if_waiting, job, queue_s))
+        if max_queue_s:
+            job.pending.append(loop.call_later(max_queue_s, self._shed_if_waiting, job, max_queue_s))
         if start.HasField("adapter"):
             job.pending.append(loop.create_task(self._hold_adapter(job, start)))
         else:
-            self._launch(job, start)
+            self._submit(job, start)
 
     async def _hold_adapter(self, job: Job, start: StartSequence) -> None:
-        """From before any turn alone, or every other sequence would wait for the download too."""
+        """Loads the adapter before the job is submitted, so that an isolated job keeps no other waiting meanwhile."""
         try:
             async with self._loaded.adapters.holding(wire.decode_adapter(start.adapter)) as adapter:
                 job.request = replace(job.request, adapter=adapter)
-                self._launch(job, start)
+                self._submit(job, start)
                 await asyncio.Future()  # until the job ends
         except RequestError as error:
             self._fail(job, error)
 
-    def _launch(self, job: Job, start: StartSequence) -> None:
+    def _submit(self, job: Job, start: StartSequence) -> None:
         if start.alone_tokens:
-            add = functools.partial(self._add, job, start.grammar)
+            add = functools.partial(self._compile_and_add, job, start.grammar)
             job.pending.append(asyncio.create_task(self._isolation.run(job, start.alone_tokens, add)))
         elif start.grammar:
-            job.pending.append(asyncio.create_task(self._add(job, start.grammar)))
+            job.pending.append(asyncio.create_task(self._compile_and_add(job, start.grammar)))
         else:
             self._loaded.engine.add(job.request)
 
-    async def _add(self, job: Job, grammar: str) -> None:
+    async def _compile_and_add(self, job: Job, grammar: str) -> None:
         request = job.request
         generated = request.tokens[len(request.tokens) - request.generated :]
         try:
@@ -160,16 +166,18 @@ class DecodeService:
             self._loaded.engine.add(replace(request, grammar=matcher))
 
     def _shed_if_waiting(self, job: Job, waited_s: float) -> None:
-        if not job.admitted:
+        if not job.admitted_at:
             self._fail(job, overloaded(f"the request found no room within {waited_s:g} s", waited_s / 2))
 
     def _end(self, job: Job, failure: str = "") -> None:
         job.span.end(failure)
-        del job.caller.jobs[job.sequence_id], self._jobs[job.request.id]
+        del job.stream.jobs[job.sequence_id]
+        del self._jobs[job.request.id]
         while job.pending:
             job.pending.pop().cancel()
-        if job.admitted:
-            self.reporter.meter.stay(now := time.monotonic(), now - job.admitted)
+        if job.admitted_at:
+            now = time.monotonic()
+            self.reporter.meter.stay(now, now - job.admitted_at)
         self._loaded.engine.cancel(job.request.id)
 
     def _fail(self, job: Job, error: RequestError) -> None:
@@ -177,18 +185,23 @@ class DecodeService:
             self.metrics.non_finite.inc()
             source = "an adapter" if job.request.adapter else "the model"
             log.error("a sequence has failed, because %s gave logits that are NaN or infinite", source)
-        job.caller.fail(job.sequence_id, error)
+        job.stream.fail(job.sequence_id, error)
         self._end(job, error.kind)
 
-    def _report(self, job: Job, token: Token) -> None:
-        response = job.caller.outbox.edit(_TOKEN_BYTES + _LOGPROB_BYTES * len(token.logprobs))
+    def _send_token(self, job: Job, token: Token) -> None:
+        response = job.stream.send_queue.edit(_TOKEN_BYTES + _LOGPROB_BYTES * len(token.logprobs))
         message = wire.add_token(response, token, job.sequence_id)
         if token.provenance:
             message.timing.CopyFrom(job.timing())
-            self.metrics.filled(prompt := token.provenance)
+            prompt = token.provenance
+            self.metrics.count_prompt(prompt)
             job.span.add_event("first token")
             job.span.set_attributes(
-                {f"baton.{way}_tokens": getattr(prompt, way) for way in ("cached", "transferred", "computed")}
+                {
+                    "baton.cached_tokens": prompt.cached,
+                    "baton.transferred_tokens": prompt.transferred,
+                    "baton.computed_tokens": prompt.computed,
+                }
             )
         if token.finish:
             self._end(job)

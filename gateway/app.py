@@ -24,9 +24,9 @@ from baton.gateway.reception import HttpMetrics, Reception
 from baton.gateway.tokens import DetokenizeBody, TokenizeBody
 from baton.gateway.transport import EventStream, LaterJson, error_response, json_response, read_body
 from baton.rpc.api import Api
-from baton.rpc.off_loop import run_off_loop
 from baton.rpc.config import PortConfig
 from baton.rpc.headers import REQUEST_ID
+from baton.rpc.off_loop import run_off_loop
 from baton.telemetry.exposition import CONTENT_TYPE, Exposition
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]

@@ -61,7 +61,9 @@ class Reception:
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.monotonic() - began)
             span.update_name(f"{method} {route}")
-            span.set_attributes({"http.request.method": method, "http.route": route, "http.response.status_code": status})
+            span.set_attributes(
+                {"http.request.method": method, "http.route": route, "http.response.status_code": status}
+            )
             span.end(str(status) if status >= 500 else "")
 
     async def _admit(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,8 +17,8 @@ from baton.core.errors import Code, RequestError
 from baton.gateway.bodies import Json
 from baton.gateway.errors import error_body, status_of
 from baton.gateway.parsing import parse_json
-from baton.rpc.off_loop import run_off_loop
 from baton.rpc.heartbeats import with_heartbeats
+from baton.rpc.off_loop import run_off_loop
 
 T = TypeVar("T")
 
@@ -110,7 +110,10 @@ class EventStream(_Cancellable):
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         try:
-            async with with_heartbeats(send_body, _HEARTBEAT, self._heartbeat_s) as write, aclosing(self._events) as events:
+            async with (
+                with_heartbeats(send_body, _HEARTBEAT, self._heartbeat_s) as write,
+                aclosing(self._events) as events,
+            ):
                 async for body in events:
                     await write(body)
         except RequestError as error:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import grpc
 
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
-from baton.kv_transfer.malloc import raise_malloc_thresholds
 from baton.kv_transfer.layouts import encode_box
+from baton.kv_transfer.malloc import raise_malloc_thresholds
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.nixl_transport import NixlTransport, open_nixl
 from baton.kv_transfer.parsing import parse_response
@@ -30,7 +30,7 @@ _Call: TypeAlias = "grpc.aio.StreamStreamCall[TransferRequest, bytes]"
 
 
 class RankRedirect(TransferError):
-    """The rank that was called lacks some of the box, and names its worker's ranks instead."""
+    """The rank that was called lacks some of the box, and has answered with the list of its worker's ranks."""
 
     def __init__(self, ranks: Sequence[Rank]) -> None:
         super().__init__("a rank lacks the layers or heads that it was said to have")
@@ -38,6 +38,8 @@ class RankRedirect(TransferError):
 
 
 class Fetcher:
+    """Fetches blocks from prefill workers, through NIXL if both ends have it."""
+
     def __init__(self, store: BlockStore, config: WorkerConfig) -> None:
         self._peer_timeout_s = config.peer_timeout
         self._nixl = open_nixl(store, config)
@@ -48,7 +50,7 @@ class Fetcher:
     async def fetch(
         self, address: str, request: TransferRequest, into: Assembler, timeout_s: float | None, authority: str = ""
     ) -> float:
-        """Returns the milliseconds that moving the blocks added to computing them.
+        """Fills the assembler's blocks. Returns the milliseconds that moving them took, beyond computing them.
 
         Only this task writes the blocks, between awaits. So once it has ended or been cancelled, nothing does.
         """
@@ -56,7 +58,8 @@ class Fetcher:
             try:
                 async with silence_timeout(self._peer_timeout_s) as silence:
                     fetch = _Fetch(peer, self._cluster, request, into, timeout_s, self._peer_timeout_s, silence.reset)
-                    return await fetch.run(self._nixl if time.monotonic() >= peer.no_nixl_until else None)
+                    may_use_nixl = time.monotonic() >= peer.no_nixl_until
+                    return await fetch.run(self._nixl if may_use_nixl else None)
             except TimeoutError as error:
                 peer.silent = True
                 raise TransferError(f"nothing arrived for {self._peer_timeout_s:g} s") from error
@@ -68,7 +71,7 @@ class Fetcher:
 
 
 class _Fetch:
-    """One call, and if NIXL fails, a second for the rest."""
+    """Makes one Transfer call. If NIXL fails, it makes a second that asks for the remaining blocks as payloads."""
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class _Fetch:
         into: Assembler,
         timeout_s: float | None,
         peer_timeout_s: float,
-        progressed: Callable[[], None],
+        on_progress: Callable[[], None],
     ) -> None:
         self._peer = peer
         self._cluster = cluster
@@ -86,82 +89,91 @@ class _Fetch:
         self._into = into
         self._timeout_s = timeout_s
         self._peer_timeout_s = peer_timeout_s
-        self._progressed = progressed
+        self._on_progress = on_progress
         self._began = time.monotonic()
-        self._ready_ms = 0.0  # of the current call's last frame
+        self._ready_ms = 0.0  # the `ready_ms` of the current call's latest frame
 
-    async def run(self, parcels: NixlTransport | None) -> float:
+    async def run(self, nixl: NixlTransport | None) -> float:
         computing_ms = 0.0
         try:
-            await self._call(parcels)
+            await self._call(nixl)
         except NixlError as error:
             self._peer.no_nixl_until = time.monotonic() + NIXL_RETRY_S
             self._log_transport(without_nixl=str(error))
             computing_ms = self._ready_ms
             self._into.rewind()
             await self._call(None)
-        return max(0.0, (time.monotonic() - self._began) * 1000 - computing_ms - self._ready_ms)
+        computing_ms += self._ready_ms
+        elapsed_ms = (time.monotonic() - self._began) * 1000
+        return max(0.0, elapsed_ms - computing_ms)
 
-    async def _call(self, parcels: NixlTransport | None) -> None:
+    async def _call(self, nixl: NixlTransport | None) -> None:
         request = TransferRequest()
         request.CopyFrom(self._request)
         request.box.CopyFrom(encode_box(self._into.box))
         request.first_block += self._into.received
         request.heartbeat_ms = round(min(60, self._peer_timeout_s / HEARTBEATS_PER_TIMEOUT) * 1000)
-        request.parcel_bytes = parcels.staging.slot_bytes if parcels else 0
+        request.parcel_bytes = nixl.staging.slot_bytes if nixl else 0
         left_s = None if self._timeout_s is None else self._began + self._timeout_s - time.monotonic()
-        # Not through the stub, since we parse the responses ourselves.
+        # The generated stub would parse the responses, which copies their payloads. See parsing.py.
         method: _Method = self._peer.channel.stream_stream(_PATH, lambda message: message.SerializeToString())
         call = method(timeout=left_s, metadata=(*request.tracing.items(), *self._cluster.metadata()))
         try:
             await call.write(request)
-            await self._receive(call, parcels)
+            await self._receive(call, nixl)
             await call.done_writing()
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:  # the latter if it ended before a write
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+            # A write raises InvalidStateError if the call has already ended.
             raise TransferError(await call.details() or "the stream ended early") from error
         except BaseException:
             call.cancel()
             raise
-        asyncio.get_running_loop().call_later(self._peer_timeout_s, call.cancel)  # no token waits for the call's status
+        # Waiting for the call's status would delay the first token, so the call is left to end by itself.
+        asyncio.get_running_loop().call_later(self._peer_timeout_s, call.cancel)
 
-    async def _receive(self, call: _Call, parcels: NixlTransport | None) -> None:
-        expected_tokens, source, parcels_read = tokens_checksum(self._request.tokens), NixlAgent(), 0
+    async def _receive(self, call: _Call, nixl: NixlTransport | None) -> None:
+        expected_checksum = tokens_checksum(self._request.tokens)
+        source = NixlAgent()
+        parcels_read = 0
         while not self._into.complete:
-            if not isinstance(message := await call.read(), bytes):
+            message = await call.read()
+            if not isinstance(message, bytes):
                 raise TransferError("the stream ended early")
             response, payload = parse_response(message)
-            self._progressed()
+            self._on_progress()
             if response.ranks:
                 raise RankRedirect(response.ranks)
             self._into.confirm(response.parcels_held)
             if not response.HasField("frame"):
                 continue
-            if response.tokens_checksum != expected_tokens:
-                raise TransferError("a frame is of other tokens")
+            if response.tokens_checksum != expected_checksum:
+                raise TransferError("a frame was computed from other tokens")
             self._ready_ms = max(0.0, response.ready_ms)
-            source = response.agent if response.HasField("agent") else source
-            if parcels and response.frame.HasField("parcel"):
-                await self._unpack(parcels, source, response.frame)
-                await call.write(TransferRequest(parcels_read=(parcels_read := parcels_read + 1)))
+            if response.HasField("agent"):
+                source = response.agent
+            if nixl and response.frame.HasField("parcel"):
+                await self._read_parcel(nixl, source, response.frame)
+                parcels_read += 1
+                await call.write(TransferRequest(parcels_read=parcels_read))
             else:
                 self._into.accept(response.frame, payload)
-        if parcels:
+        if nixl:
             cause = "other calls hold all its staging slots" if source.name else "it does not offer NIXL"
             self._log_transport(without_nixl=None if parcels_read else cause)
 
-    async def _unpack(self, parcels: NixlTransport, source: NixlAgent, frame: KvFrame) -> None:
-        seconds = self._peer_timeout_s / 2  # which leaves the other half to find out whether gRPC still works
+    async def _read_parcel(self, nixl: NixlTransport, source: NixlAgent, frame: KvFrame) -> None:
+        seconds = self._peer_timeout_s / 2  # the other half is left for trying gRPC
         try:
             async with silence_timeout(seconds):
-                await parcels.unpack(source, frame, self._into)
+                await nixl.read_parcel(source, frame, self._into)
         except TimeoutError as error:
             raise NixlError(f"a NIXL read stalled for {seconds:g} s") from error
         except TransferError as error:
             raise NixlError(f"a NIXL read failed: {error}") from error
-        self._progressed()
+        self._on_progress()
 
     def _log_transport(self, without_nixl: str | None) -> None:
-        """Only when it changes."""
+        """Logs a peer's transport when it changes. `without_nixl` says why NIXL was not used, if it was not."""
         peer = self._peer
         if without_nixl and peer.uses_nixl is not False:
             log.warning("KV from %s comes over gRPC: %s", peer.address, without_nixl)

@@ -16,13 +16,13 @@ FRAME_BYTES = 5 << 18  # a frame exceeds this only if one layer of one block doe
 
 
 class TransferError(Exception):
-    """A transfer broke off. The whole blocks that arrived before are good."""
+    """A transfer broke off. The whole blocks that had already arrived are valid."""
 
 
 class BlockStore(Protocol):
-    """A pool or a part of one, whose bytes are in the order that KvFrame.payload describes.
+    """A KV pool, or a view of one, which reads and writes bytes in the order that KvFrame.payload describes.
 
-    Its methods count layers from its own first. Frames count them, and heads, as the model does.
+    Its methods number layers from the store's own first one. Frames number layers and heads as the whole model does.
     """
 
     @property
@@ -45,34 +45,39 @@ class BlockStore(Protocol):
     def write(self, blocks: Sequence[int], layers: slice, payload: bytes | memoryview) -> None: ...
 
     def gather(self, blocks: Sequence[int], layers: slice, out: Tensor) -> None:
-        """`read`, into bytes on the pool's device."""
+        """Like `read`, but into a tensor of bytes on the pool's device."""
 
     def scatter(self, blocks: Sequence[int], layers: slice, payload: Tensor) -> None:
-        """`write`, from bytes on the pool's device."""
+        """Like `write`, but from a tensor of bytes on the pool's device."""
 
 
 def plan_frames(
-    store: BlockStore, fingerprint: str, first_block: int, blocks: Sequence[int], most_bytes: int
+    store: BlockStore, fingerprint: str, first_block: int, blocks: Sequence[int], max_bytes: int
 ) -> Iterator[tuple[KvFrame, Sequence[int]]]:
-    """Headers, each with its blocks. `blocks` are pool ids; the first is block `first_block` of its sequence."""
-    blocks_each = max(1, most_bytes // store.block_bytes)
-    layers_each = max(1, most_bytes * store.layers // store.block_bytes)
-    layers, heads = store.box.layers, store.box.heads
-    for offset in range(0, len(blocks), blocks_each):
-        group = blocks[offset : offset + blocks_each]
-        for layer in layers[::layers_each]:
+    """Yields each frame's header, with the blocks that the frame is to hold.
+
+    `blocks` are ids in the pool. The first of them is block number `first_block` of its sequence.
+    """
+    blocks_per_frame = max(1, max_bytes // store.block_bytes)
+    layers_per_frame = max(1, max_bytes * store.layers // store.block_bytes)
+    layers = store.box.layers
+    heads = store.box.heads
+    for offset in range(0, len(blocks), blocks_per_frame):
+        group = blocks[offset : offset + blocks_per_frame]
+        for layer in layers[::layers_per_frame]:
             header = KvFrame(
                 fingerprint=fingerprint,
                 blocks=Range(start=first_block + offset, end=first_block + offset + len(group)),
-                layers=Range(start=layer, end=min(layer + layers_each, layers.stop)),
+                layers=Range(start=layer, end=min(layer + layers_per_frame, layers.stop)),
                 heads=Range(start=heads.start, end=heads.stop),
             )
             yield header, group
 
 
 def fill_frame(store: BlockStore, frame: KvFrame, blocks: Sequence[int]) -> None:
-    """Give a header its payload. In place, since protobuf copies a message that is put into another."""
-    frame.payload = payload = store.read(blocks, layers_of(store, frame))
+    """Adds the payload to a header in place, since protobuf copies a message that is put into another."""
+    payload = store.read(blocks, layers_of(store, frame))
+    frame.payload = payload
     frame.checksum = checksum(frame, payload)
 
 
@@ -82,12 +87,15 @@ def layers_of(store: BlockStore, frame: KvFrame) -> slice:
 
 
 def payload_bytes(store: BlockStore, frame: KvFrame) -> int:
-    blocks, layers = frame.blocks.end - frame.blocks.start, frame.layers.end - frame.layers.start
-    return blocks * layers * store.block_bytes // store.layers
+    return _length(frame.blocks) * _length(frame.layers) * store.block_bytes // store.layers
+
+
+def _length(span: Range) -> int:
+    return span.end - span.start
 
 
 def checksum(frame: KvFrame, content: bytes | memoryview) -> int:
-    """It covers the header too, or good bytes could pass for those of other blocks or another model."""
+    """The checksum covers the header too, so that intact bytes cannot pass for those of other blocks or models."""
     bounds = (bound for span in (frame.blocks, frame.layers, frame.heads) for bound in (span.start, span.end))
     header = struct.pack("<6I", *bounds) + frame.fingerprint.encode()
     return xxhash.xxh3_64_intdigest(content, seed=xxhash.xxh3_64_intdigest(header))
@@ -112,7 +120,7 @@ class Assembler:
         self._blocks = blocks
         self._written = 0  # whole blocks, confirmed or not
         self._next_layer = self.box.layers.start
-        self._unconfirmed: deque[int] = deque()  # for each such parcel, what `received` becomes with it
+        self._unconfirmed: deque[int] = deque()  # for each unconfirmed parcel, what `received` will become
         self._confirmed = 0
 
     @property
@@ -133,37 +141,38 @@ class Assembler:
         self._unconfirmed.append(self._written)
 
     def confirm(self, parcels: int) -> None:
-        """The sender held this many of the call's parcels until they had been read."""
+        """Notes that the sender kept this many of the call's parcels unchanged until they had been read."""
         if parcels > self._confirmed + len(self._unconfirmed):
-            raise TransferError("a parcel is confirmed that was never read")
+            raise TransferError("the sender confirmed a parcel that was never read")
         while self._confirmed < parcels:
             self.received = self._unconfirmed.popleft()
             self._confirmed += 1
 
     def rewind(self) -> None:
-        """Expect a new call, which begins after the blocks received."""
-        self._written, self._next_layer, self._confirmed = self.received, self.box.layers.start, 0
+        """Prepares for a new call, which begins after the blocks that have been received."""
+        self._written = self.received
+        self._next_layer = self.box.layers.start
+        self._confirmed = 0
         self._unconfirmed.clear()
 
     def check(self, frame: KvFrame, size: int) -> None:
-        """Refuse a frame unless its header is the next one, and suits a payload of `size` bytes."""
-        store = self._store
-        blocks, layers = frame.blocks.end - frame.blocks.start, frame.layers.end - frame.layers.start
+        """Refuses a frame unless its header is the next one, and suits a payload of `size` bytes."""
         if frame.fingerprint != self.fingerprint:
-            raise TransferError("a frame is of another model")
+            raise TransferError("a frame is from another model")
         if (frame.blocks.start, frame.layers.start) != (self.first_block + self._written, self._next_layer):
             raise TransferError("a frame is out of order")
-        if not (
-            0 < blocks <= len(self._blocks) - self._written
-            and 0 < layers <= self.box.layers.stop - self._next_layer
-            and (blocks == 1 or layers == store.layers)
-            and (frame.heads.start, frame.heads.end) == (self.box.heads.start, self.box.heads.stop)
-            and size == payload_bytes(store, frame)
-        ):
+        blocks = _length(frame.blocks)
+        layers = _length(frame.layers)
+        blocks_fit = 0 < blocks <= len(self._blocks) - self._written
+        layers_fit = 0 < layers <= self.box.layers.stop - self._next_layer
+        is_contiguous = blocks == 1 or layers == self._store.layers
+        heads_match = (frame.heads.start, frame.heads.end) == (self.box.heads.start, self.box.heads.stop)
+        size_matches = size == payload_bytes(self._store, frame)
+        if not (blocks_fit and layers_fit and is_contiguous and heads_match and size_matches):
             raise TransferError("a frame has the wrong shape")
 
     def _advance(self, frame: KvFrame, content: bytes | memoryview) -> Sequence[int]:
-        """Move past a frame if its checksum is right, and return the blocks that it belongs in."""
+        """Moves past a frame if its checksum is right, and returns the blocks that it belongs in."""
         if checksum(frame, content) != frame.checksum:
             raise TransferError("a frame fails its checksum")
         targets = self._blocks[self._written : frame.blocks.end - self.first_block]

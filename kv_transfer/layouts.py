@@ -1,4 +1,4 @@
-"""Which ranks hold which parts of a block. No I/O."""
+"""Works out which ranks hold which layers and heads of a block. No I/O."""
 
 import itertools
 import random
@@ -11,7 +11,8 @@ from baton.v1 import kv_transfer_pb2 as pb
 
 
 def encode_box(box: Box) -> pb.Box:
-    layers, heads = (pb.Range(start=span.start, end=span.stop) for span in (box.layers, box.heads))
+    layers = pb.Range(start=box.layers.start, end=box.layers.stop)
+    heads = pb.Range(start=box.heads.start, end=box.heads.stop)
     return pb.Box(layers=layers, heads=heads)
 
 
@@ -20,35 +21,44 @@ def decode_box(box: pb.Box) -> Box:
 
 
 def overlap(one: Box, other: Box) -> Box | None:
-    layers, heads = (
-        range(max(a.start, b.start), min(a.stop, b.stop))
-        for a, b in ((one.layers, other.layers), (one.heads, other.heads))
-    )
+    layers = _intersect(one.layers, other.layers)
+    heads = _intersect(one.heads, other.heads)
     return Box(layers, heads) if layers and heads else None
 
 
 def encode_ranks(ranks: Iterable[Rank]) -> list[pb.Rank]:
-    """The leader comes first."""
+    """The leader must come first. Its host is left out, since the caller may know it by another name."""
     leader, *followers = ranks
-    return [pb.Rank(box=encode_box(leader.box))] + [
-        pb.Rank(
-            address=":" + rank.address.rpartition(":")[2] if rank.beside_leader else rank.address,
-            box=encode_box(rank.box),
-        )
-        for rank in followers
-    ]
+    encoded = [pb.Rank(box=encode_box(leader.box))]
+    for rank in followers:
+        port = rank.address.rpartition(":")[2]
+        address = f":{port}" if rank.beside_leader else rank.address
+        encoded.append(pb.Rank(address=address, box=encode_box(rank.box)))
+    return encoded
 
 
 def choose_sources(wanted: Box, ranks: Iterable[pb.Rank], leader_address: str) -> dict[Box, str]:
-    """Divides a box into parts, each with the address of one rank that has it. Replicas are drawn by lot."""
+    """Divides a box into parts, each with the address of a rank that has it. If several do, one is chosen at random."""
     holders: defaultdict[Box, list[str]] = defaultdict(list)
     for rank in ranks:
-        if part := overlap(wanted, decode_box(rank.box)):
-            host = leader_address.rpartition(":")[0] if rank.address.startswith(":") else ""
-            holders[part].append(host + rank.address or leader_address)
-    if sum(map(_area, holders)) != _area(wanted) or any(overlap(*pair) for pair in itertools.combinations(holders, 2)):
-        raise TransferError("its ranks' layers and heads do not add up to the model's")
+        part = overlap(wanted, decode_box(rank.box))
+        if part:
+            holders[part].append(_full_address(rank, leader_address))
+    areas_add_up = sum(_area(part) for part in holders) == _area(wanted)
+    if not areas_add_up or any(overlap(*pair) for pair in itertools.combinations(holders, 2)):
+        raise TransferError("the layers and heads of the prefill worker's ranks do not add up to the model's")
     return {part: random.choice(addresses) for part, addresses in holders.items()}
+
+
+def _full_address(rank: pb.Rank, leader_address: str) -> str:
+    if rank.address.startswith(":"):
+        leader_host = leader_address.rpartition(":")[0]
+        return leader_host + rank.address
+    return rank.address or leader_address
+
+
+def _intersect(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
 def _area(box: Box) -> int:

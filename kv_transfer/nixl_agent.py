@@ -15,19 +15,19 @@ from baton.core.errors import first_line
 from baton.kv_transfer.frames import TransferError
 from baton.v1.kv_transfer_pb2 import NixlAgent
 
-MAX_REMOTES = 64  # beyond those being read from
+MAX_REMOTES = 64  # agents with reads in flight do not count
 
-_PROGRESS_SLEEP_US = 100_000  # unless traffic wakes the thread
+_PROGRESS_SLEEP_US = 100_000  # NIXL's progress thread sleeps this long unless traffic wakes it
 _POLL_S = 0.00005
 _ENVIRONMENT = {
     "NIXL_LOG_LEVEL": "FATAL",  # we report its errors ourselves
-    "UCX_DEBUG_SIGNO": "0",  # or UCX takes over SIGHUP
-    "UCX_TCP_CONN_NB": "y",  # or one unreachable peer holds up the reads from all others
+    "UCX_DEBUG_SIGNO": "0",  # otherwise UCX takes over SIGHUP
+    "UCX_TCP_CONN_NB": "y",  # otherwise one unreachable peer holds up the reads from all others
 }
 
 
 class NixlError(TransferError):
-    """Parcels cannot be had, but payloads may be."""
+    """NIXL has failed, but the same blocks may still arrive over gRPC."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,15 @@ class Agent:
     """Offers `memory` to other agents, and reads from theirs into it."""
 
     def __init__(self, memory: Tensor) -> None:
-        self._nixl = nixl = _import_nixl()
-        name, gpu = f"baton-{uuid.uuid4().hex}", memory.device.index if memory.is_cuda else None
+        nixl = _import_nixl()
+        self._nixl = nixl
+        name = f"baton-{uuid.uuid4().hex}"
+        gpu = memory.device.index if memory.is_cuda else None
         with _as_nixl_error():
-            # Not nixl.nixl_agent: that wrapper fixes the delay at 0, which spins on a core for ever.
+            # The nixl.nixl_agent wrapper is not used because it fixes the delay at 0, which keeps a core spinning.
             config = nixl.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, _PROGRESS_SLEEP_US
+            config.useProgThread = True
+            config.pthrDelay = _PROGRESS_SLEEP_US
             self._agent = nixl.nixlAgent(name, config)
             self._agent.createBackend("UCX", {})
             region = (memory.data_ptr(), len(memory), gpu or 0, "")
@@ -53,18 +56,18 @@ class Agent:
             metadata = self._agent.getLocalMD()
         self.description = NixlAgent(name=name, metadata=metadata, checksum=xxhash.xxh3_64_intdigest(metadata), gpu=gpu)
         self._memory = memory  # it must outlive the agent
-        self._remotes: dict[str, int] = {}  # each one's reads in flight; the least recently used first
+        self._remotes: dict[str, int] = {}  # reads in flight by agent name, the least recently used first
 
     def start_read(self, source: NixlAgent, address: int, into: Tensor) -> Read:
         """Until `has_ended` says so or raises, `into` may be written at any moment: NIXL cannot cancel a read."""
         if source.name not in self._remotes:
-            self._meet(source)
+            self._add_remote(source)
         self._remotes[source.name] = self._remotes.pop(source.name) + 1
         read = Read(source.name, 0)
         try:
             with _as_nixl_error():
-                local = self._span(self.description, into.data_ptr(), len(into))
-                remote = self._span(source, address, len(into))
+                local = self._descriptors(self.description, into.data_ptr(), len(into))
+                remote = self._descriptors(source, address, len(into))
                 read = Read(source.name, self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, source.name))
                 self._agent.postXferReq(read.handle)
         except NixlError:
@@ -86,12 +89,13 @@ class Agent:
         self._end(read, failed=False)
         return True
 
-    def _meet(self, source: NixlAgent) -> None:
+    def _add_remote(self, source: NixlAgent) -> None:
         if xxhash.xxh3_64_intdigest(source.metadata) != source.checksum:
             raise NixlError("its NIXL metadata fails its checksum")
-        if source.name.encode() not in source.metadata:  # or we would load an agent that we could never forget
-            raise NixlError("its NIXL metadata is of another agent")
-        for oldest in [name for name, reads in self._remotes.items() if not reads][::-1][MAX_REMOTES - 1 :]:
+        if source.name.encode() not in source.metadata:  # an agent loaded under another name could never be removed
+            raise NixlError("its NIXL metadata describes another agent")
+        idle_newest_first = [name for name, reads in reversed(self._remotes.items()) if not reads]
+        for oldest in idle_newest_first[MAX_REMOTES - 1 :]:
             self._forget(oldest)
         with _as_nixl_error():
             self._agent.loadRemoteMD(source.metadata)
@@ -110,7 +114,7 @@ class Agent:
         with contextlib.suppress(NixlError), _as_nixl_error():  # NIXL drops a disconnected agent by itself
             self._agent.invalidateRemoteMD(name)
 
-    def _span(self, owner: NixlAgent, address: int, size: int) -> object:
+    def _descriptors(self, owner: NixlAgent, address: int, size: int) -> object:
         segment = self._segment(owner.gpu if owner.HasField("gpu") else None)
         return self._nixl.nixlXferDList(segment, [(address, size, owner.gpu)])
 

@@ -21,13 +21,14 @@ from baton.v1.kv_transfer_pb2 import KvFrame, NixlAgent
 
 log = logging.getLogger(__name__)
 
-_READS_PER_PEER = 2  # so a frozen peer cannot tie up every slot
+_READS_PER_PEER = 2  # the limit means that a frozen peer cannot tie up every slot
 _EAGER_S = 0.002  # NIXL's thread waits this long for a read to end, since the event loop's timers are too coarse
-_FASTEST_POLL_S, _SLOWEST_POLL_S = 0.001, 0.1
+_MIN_POLL_S = 0.001
+_MAX_POLL_S = 0.1
 
 
 class NixlTransport:
-    """One worker's end of it."""
+    """One rank's NIXL agent and staging memory, for sending or receiving parcels."""
 
     def __init__(self, store: BlockStore) -> None:
         self.staging = StagingBuffer(store)
@@ -36,27 +37,29 @@ class NixlTransport:
             self._thread.submit(torch.cuda.set_device, store.device).result()  # UCX needs a current CUDA context
         self._agent = self._thread.submit(Agent, self.staging.memory).result()
         self.description = self._agent.description
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._read_limits: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._copies: set[asyncio.Task[None]] = set()
 
-    def pack(self, store: BlockStore, frame: KvFrame, blocks: Sequence[int], slot: Tensor) -> None:
-        """Give a header its parcel, which is good for as long as the caller keeps the slot."""
+    def stage_parcel(self, store: BlockStore, frame: KvFrame, blocks: Sequence[int], slot: Tensor) -> None:
+        """Copies a frame's KV to a slot, and points the header at it. The parcel is valid while the slot is held."""
         payload = slot[: payload_bytes(store, frame)]
         store.gather(blocks, layers_of(store, frame), payload)
-        frame.parcel.address, frame.parcel.size = payload.data_ptr(), len(payload)
+        frame.parcel.address = payload.data_ptr()
+        frame.parcel.size = len(payload)
         frame.checksum = checksum(frame, self.staging.sums(payload))
 
-    async def unpack(self, source: NixlAgent, frame: KvFrame, into: Assembler) -> None:
-        """If this is cancelled the read goes on, and keeps its slot to the end, but nothing comes of it."""
+    async def read_parcel(self, source: NixlAgent, frame: KvFrame, into: Assembler) -> None:
+        """If this is cancelled, the read goes on and keeps its slot until it ends, but no block is written."""
         into.check(frame, frame.parcel.size)
         if frame.parcel.size > self.staging.slot_bytes:
             raise NixlError("a parcel is larger than was asked for")
         slot, give_back = await self._take_slot(source.name)
         payload = slot[: frame.parcel.size]
-        self._copies.add(copy := asyncio.create_task(self._copy(source, frame.parcel.address, payload)))
+        copy = asyncio.create_task(self._copy(source, frame.parcel.address, payload))
+        self._copies.add(copy)
         copy.add_done_callback(self._copies.discard)
         try:
-            await asyncio.wait([copy])  # which leaves the task alone when it is cancelled itself
+            await asyncio.wait([copy])  # unlike `await copy`, this does not pass a cancellation on
             copy.result()
             into.accept_parcel(frame, payload, self.staging.sums(payload))
         finally:
@@ -69,19 +72,19 @@ class NixlTransport:
         self._thread.shutdown(wait=False)
 
     async def _take_slot(self, peer: str) -> tuple[Tensor, Callable[[asyncio.Task[None]], None]]:
-        turns = self._turns.setdefault(peer, asyncio.Semaphore(_READS_PER_PEER))
-        await turns.acquire()
+        read_limit = self._read_limits.setdefault(peer, asyncio.Semaphore(_READS_PER_PEER))
+        await read_limit.acquire()
         try:
             slot = await self.staging.take()
         except asyncio.CancelledError:
-            turns.release()
+            read_limit.release()
             raise
 
         def give_back(copy: asyncio.Task[None]) -> None:
-            if not copy.cancelled():  # only closing cancels one, and then its read may still be going on
-                copy.exception()  # an abandoned read's failure is no news
+            if not copy.cancelled():  # only `close` cancels a copy, and its read may still be going on
+                copy.exception()  # this keeps asyncio from logging the failure of an abandoned read
                 self.staging.give_back(slot)
-                turns.release()
+                read_limit.release()
 
         return slot, give_back
 
@@ -91,15 +94,16 @@ class NixlTransport:
             return None if self._agent.has_ended(read, _EAGER_S) else read
 
         loop = asyncio.get_running_loop()
-        if read := await loop.run_in_executor(self._thread, start):
-            pause_s = _FASTEST_POLL_S
+        read = await loop.run_in_executor(self._thread, start)
+        if read:
+            pause_s = _MIN_POLL_S
             while not await loop.run_in_executor(self._thread, self._agent.has_ended, read, 0):
                 await asyncio.sleep(pause_s)
-                pause_s = min(_SLOWEST_POLL_S, pause_s * 1.1)
+                pause_s = min(_MAX_POLL_S, pause_s * 1.1)
 
 
 def open_nixl(store: BlockStore, config: WorkerConfig) -> NixlTransport | None:
-    """None if this worker does without NIXL."""
+    """Returns None if NIXL is not asked for, or cannot start."""
     if config.kv_transport != "nixl":
         return None
     try:

@@ -1,4 +1,4 @@
-"""Parses a TransferResponse around its payload, which protobuf would copy to parse it, and again to hand it over."""
+"""Parses a TransferResponse without copying its payload. Protobuf would copy it once to parse and once to return it."""
 
 from google.protobuf.message import DecodeError
 
@@ -9,9 +9,10 @@ _LENGTH_DELIMITED = 2  # the wire type of strings, bytes and messages
 
 
 def parse_response(message: bytes) -> tuple[TransferResponse, memoryview]:
-    """The response, and its frame's payload. Use that, since the frame's own field is as a rule left empty."""
+    """Returns the response and its frame's payload. The frame's own `payload` field is usually left empty."""
     try:
-        if parsed := _parse_around_payload(memoryview(message)):
+        parsed = _parse_around_payload(memoryview(message))
+        if parsed:
             return parsed
         response = TransferResponse.FromString(message)
     except DecodeError as error:
@@ -20,26 +21,31 @@ def parse_response(message: bytes) -> tuple[TransferResponse, memoryview]:
 
 
 def _parse_around_payload(message: memoryview) -> tuple[TransferResponse, memoryview] | None:
-    """None unless there is one frame with one payload. Of a field that comes twice, protobuf lets the second win."""
-    frame, beside_frame = _take_field(message, TransferResponse.FRAME_FIELD_NUMBER)
+    """Returns None unless there is exactly one frame with one payload, so that protobuf decides on repeated fields."""
+    frame, other_fields = _take_field(message, TransferResponse.FRAME_FIELD_NUMBER)
     payload, header = _take_field(frame, KvFrame.PAYLOAD_FIELD_NUMBER)
-    if not payload or (response := TransferResponse.FromString(beside_frame)).HasField("frame"):
+    if not payload:
+        return None
+    response = TransferResponse.FromString(other_fields)
+    if response.HasField("frame"):
         return None
     response.frame.MergeFromString(header)
-    if response.frame.payload or response.frame.ByteSize() != len(header):  # an empty payload shows only in the size
+    # A second payload that is empty shows only in the size.
+    if response.frame.payload or response.frame.ByteSize() != len(header):
         return None
     return response, payload
 
 
 def _take_field(message: memoryview, number: int) -> tuple[memoryview, bytes]:
-    """A field's content, and the other fields. Both are empty if it is not found.
+    """Returns a field's content, and the message's other fields. Both are empty if the field is not found.
 
-    It looks only among the length-delimited fields at the start, where writing fields in order puts both of ours.
+    It searches only the leading length-delimited fields. Fields are written in order, which puts both of ours there.
     """
     at = 0
     while at < len(message) and message[at] & 0x87 == _LENGTH_DELIMITED:  # a tag of one byte
         length, start = _varint(message, at + 1)
-        if (end := start + length) > len(message):
+        end = start + length
+        if end > len(message):
             raise DecodeError("a field is cut short")
         if message[at] >> 3 == number:
             return message[start:end], b"".join((message[:at], message[end:]))
@@ -48,7 +54,7 @@ def _take_field(message: memoryview, number: int) -> tuple[memoryview, bytes]:
 
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Returns the value of the varint at an offset, and the offset after it."""
     value = 0
     for index, byte in enumerate(message[at : at + 5]):
         value |= (byte & 0x7F) << 7 * index

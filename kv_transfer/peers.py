@@ -1,4 +1,4 @@
-"""What a decode worker keeps for each prefill worker that it has lately fetched from."""
+"""Keeps a decode worker's channels to the prefill workers that it has recently fetched from."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ import grpc
 
 from baton.rpc.cluster import Cluster
 
-MAX_PEERS = 64  # beyond those in use
+MAX_PEERS = 64  # peers with calls in progress do not count
 
 OPTIONS = [
-    ("grpc.client_idle_timeout_ms", 60_000),  # hang up on a peer that we have stopped using
+    ("grpc.client_idle_timeout_ms", 60_000),  # closes the connection to a peer that is no longer used
     ("grpc.http2.lookahead_bytes", 4 << 20),  # the next frames travel while this one is written to the pool
 ]
 
@@ -23,9 +23,14 @@ class Peer:
     authority: str
     channel: grpc.aio.Channel
     calls: int = 0
-    silent: bool = False  # so its connection may be dead without anyone having said so
+    silent: bool = False  # a call timed out, so the connection may be dead though gRPC has not noticed
     no_nixl_until: float = 0
-    uses_nixl: bool | None = None  # as last logged
+    uses_nixl: bool | None = None  # what the log last said, if anything
+
+    @property
+    def needs_new_channel(self) -> bool:
+        """A channel in back-off fails calls without trying, though the worker may be back. A new one dials at once."""
+        return self.silent or self.channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE
 
 
 class PeerCache:
@@ -37,28 +42,29 @@ class PeerCache:
     @contextlib.contextmanager
     def using(self, address: str, authority: str = "") -> Iterator[Peer]:
         peer = self._peers.pop(address, None)
-        # A channel in back-off fails calls without trying, though the worker may be back. A new one dials at once.
-        failing = peer and (peer.silent or peer.channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE)
-        if peer and (failing or peer.authority != authority):
+        if peer and (peer.needs_new_channel or peer.authority != authority):
             self._close_if_abandoned(peer)
             peer = None
-        self._peers[address] = peer = peer or Peer(
-            address, authority, self._cluster.channel(address, authority, OPTIONS)
-        )
+        if not peer:
+            peer = Peer(address, authority, self._cluster.channel(address, authority, OPTIONS))
+        self._peers[address] = peer
         peer.calls += 1
         try:
             yield peer
         finally:
             peer.calls -= 1
             self._close_if_abandoned(peer)
-            for oldest in [known for known in self._peers.values() if not known.calls][:-MAX_PEERS]:
+            idle_peers = [known for known in self._peers.values() if not known.calls]
+            for oldest in idle_peers[:-MAX_PEERS]:
                 self._close_if_abandoned(self._peers.pop(oldest.address))
 
     async def close(self) -> None:
-        peers, self._peers = self._peers, {}
+        peers = self._peers
+        self._peers = {}
         await asyncio.gather(*self._closing, *(peer.channel.close() for peer in peers.values()))
 
     def _close_if_abandoned(self, peer: Peer) -> None:
         if not peer.calls and self._peers.get(peer.address) is not peer:
-            self._closing.add(task := asyncio.create_task(peer.channel.close()))
+            task = asyncio.create_task(peer.channel.close())
+            self._closing.add(task)
             task.add_done_callback(self._closing.discard)

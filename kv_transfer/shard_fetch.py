@@ -1,4 +1,4 @@
-"""A decode rank's share of a hand-off: its box of each block, from whichever prefill ranks have it."""
+"""Fetches one decode rank's layers and heads of some blocks, from whichever prefill ranks have them."""
 
 import asyncio
 import time
@@ -24,36 +24,36 @@ class ShardFetch:
 
     @property
     def received(self) -> int:
-        """The blocks of which every part has arrived."""
+        """The number of blocks whose every part has arrived."""
         return min(part.received for part in self._parts)
 
     async def fetch(self, address: str, timeout_s: float | None, authority: str = "") -> float:
-        """As `Fetcher.fetch`. When one part breaks, the others are stopped."""
+        """Works like `Fetcher.fetch`. If one part's transfer fails, the others are cancelled."""
         began = time.monotonic()
         try:
             return await self._fetcher.fetch(address, self._request, self._parts[0], timeout_s, authority)
-        except RankRedirect as referral:
-            sources = choose_sources(self._store.box, referral.ranks, address)
-        asking_s = time.monotonic() - began
-        left_s = None if timeout_s is None else timeout_s - asking_s
+        except RankRedirect as redirect:
+            sources = choose_sources(self._store.box, redirect.ranks, address)
+        redirect_s = time.monotonic() - began
+        left_s = None if timeout_s is None else timeout_s - redirect_s
         self._parts = [self._assembler(view_of(self._store, box)) for box in sources]
+        fetches = []
         try:
-            async with asyncio.TaskGroup() as together:
-                fetches = [
-                    together.create_task(
-                        self._fetcher.fetch(source, self._request, part, left_s, _at_port(authority, source))
+            async with asyncio.TaskGroup() as group:
+                for source, part in zip(sources.values(), self._parts, strict=True):
+                    fetching = self._fetcher.fetch(
+                        source, self._request, part, left_s, _rank_authority(authority, source)
                     )
-                    for source, part in zip(sources.values(), self._parts, strict=True)
-                ]
+                    fetches.append(group.create_task(fetching))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return asking_s * 1000 + max(fetch.result() for fetch in fetches)
+        return redirect_s * 1000 + max(fetch.result() for fetch in fetches)
 
     def _assembler(self, store: BlockStore) -> Assembler:
         return Assembler(store, self._request.fingerprint, self._request.first_block, self._blocks)
 
 
-def _at_port(authority: str, address: str) -> str:
+def _rank_authority(authority: str, address: str) -> str:
     """A worker's ranks share its name, and each has its own port."""
     name, port = split_port(authority)
     return f"{name}:{split_port(address)[1]}" if port else authority

@@ -1,9 +1,10 @@
-"""Some layers and heads of a pool, as a store of their own."""
+"""Presents some layers and heads of a pool as a BlockStore of their own."""
 
 import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,15 +20,17 @@ def view_of(store: BlockStore, box: Box) -> BlockStore:
     """The box must lie within the store's."""
     if box == store.box:
         return store
-    return _Layers(store, box) if box.heads == store.box.heads else _Heads(store, box)
+    return _LayerView(store, box) if box.heads == store.box.heads else _HeadView(store, box)
 
 
-class _Layers:
+class _LayerView:
     def __init__(self, whole: BlockStore, box: Box) -> None:
-        self.box, self.device = box, whole.device
-        self.layers, self.heads = len(box.layers), len(box.heads)
+        self.box = box
+        self.device = whole.device
+        self.layers = len(box.layers)
+        self.heads = len(box.heads)
         self._whole = whole
-        self._head_bytes = whole.block_bytes // (whole.layers * 2 * whole.heads)  # of its keys, or of its values
+        self._head_bytes = whole.block_bytes // (whole.layers * 2 * whole.heads)  # one head's keys, or its values
         self.block_bytes = self.layers * 2 * self.heads * self._head_bytes
 
     def read(self, blocks: Sequence[int], layers: slice) -> bytes:
@@ -43,11 +46,21 @@ class _Layers:
         self._whole.scatter(blocks, self._in_whole(layers), payload)
 
     def _in_whole(self, layers: slice) -> slice:
-        span, first = self.box.layers[layers], self._whole.box.layers.start
+        span = self.box.layers[layers]
+        first = self._whole.box.layers.start
         return slice(span.start - first, span.stop - first)
 
 
-class _Heads(_Layers):
+class _Batch(NamedTuple):
+    """A few blocks, copied out of the pool with all their heads."""
+
+    blocks: Sequence[int]
+    all_heads: Tensor  # the copy, as flat bytes
+    view_heads: Tensor  # the view's heads within the copy
+    payload: Tensor  # the place of those heads in the caller's payload
+
+
+class _HeadView(_LayerView):
     """Kernels move all of a pool's heads at once. So a write puts the other heads back as they were.
 
     That is safe because one thread does all the writing of a hand-off's blocks, and no step touches them.
@@ -55,57 +68,54 @@ class _Heads(_Layers):
 
     def read(self, blocks: Sequence[int], layers: slice) -> bytes:
         size = len(blocks) * len(self.box.layers[layers]) * self.block_bytes // self.layers
-        self.gather(blocks, layers, out := torch.empty(size, dtype=torch.uint8))
+        out = torch.empty(size, dtype=torch.uint8)
+        self.gather(blocks, layers, out)
         return out.numpy().tobytes()
 
     def write(self, blocks: Sequence[int], layers: slice, payload: bytes | memoryview) -> None:
         self.scatter(blocks, layers, torch.frombuffer(payload, dtype=torch.uint8))
 
     def gather(self, blocks: Sequence[int], layers: slice, out: Tensor) -> None:
-        for _, _, ours, outside in self._batches(blocks, layers, out):
-            with _beside_steps(self.device):
-                outside.copy_(ours)
+        for batch in self._batches(blocks, layers, out):
+            with _on_copy_stream(self.device):
+                batch.payload.copy_(batch.view_heads)
 
     def scatter(self, blocks: Sequence[int], layers: slice, payload: Tensor) -> None:
-        for batch, every_head, ours, outside in self._batches(blocks, layers, payload):
-            with _beside_steps(self.device):
-                ours.copy_(outside)
-            self._whole.scatter(batch, self._in_whole(layers), every_head)
+        for batch in self._batches(blocks, layers, payload):
+            with _on_copy_stream(self.device):
+                batch.view_heads.copy_(batch.payload)
+            self._whole.scatter(batch.blocks, self._in_whole(layers), batch.all_heads)
 
-    def _batches(
-        self, blocks: Sequence[int], layers: slice, payload: Tensor
-    ) -> Iterator[tuple[Sequence[int], Tensor, Tensor, Tensor]]:
-        """A few blocks, a copy of them with every head, our heads in that, and their place in the payload.
-
-        The copy is about as large as the payload, however few of the heads are ours.
-        """
-        whole, first = self._whole, self.box.heads.start - self._whole.box.heads.start
-        payload = payload.view(
-            len(blocks), -1, self.heads, self._head_bytes
-        )  # [block, layer and key or value, head, :]
-        each = max(1, len(blocks) * self.heads // whole.heads)
-        with _beside_steps(self.device):
-            room = torch.empty(
-                each, payload.shape[1], whole.heads, self._head_bytes, dtype=torch.uint8, device=self.device
-            )
-        for at in range(0, len(blocks), each):
-            batch = blocks[at : at + each]
-            copy = room[: len(batch)]
-            whole.gather(batch, self._in_whole(layers), copy.view(-1))
-            yield batch, copy.view(-1), copy[:, :, first : first + self.heads], payload[at : at + each]
+    def _batches(self, blocks: Sequence[int], layers: slice, payload: Tensor) -> Iterator[_Batch]:
+        """The batches share one buffer, which is about as large as the payload however few heads the view has."""
+        whole = self._whole
+        first_head = self.box.heads.start - whole.box.heads.start
+        # The shape is [block, layer and key or value, head, byte].
+        payload = payload.view(len(blocks), -1, self.heads, self._head_bytes)
+        batch_size = max(1, len(blocks) * self.heads // whole.heads)
+        buffer_shape = (batch_size, payload.shape[1], whole.heads, self._head_bytes)
+        with _on_copy_stream(self.device):
+            buffer = torch.empty(buffer_shape, dtype=torch.uint8, device=self.device)
+        for start in range(0, len(blocks), batch_size):
+            batch_blocks = blocks[start : start + batch_size]
+            copy = buffer[: len(batch_blocks)]
+            whole.gather(batch_blocks, self._in_whole(layers), copy.view(-1))
+            view_heads = copy[:, :, first_head : first_head + self.heads]
+            yield _Batch(batch_blocks, copy.view(-1), view_heads, payload[start : start + batch_size])
 
 
 @contextlib.contextmanager
-def _beside_steps(device: torch.device) -> Iterator[None]:
-    """What is done inside does not wait for a step, and has finished at the end."""
+def _on_copy_stream(device: torch.device) -> Iterator[None]:
+    """GPU work in the block runs beside the model's steps, and has finished when the block ends."""
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.stream(stream := _stream(device)):
+    stream = _copy_stream(device)
+    with torch.cuda.stream(stream):
         yield
     stream.synchronize()
 
 
 @functools.cache
-def _stream(device: torch.device) -> "torch.cuda.Stream":
+def _copy_stream(device: torch.device) -> "torch.cuda.Stream":
     return torch.cuda.Stream(device, priority=-1)

@@ -14,40 +14,45 @@ from baton.engine.startup import LoadedEngine
 from baton.rpc import wire
 from baton.v1.kv_transfer_pb2 import TransferRequest
 
-News = Sequence[int] | RequestError  # the next blocks are ready, or never will be
-Reader = Callable[[News], None]
+Update = Sequence[int] | RequestError  # the ids of a prompt's next blocks, or why there will be no more
+Reader = Callable[[Update], None]
 
 
 @dataclass(eq=False)
 class _Pin:
+    """One engine request, and the calls that are reading its blocks."""
+
     key: object
     request_id: int
     adding: asyncio.Task[None]
-    news: list[News] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
     readers: list[Reader] = field(default_factory=list)
 
 
-class Pins:
+class PinnedPrompts:
     """Calls for the same tokens share a request, so that each gets every chunk as soon as it is computed."""
 
     def __init__(self, loaded: LoadedEngine) -> None:
         self._loaded = loaded
         self._request_ids = itertools.count()
         self._pins: dict[int, _Pin] = {}  # by request id
-        self._joinable: dict[object, _Pin] = {}
+        self._joinable: dict[object, _Pin] = {}  # by key; a pin that has failed takes no new readers
 
     def __bool__(self) -> bool:
         return bool(self._pins)
 
     @contextlib.contextmanager
     def holding(self, request: TransferRequest, reader: Reader) -> Iterator[None]:
+        """Keeps the prompt's blocks pinned, and calls `reader` with every update, past and future."""
         key = (array("I", request.tokens).tobytes(), request.cache_salt, request.adapter.digest, request.priority)
-        if not (pin := self._joinable.get(key)):
+        pin = self._joinable.get(key)
+        if not pin:
             request_id = next(self._request_ids)
             pin = _Pin(key, request_id, asyncio.create_task(self._add(request_id, request)))
-            self._pins[request_id] = self._joinable[key] = pin
-        for news in pin.news:
-            reader(news)
+            self._pins[request_id] = pin
+            self._joinable[key] = pin
+        for update in pin.updates:
+            reader(update)
         pin.readers.append(reader)
         try:
             yield
@@ -55,37 +60,40 @@ class Pins:
             pin.readers.remove(reader)
             if not pin.readers:
                 pin.adding.cancel()
-                self._close(self._pins.pop(pin.request_id))
+                self._stop_sharing(self._pins.pop(pin.request_id))
                 self._loaded.engine.cancel(pin.request_id)  # the blocks stay as cache
 
-    def tell(self, request_id: int, news: News) -> None:
-        if pin := self._pins.get(request_id):
-            pin.news.append(news)
-            for reader in pin.readers:
-                reader(news)
-            if isinstance(news, RequestError):
-                self._close(pin)
+    def publish(self, request_id: int, update: Update) -> None:
+        pin = self._pins.get(request_id)
+        if not pin:
+            return
+        pin.updates.append(update)
+        for reader in pin.readers:
+            reader(update)
+        if isinstance(update, RequestError):
+            self._stop_sharing(pin)
 
     def fail_all(self, error: RequestError) -> None:
         for request_id in self._pins:
-            self.tell(request_id, error)
+            self.publish(request_id, error)
 
-    def _close(self, pin: _Pin) -> None:
+    def _stop_sharing(self, pin: _Pin) -> None:
         if self._joinable.get(pin.key) is pin:
             del self._joinable[pin.key]
 
     async def _add(self, request_id: int, request: TransferRequest) -> None:
-        """A task that lasts as long as the pin, so that heartbeats go on while an adapter is read."""
-        ref, named = wire.decode_adapter(request.adapter), request.HasField("adapter")
+        """Runs as a task, so that heartbeats go on while an adapter loads. It holds the adapter until the pin ends."""
+        ref = wire.decode_adapter(request.adapter)
+        has_adapter = request.HasField("adapter")
         try:
-            async with self._loaded.adapters.holding(ref) if named else contextlib.nullcontext() as adapter:
-                self._loaded.engine.add(_for_kv(request_id, request, adapter))
+            async with self._loaded.adapters.holding(ref) if has_adapter else contextlib.nullcontext() as adapter:
+                self._loaded.engine.add(_engine_request(request_id, request, adapter))
                 await asyncio.Future()
         except RequestError as error:
-            self.tell(request_id, error)
+            self.publish(request_id, error)
 
 
-def _for_kv(request_id: int, request: TransferRequest, adapter: Adapter | None) -> Request:
+def _engine_request(request_id: int, request: TransferRequest, adapter: Adapter | None) -> Request:
     return Request(
         request_id,
         list(request.tokens),

@@ -1,11 +1,11 @@
-"""What a prefill worker's followers serve: their own layers and heads of the blocks that the leader has computed."""
+"""The service of a prefill worker's follower rank, which sends its own layers and heads of the computed blocks."""
 
 import grpc
 
 from baton.engine.startup import LoadedRank
 from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import LeaseClient
-from baton.prefill_service.requests import check_request, part_wanted
+from baton.prefill_service.requests import check_request, requested_view
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import WorkerConfig
 from baton.rpc.status import Context, reporting_errors
@@ -16,7 +16,8 @@ class PrefillRank:
     names = ("baton.v1.KvTransferService",)
 
     def __init__(self, loaded: LoadedRank, server: grpc.aio.Server, config: WorkerConfig, leader_address: str) -> None:
-        self._identity, self._store = loaded.identity, loaded.store
+        self._identity = loaded.identity
+        self._store = loaded.store
         self._transfers = TransferServer(loaded.store, config)
         self._leases = LeaseClient(leader_address, Cluster(config), config.peer_timeout)
         add_KvTransferServiceServicer_to_server(self, server)
@@ -26,9 +27,9 @@ class PrefillRank:
             sender = self._transfers.sender(context)
             request = await sender.read_request()
             check_request(request, self._identity, {self._identity.fingerprint: self._store})
-            part = part_wanted(request, self._store)
+            view = requested_view(request, self._store)
             with self._leases.holding(request, sender.offer) as check_lease:
-                await sender.send(request, part, check_lease)
+                await sender.send(request, view, check_lease)
 
     async def close(self) -> None:
         await self._leases.close()

@@ -1,4 +1,4 @@
-"""What every rank checks of a TransferRequest."""
+"""The checks that every prefill rank makes of a TransferRequest."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from baton.v1.kv_transfer_pb2 import TransferRequest
 
 
 def check_request(request: TransferRequest, identity: ModelIdentity, stores: Mapping[str, BlockStore]) -> None:
-    """`stores` are by fingerprint."""
+    """`stores` maps each fingerprint that this rank serves to its pool."""
     if request.fingerprint not in stores:
         raise RequestError(Code.FAILED_PRECONDITION, "this prefill worker has other weights or number formats")
     identity.check_fits(request.tokens, 0)
@@ -23,11 +23,15 @@ def check_request(request: TransferRequest, identity: ModelIdentity, stores: Map
 
 
 def has_box(request: TransferRequest, store: BlockStore) -> bool:
-    return not request.HasField("box") or overlap(box := decode_box(request.box), store.box) == box
+    if not request.HasField("box"):
+        return True
+    box = decode_box(request.box)
+    return overlap(box, store.box) == box
 
 
-def part_wanted(request: TransferRequest, store: BlockStore) -> BlockStore:
+def requested_view(request: TransferRequest, store: BlockStore) -> BlockStore:
     if not has_box(request, store):
-        layers, heads = store.box.layers, store.box.heads
+        layers = store.box.layers
+        heads = store.box.heads
         raise invalid("box", f"must be some of layers {layers[0]} to {layers[-1]} and heads {heads[0]} to {heads[-1]}")
     return view_of(store, decode_box(request.box)) if request.HasField("box") else store

@@ -1,4 +1,4 @@
-"""The prefill service: tokens in, KV blocks out."""
+"""The prefill service, which takes a prompt's tokens from a decode worker and streams back their KV blocks."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ from baton.engine.startup import LoadedEngine
 from baton.kv_transfer.layouts import encode_ranks
 from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import LeaseService
-from baton.prefill_service.pins import Pins
-from baton.prefill_service.requests import check_request, has_box, part_wanted
+from baton.prefill_service.pins import PinnedPrompts
+from baton.prefill_service.requests import check_request, has_box, requested_view
 from baton.rpc.config import WorkerConfig
+from baton.rpc.reports import Reporter, Subscriber
 from baton.rpc.send_queue import SendQueue
-from baton.rpc.reports import Follower, Reporter
 from baton.rpc.status import Context, headers_of, reporting_errors
 from baton.telemetry.spans import Span
 from baton.v1.kv_transfer_pb2 import TransferRequest
@@ -38,7 +38,7 @@ class PrefillService:
         self._stores = {loaded.draft.fingerprint: loaded.draft.store} if loaded.draft else {}
         self._stores[loaded.identity.fingerprint] = loaded.store
         self._transfers = TransferServer(loaded.store, config)
-        self._pins = Pins(loaded)
+        self._pins = PinnedPrompts(loaded)
         add_PrefillServiceServicer_to_server(self, server)
         add_KvTransferServiceServicer_to_server(self, server)
         self._ranks = encode_ranks(ranks) if ranks else []
@@ -48,7 +48,7 @@ class PrefillService:
 
     @property
     def in_use(self) -> bool:
-        return self.reporter.followed or bool(self._pins)
+        return self.reporter.has_subscribers or bool(self._pins)
 
     async def Transfer(self, _requests: object, context: Context) -> None:
         async with reporting_errors(context):
@@ -58,25 +58,29 @@ class PrefillService:
                 self._check(request)
                 span.set_attributes({"baton.tokens": len(request.tokens), "baton.first_block": request.first_block})
                 store = self._stores[request.fingerprint]
-                if self._ranks and request.fingerprint == self._identity.fingerprint and not has_box(request, store):
-                    await sender.refer(self._ranks)
+                # The leader holds all of a draft model's KV.
+                is_sharded = self._ranks and request.fingerprint == self._identity.fingerprint
+                if is_sharded and not has_box(request, store):
+                    await sender.redirect(self._ranks)
                     return
-                part = part_wanted(request, store)
+                view = requested_view(request, store)
                 with self._pins.holding(request, sender.offer):
-                    await sender.send(request, part)
+                    await sender.send(request, view)
 
     async def Watch(self, request: WatchRequest, context: Context) -> None:
         async with reporting_errors(context):
-            await self.reporter.serve(Follower(SendQueue(WatchResponse), request.heartbeat_ms), context)
+            await self.reporter.serve(Subscriber(SendQueue(WatchResponse), request.heartbeat_ms), context)
 
     def on_events(self, events: list[Event], load: Load) -> None:
         self.reporter.on_events(events, load)
         for event in events:
-            if isinstance(event, Filled | Failed):
-                self._pins.tell(event.request_id, event.blocks if isinstance(event, Filled) else event.error)
+            if isinstance(event, Filled):
+                self._pins.publish(event.request_id, event.blocks)
+            elif isinstance(event, Failed):
+                self._pins.publish(event.request_id, event.error)
 
     def set_stuck(self, stuck: bool) -> None:
-        """Or the transfers' heartbeats would keep their callers waiting."""
+        """A stuck engine fails the transfers too, since their heartbeats would otherwise keep the callers waiting."""
         self.reporter.set_stuck(stuck)
         try:
             self.reporter.check_alive()

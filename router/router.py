@@ -17,8 +17,8 @@ from baton.router.generation.validation import ValidRequest, validate
 from baton.router.limits import MAX_TIMEOUT_S
 from baton.router.monitoring.call import Call
 from baton.router.text.model_text import ModelText
-from baton.rpc.off_loop import run_off_loop
 from baton.rpc.keys import Tenant
+from baton.rpc.off_loop import run_off_loop
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import Naming
 

@@ -15,7 +15,7 @@ from baton.rpc.cluster import Cluster
 from baton.rpc.config import HEARTBEATS_PER_TIMEOUT
 from baton.rpc.send_queue import SendQueue
 from baton.rpc.silence import SilenceTimer, silence_timeout
-from baton.rpc.status import to_request_error, describe_unreachable
+from baton.rpc.status import describe_unreachable, to_request_error
 from baton.v1.worker_pb2 import DecodeRequest, WatchRequest, WorkerInfo
 from baton.v1.worker_pb2_grpc import DecodeServiceStub, PrefillServiceStub
 

@@ -73,7 +73,9 @@ class Worker(WorkerView):
 
 
 class DecodeWorker(Worker):
-    def __init__(self, address: str, info: WorkerInfo, outbox: SendQueue[DecodeRequest], ledger: AdapterRegistry) -> None:
+    def __init__(
+        self, address: str, info: WorkerInfo, outbox: SendQueue[DecodeRequest], ledger: AdapterRegistry
+    ) -> None:
         super().__init__(address, info)
         self._outbox = outbox
         self._receivers: dict[int, Callable[[News], None]] = {}

@@ -34,9 +34,9 @@ from baton.kv_transfer.frames import TransferError, checksum, plan_frames, token
 from baton.kv_transfer.layouts import decode_box, encode_box, overlap
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.parsing import parse_response
-from baton.kv_transfer.store_views import view_of
 from baton.kv_transfer.shard_fetch import ShardFetch
 from baton.kv_transfer.staging import StagingBuffer
+from baton.kv_transfer.store_views import view_of
 from baton.rpc.cluster import Cluster
 from baton.rpc.config import WorkerConfig
 from baton.v1.kv_transfer_pb2 import NixlAgent, Rank, TransferRequest, TransferResponse

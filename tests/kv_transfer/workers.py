@@ -13,7 +13,7 @@ from baton.core.pace import PaceMeter
 from baton.core.request import Filled, HandOff, Load, Request
 from baton.core.scheduler import SchedulerConfig
 from baton.decode_service.hand_offs import HandOffs
-from baton.decode_service.jobs import RouterStream, Job
+from baton.decode_service.jobs import Job, RouterStream
 from baton.decode_service.metrics import DecodeMetrics
 from baton.decode_service.rank import DecodeRank
 from baton.engine.store import PoolStore
@@ -21,8 +21,8 @@ from baton.kernels.protocol import KvShape
 from baton.prefill_service.rank import PrefillRank
 from baton.prefill_service.service import PrefillService
 from baton.rpc.config import WorkerConfig
-from baton.rpc.server import Server
 from baton.rpc.headers import Headers
+from baton.rpc.server import Server
 from baton.telemetry.spans import Span
 from baton.v1.kv_transfer_pb2 import Claim
 from tests.kernels.backends import backend

@@ -117,7 +117,7 @@ class Refusing(Receiver):
 
 @pytest.mark.parametrize(("interval_s", "lines"), [(3600, 1), (0, 4)])
 def test_failures_are_logged_once_in_an_interval(monkeypatch, caplog, interval_s, lines):
-    monkeypatch.setattr(export, "COMPLAINT_INTERVAL_S", interval_s)
+    monkeypatch.setattr(export, "WARNING_INTERVAL_S", interval_s)
     monkeypatch.setattr(export, "_FLUSH_S", 60)
     with Refusing() as receiver, export_spans("router", receiver.grpc_url):
         for calls in range(1, 5):

@@ -7,7 +7,7 @@ from google.protobuf.json_format import MessageToDict
 
 from baton.cli.connections import explaining_router, own_key, router_certificates
 from baton.core.errors import RequestError
-from baton.rpc.api import translating_errors, key_headers
+from baton.rpc.api import key_headers, translating_errors
 from baton.rpc.channels import open_blocking_channel, split_addresses
 from baton.rpc.enums import WORKER_HEALTHS, WORKER_ROLES
 from baton.rpc.tls import Certificates

@@ -9,7 +9,7 @@ with Client() as baton:
 from baton.client.clients import AsyncClient, Client
 from baton.client.requests import Options, Prompt, build_request
 from baton.core.errors import Code, RequestError
-from baton.rpc.whole_response import Whole
 from baton.rpc.tls import Tls
+from baton.rpc.whole_response import Whole
 
 __all__ = ["AsyncClient", "Client", "Code", "Options", "Prompt", "RequestError", "Tls", "Whole", "build_request"]

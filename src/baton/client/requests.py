@@ -13,7 +13,7 @@ Prompt = str | Sequence[int] | Sequence[Message] | Sequence[str] | Sequence[Sequ
 
 
 class Options(TypedDict, total=False):
-    """Options have the names of their fields in inference.proto, which describes them. JSON is given as Python values."""
+    """Options are named for their fields in inference.proto, which describes them. JSON is given as Python values."""
 
     model: str
     n: int

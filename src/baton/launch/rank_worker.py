@@ -25,9 +25,8 @@ from baton.launch.monitoring import monitor
 from baton.launch.ports import worker_server
 from baton.launch.worker import SERVICES, advertised_address, serve
 from baton.prefill_service.rank import PrefillRank
-from baton.rpc.addresses import is_loopback
+from baton.rpc.addresses import is_loopback, join_address
 from baton.rpc.config import ClusterConfig, WorkerConfig
-from baton.rpc.addresses import join_address
 from baton.rpc.server import Server
 from baton.telemetry.export import export_spans
 

@@ -28,11 +28,11 @@ from baton.launch.lifetime import first_of, until_stopped
 from baton.launch.monitoring import HUNG_S, Monitoring, monitor
 from baton.launch.ports import public_certificates, warn_if_open, worker_server
 from baton.router.config import AccessConfig, FleetConfig, RouterConfig
+from baton.rpc.addresses import join_address
 from baton.rpc.api import Api, RemoteApi, key_headers
 from baton.rpc.config import PortConfig, WorkerConfig
-from baton.rpc.addresses import join_address
-from baton.rpc.server import Server, listen
 from baton.rpc.keys import KeysConfig
+from baton.rpc.server import Server, listen
 from baton.telemetry.config import TelemetryConfig
 from baton.telemetry.export import export_spans
 from baton.telemetry.exposition import Exposition

@@ -1,4 +1,7 @@
-"""The latest load or unload of each adapter's name. Routers and decode workers each keep one, and swap their news."""
+"""Records the latest load or unload of each adapter name, as a Naming message.
+
+Every router and decode worker keeps a registry, and they pass their changes to each other.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,14 +13,14 @@ Listener = Callable[[Sequence[Naming]], None]
 
 
 class AdapterRegistry:
-    """Ledgers that have heard the same namings hold the same ones, in whatever order those came."""
+    """Registries that have merged the same namings hold the same ones, in whatever order those came."""
 
     def __init__(self) -> None:
         self.namings: dict[str, Naming] = {}
         self._listeners: set[Listener] = set()
 
     def subscribe(self, listener: Listener) -> None:
-        """It hears at once of all that is held, and then of each change."""
+        """Calls the listener at once with everything that is held, and then with each change."""
         self._listeners.add(listener)
         if self.namings:
             listener(list(self.namings.values()))
@@ -25,27 +28,35 @@ class AdapterRegistry:
     def unsubscribe(self, listener: Listener) -> None:
         self._listeners.discard(listener)
 
-    def merge(self, heard: Iterable[Naming]) -> None:
-        """Only news is passed on, so an echo dies out."""
-        changed = set()
-        for naming in heard:
-            if not (held := self.namings.get(naming.name)) or _recency(naming) > _recency(held):
+    def merge(self, namings: Iterable[Naming]) -> None:
+        """Keeps the newest naming of each name. Listeners get only changes, so none circulates for ever."""
+        changed_names = set()
+        for naming in namings:
+            held = self.namings.get(naming.name)
+            if not held or _recency(naming) > _recency(held):
+                # A reference to the naming would keep the whole of its enclosing message alive.
                 self.namings[naming.name] = Naming()
-                self.namings[naming.name].CopyFrom(naming)  # or it would keep the whole of its message alive
-                changed.add(naming.name)
-        if not changed:
+                self.namings[naming.name].CopyFrom(naming)
+                changed_names.add(naming.name)
+        if not changed_names:
             return
-        if (excess := len(self.namings) - MAX_NAMINGS) > 0:
-            for naming in sorted(self.namings.values(), key=_worth)[:excess]:
-                del self.namings[naming.name]
-        if news := [self.namings[name] for name in changed if name in self.namings]:
+        self._evict_excess()
+        changes = [self.namings[name] for name in changed_names if name in self.namings]
+        if changes:
             for listener in self._listeners:
-                listener(news)
+                listener(changes)
+
+    def _evict_excess(self) -> None:
+        excess = len(self.namings) - MAX_NAMINGS
+        if excess > 0:
+            for naming in sorted(self.namings.values(), key=_eviction_order)[:excess]:
+                del self.namings[naming.name]
 
 
 def _recency(naming: Naming) -> tuple[int, str, str]:
     return naming.stamp_ns, naming.adapter.digest, naming.adapter.source
 
 
-def _worth(naming: Naming) -> tuple[bool, int, str]:
+def _eviction_order(naming: Naming) -> tuple[bool, int, str]:
+    """Sorts unloads before loads, and old ones first."""
     return naming.HasField("adapter"), naming.stamp_ns, naming.name

@@ -1,4 +1,4 @@
-"""HOST:PORT as text. Imports nothing heavy."""
+"""Joins and splits HOST:PORT addresses. The command line imports this, so it imports nothing heavy."""
 
 import ipaddress
 
@@ -8,9 +8,10 @@ def join_address(host: str, port: int) -> str:
 
 
 def split_port(address: str) -> tuple[str, int | None]:
-    """An IPv6 host keeps its brackets."""
+    """Returns the host, and the port if there is one. An IPv6 host keeps its brackets."""
     host, colon, port = address.rpartition(":")
-    return (host, int(port)) if colon and port.isdecimal() and len(port) < 20 else (address, None)
+    has_port = colon and port.isdecimal() and len(port) < 20  # int() refuses thousands of digits
+    return (host, int(port)) if has_port else (address, None)
 
 
 def is_loopback(host: str) -> bool:

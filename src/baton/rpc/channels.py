@@ -1,4 +1,4 @@
-"""gRPC channels, and the settings that both ends must agree on."""
+"""Opens gRPC channels, and holds the settings that both ends must agree on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,14 +19,15 @@ KEEPALIVE = [
 ]
 CHANNEL_OPTIONS = [
     *KEEPALIVE,
-    ("grpc.max_receive_message_length", -1),  # an answer is as large as it was asked to be
-    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, so that tokens never queue behind KV
-    ("grpc.enable_http_proxy", 0),  # a proxy set for downloads is no way to reach our own services
+    ("grpc.max_receive_message_length", -1),  # the request decides how large an answer is
+    ("grpc.use_local_subchannel_pool", 1),  # channels share no connection, so tokens never queue behind KV
+    ("grpc.enable_http_proxy", 0),  # a proxy that is set for downloads cannot reach our services
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
 ]
 # Calls take turns among all of a DNS name's addresses. The name is resolved again whenever a connection ends.
 ROUND_ROBIN: Options = [("grpc.lb_policy_name", "round_robin"), ("grpc.dns_min_time_between_resolutions_ms", 1_000)]
+# Calls go only to servers whose health check passes.
 ONLY_READY: Options = [("grpc.service_config", '{"healthCheckConfig": {"serviceName": ""}}')]
 
 
@@ -38,8 +39,8 @@ def open_channel(
     address: str, authority: str = "", tls: Certificates | None = None, options: Options = ()
 ) -> grpc.aio.Channel:
     """`authority` is the name that the address was found under, which a mesh routes by and TLS checks."""
-    named = [("grpc.default_authority", authority)] if authority else []
-    options = [*CHANNEL_OPTIONS, *named, *options]
+    authority_option = [("grpc.default_authority", authority)] if authority else []
+    options = [*CHANNEL_OPTIONS, *authority_option, *options]
     if tls:
         return grpc.aio.secure_channel(address, tls.for_channel(), options)
     return grpc.aio.insecure_channel(address, options)

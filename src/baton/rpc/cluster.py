@@ -11,9 +11,9 @@ import grpc
 from baton.core.errors import Code, RequestError, StartupError
 from baton.rpc.channels import Options, open_channel
 from baton.rpc.config import ClusterConfig
+from baton.rpc.file_watcher import FileWatcher, WatchedFile
 from baton.rpc.headers import Pairs
 from baton.rpc.tls import Certificates, Tls
-from baton.rpc.file_watcher import FileWatcher, WatchedFile
 
 SECRET_HEADER = "x-baton-cluster-secret"
 

@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import replace
 
 from baton.core.errors import Code, RequestError, StartupError
+from baton.rpc.file_watcher import FileWatcher, WatchedFile
 from baton.rpc.keys import DEFAULT_TENANT, Key, KeysConfig, Tenant, default_key_name, hash_key
 from baton.rpc.keys_file import KeysFileError, read_keys
-from baton.rpc.file_watcher import FileWatcher, WatchedFile
 
 _MAX_FILE_BYTES = 16 << 20
 _ANONYMOUS = Key("", Tenant(), admin=True)

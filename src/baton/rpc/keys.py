@@ -63,12 +63,12 @@ class Tenant:
     name: str = ""  # empty on a server that asks for no keys
     weight: float = 1
     limits: Limits = Limits()
-    has_other_tenants: bool = False  # whether there are other tenants
+    has_other_tenants: bool = False
 
 
 @dataclass(frozen=True)
 class Key:
-    name: str  # what logs call it
+    name: str  # what logs call the key
     tenant: Tenant
     admin: bool = False
 

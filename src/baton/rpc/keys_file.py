@@ -16,7 +16,7 @@ class KeysFileError(Exception):
 
 def read_keys(content: bytes) -> tuple[dict[str, Tenant], dict[str, Key]]:
     """Returns the tenants by name, and the keys by hash."""
-    # The schema needs pydantic, which a base install lacks, and the command line imports this module for `describe_yaml_error`.
+    # The schema needs pydantic, which a base install lacks, and the command line imports this module too.
     from baton.rpc.keys_schema import SchemaError, validate_keys
 
     try:

@@ -1,4 +1,4 @@
-"""Server reflection under both its names. grpcio has only v1alpha, whose messages are v1's on the wire."""
+"""Serves gRPC reflection as v1 and v1alpha. grpcio has only v1alpha, whose messages are v1's on the wire."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 
@@ -8,20 +8,20 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from baton.rpc.status import Context, reporting_errors
 
-Check = Callable[[Context], Awaitable[object]]
+Authorize = Callable[[Context], Awaitable[object]]
 
 _NAMES = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
 
 
-def add_reflection(server: grpc.aio.Server, services: Sequence[str], check: Check | None) -> None:
-    """`check` raises a RequestError at a caller who may not ask."""
-    _describe_v1()
+def add_reflection(server: grpc.aio.Server, services: Sequence[str], authorize: Authorize | None) -> None:
+    """`authorize` raises a RequestError if the caller may not use reflection."""
+    _register_v1_descriptor()
     servicer = reflection.aio.ReflectionServicer([*services, *_NAMES])
 
     async def answer(requests: AsyncIterable[reflection_pb2.ServerReflectionRequest], context: Context) -> None:
         async with reporting_errors(context):
-            if check:
-                await check(context)
+            if authorize:
+                await authorize(context)
         async for response in servicer.ServerReflectionInfo(requests, context):
             await context.write(response)
 
@@ -35,17 +35,20 @@ def add_reflection(server: grpc.aio.Server, services: Sequence[str], check: Chec
     )
 
 
-def _describe_v1() -> None:
-    """Tools ask for a description of every service that is listed."""
+def _register_v1_descriptor() -> None:
+    """Tools ask for the descriptor of every listed service, so v1 gets a renamed copy of v1alpha's."""
     pool = descriptor_pool.Default()
     try:
         pool.FindServiceByName(_NAMES[0])
     except KeyError:
         file = descriptor_pb2.FileDescriptorProto.FromString(reflection_pb2.DESCRIPTOR.serialized_pb)
-        file.name, file.package = "grpc/reflection/v1/reflection.proto", "grpc.reflection.v1"
+        file.name = "grpc/reflection/v1/reflection.proto"
+        file.package = "grpc.reflection.v1"
         file.ClearField("options")
-        for field in (field for message in file.message_type for field in message.field if field.type_name):
-            field.type_name = field.type_name.replace("v1alpha", "v1")
+        for message in file.message_type:
+            for field in message.field:
+                if field.type_name:
+                    field.type_name = field.type_name.replace("v1alpha", "v1")
         for method in file.service[0].method:
             method.input_type = method.input_type.replace("v1alpha", "v1")
             method.output_type = method.output_type.replace("v1alpha", "v1")

@@ -1,4 +1,4 @@
-"""Keeps a worker's routers informed of its load, pace and cache, and of its being alive."""
+"""Sends a worker's reports to its routers: its load, pace, prefix cache and adapters, and heartbeats."""
 
 import asyncio
 import time
@@ -14,46 +14,55 @@ from baton.core.scheduler import SchedulerConfig
 from baton.core.worker_view import Capacity
 from baton.rpc import wire
 from baton.rpc.adapter_registry import AdapterRegistry
+from baton.rpc.heartbeats import MIN_WORKER_HEARTBEAT_S
 from baton.rpc.send_queue import SendQueue
 from baton.rpc.status import Context
 from baton.v1.worker_pb2 import CacheEvent, Naming, WorkerReport
 
-_NEWS_DELAY_S = 0.02  # news rides on tokens; to a router that gets none, a message for each step would be a waste
-_LEAST_HEARTBEAT_S = 0.05
+# A report travels with each batch of tokens. A router that gets no tokens waits this long for one, to save messages.
+_REPORT_DELAY_S = 0.02
 
 
 @dataclass(eq=False)
-class Follower:
-    """One router's call. The outbox's messages have a `report`."""
+class Subscriber:
+    """One router's stream of reports. The messages in `send_queue` must have a `report` field."""
 
-    outbox: SendQueue[Any]
+    send_queue: SendQueue[Any]
     heartbeat_ms: int = 0
-    cache: list[CacheEvent] = field(default_factory=list)  # not yet sent
-    behind: bool = False
+    unsent_cache_events: list[CacheEvent] = field(default_factory=list)
+    needs_report: bool = False
     sent_at: float = 0
 
-    def tell(self, namings: Sequence[Naming]) -> None:
-        self.outbox.edit().report.namings.extend(namings)
+    def queue_report(self) -> None:
+        """Any message will do, since its report is filled in as it is sent."""
+        self.send_queue.edit()
+
+    def queue_namings(self, namings: Sequence[Naming]) -> None:
+        self.send_queue.edit().report.namings.extend(namings)
 
 
 class Reporter:
+    """Tracks the state that a worker reports, and sends it to every router that has a stream open."""
+
     def __init__(self, identity: ModelIdentity, config: SchedulerConfig) -> None:
         self.meter = PaceMeter(config.max_step_tokens)
-        self.ledger = AdapterRegistry()
+        self.adapter_registry = AdapterRegistry()
         self._info = wire.encode_identity(identity, Capacity(config.blocks, config.max_sequences, config.max_adapters))
         self._load = Load()
-        self._cached: set[int] = set()
-        self._cache_number = 0
-        self._followers: set[Follower] = set()
-        self._telling: asyncio.TimerHandle | None = None
-        self._draining = self._stuck = False
+        self._cached_keys: set[int] = set()
+        self._last_cache_event = 0
+        self._subscribers: set[Subscriber] = set()
+        self._report_timer: asyncio.TimerHandle | None = None
+        self._draining = False
+        self._stuck = False
 
     @property
-    def followed(self) -> bool:
-        return bool(self._followers)
+    def has_subscribers(self) -> bool:
+        return bool(self._subscribers)
 
     def advertise(self, address: str, authority: str) -> None:
-        self._info.advertised_address, self._info.authority = address, authority
+        self._info.advertised_address = address
+        self._info.authority = authority
 
     def on_events(self, events: Sequence[Event], load: Load) -> None:
         for event in events:
@@ -62,71 +71,80 @@ class Reporter:
             elif isinstance(event, CacheChanged):
                 self._change_cache(event.changes)
         self._load = load
-        self._announce()
+        self._schedule_reports()
 
     def begin_draining(self) -> None:
         self._draining = True
-        self._announce()
+        self._schedule_reports()
 
     def set_stuck(self, stuck: bool) -> None:
         self._stuck = stuck
-        self._announce()
+        self._schedule_reports()
 
     def check_alive(self) -> None:
         if self._stuck:
             raise RequestError(Code.UNAVAILABLE, "its engine is stuck", reason="STUCK")
 
     def send_heartbeats(self) -> None:
-        """To be called several times within the shortest heartbeat."""
+        """Queues the heartbeats that are due. The worker calls this on a short timer."""
         now = time.monotonic()
-        for follower in self._followers:
-            if follower.heartbeat_ms and now - follower.sent_at >= max(
-                _LEAST_HEARTBEAT_S, follower.heartbeat_ms / 1000
-            ):
-                follower.outbox.edit()
+        for subscriber in self._subscribers:
+            interval_s = max(MIN_WORKER_HEARTBEAT_S, subscriber.heartbeat_ms / 1000)
+            if subscriber.heartbeat_ms and now - subscriber.sent_at >= interval_s:
+                subscriber.queue_report()
 
-    async def serve(self, follower: Follower, context: Context) -> None:
-        """Sends the outbox's messages, each with a report, until it is cancelled or the engine is stuck."""
+    async def serve(self, subscriber: Subscriber, context: Context) -> None:
+        """Sends the queued messages, each with a report, until it is cancelled or the engine is stuck."""
         if self._draining:
             raise RequestError(Code.UNAVAILABLE, "it is shutting down", reason="SHUTTING_DOWN")
         self.check_alive()
-        follower.outbox.edit().report.worker.CopyFrom(self._info)
-        follower.cache.append(CacheEvent(number=self._cache_number, stored=self._cached))
-        self._followers.add(follower)
-        self.ledger.subscribe(follower.tell)
+        subscriber.send_queue.edit().report.worker.CopyFrom(self._info)
+        subscriber.unsent_cache_events.append(CacheEvent(number=self._last_cache_event, stored=self._cached_keys))
+        self._subscribers.add(subscriber)
+        self.adapter_registry.subscribe(subscriber.queue_namings)
         try:
             while True:
-                response = await follower.outbox.take()
+                response = await subscriber.send_queue.take()
                 self.check_alive()
-                self._fill(response.report, follower)
+                self._fill_report(response.report, subscriber)
                 await context.write(response)
         finally:
-            self._followers.remove(follower)
-            self.ledger.unsubscribe(follower.tell)
+            self._subscribers.remove(subscriber)
+            self.adapter_registry.unsubscribe(subscriber.queue_namings)
 
-    def _fill(self, report: WorkerReport, follower: Follower) -> None:
-        follower.behind, follower.sent_at = False, time.monotonic()
-        load, pace = vars(self._load), vars(self.meter.pace(follower.sent_at))
-        report.MergeFrom(WorkerReport(load=load, pace=pace, cache=follower.cache, draining=self._draining))
-        follower.cache.clear()
+    def _fill_report(self, report: WorkerReport, subscriber: Subscriber) -> None:
+        now = time.monotonic()
+        state = WorkerReport(
+            load=vars(self._load),
+            pace=vars(self.meter.pace(now)),
+            cache=subscriber.unsent_cache_events,
+            draining=self._draining,
+        )
+        report.MergeFrom(state)
+        subscriber.unsent_cache_events.clear()
+        subscriber.needs_report = False
+        subscriber.sent_at = now
 
     def _change_cache(self, changes: Mapping[int, bool]) -> None:
-        stored, removed = [key for key in changes if changes[key]], [key for key in changes if not changes[key]]
-        self._cached.difference_update(removed)
-        self._cached.update(stored)
-        self._cache_number += 1
-        event = CacheEvent(number=self._cache_number, stored=stored, removed=removed)
-        for follower in self._followers:
-            follower.cache.append(event)
+        stored = [key for key, is_cached in changes.items() if is_cached]
+        removed = [key for key, is_cached in changes.items() if not is_cached]
+        self._cached_keys.difference_update(removed)
+        self._cached_keys.update(stored)
+        self._last_cache_event += 1
+        event = CacheEvent(number=self._last_cache_event, stored=stored, removed=removed)
+        for subscriber in self._subscribers:
+            subscriber.unsent_cache_events.append(event)
 
-    def _announce(self) -> None:
-        for follower in self._followers:
-            if follower.outbox.is_empty:  # or the message that waits there will tell it
-                follower.behind = True
-                self._telling = self._telling or asyncio.get_running_loop().call_later(_NEWS_DELAY_S, self._tell)
+    def _schedule_reports(self) -> None:
+        for subscriber in self._subscribers:
+            if not subscriber.send_queue.is_empty:
+                continue  # the queued message will carry a report
+            subscriber.needs_report = True
+            if not self._report_timer:
+                self._report_timer = asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._queue_reports)
 
-    def _tell(self) -> None:
-        self._telling = None
-        for follower in self._followers:
-            if follower.behind:
-                follower.outbox.edit()
+    def _queue_reports(self) -> None:
+        self._report_timer = None
+        for subscriber in self._subscribers:
+            if subscriber.needs_report:
+                subscriber.queue_report()

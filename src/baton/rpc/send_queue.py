@@ -1,4 +1,4 @@
-"""Gathers what is to be sent while the previous message is still on its way."""
+"""Batches what is to be sent on a stream while the previous message is still being written."""
 
 import asyncio
 from collections import deque
@@ -7,33 +7,33 @@ from typing import Generic, TypeVar
 
 Message = TypeVar("Message")
 
-_FULL_BYTES = 1 << 20
+_FULL_BYTES = 1 << 20  # a message beyond gRPC's limit would end the stream, and every request on it
 
 
 class SendQueue(Generic[Message]):
     """Merges whatever is already waiting into one message, and never delays anything to do so."""
 
-    def __init__(self, blank: Callable[[], Message]) -> None:
-        self._blank = blank
+    def __init__(self, new_message: Callable[[], Message]) -> None:
+        self._new_message = new_message
         self._waiting: deque[Message] = deque()
         self._last_bytes = 0
-        self._written = asyncio.Event()
+        self._not_empty = asyncio.Event()
 
     @property
     def is_empty(self) -> bool:
         return not self._waiting
 
     def edit(self, size: int = 0) -> Message:
-        """The message to which to add about `size` bytes, before the next `await`."""
-        if not self._waiting or self._last_bytes > _FULL_BYTES:  # one past gRPC's limit would end everyone's call
-            self._waiting.append(self._blank())
+        """Returns a queued message, to which the caller adds about `size` bytes before its next `await`."""
+        if not self._waiting or self._last_bytes > _FULL_BYTES:
+            self._waiting.append(self._new_message())
             self._last_bytes = 0
         self._last_bytes += size
-        self._written.set()
+        self._not_empty.set()
         return self._waiting[-1]
 
     async def take(self) -> Message:
-        await self._written.wait()
+        await self._not_empty.wait()
         if len(self._waiting) == 1:
-            self._written.clear()
+            self._not_empty.clear()
         return self._waiting.popleft()

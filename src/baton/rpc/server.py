@@ -1,4 +1,4 @@
-"""Listening sockets and gRPC servers."""
+"""Opens listening sockets, and runs a gRPC server with health checks, reflection and draining."""
 
 import asyncio
 import logging
@@ -13,18 +13,18 @@ from baton.core.errors import RequestError, StartupError
 from baton.rpc.addresses import join_address
 from baton.rpc.channels import KEEPALIVE, MAX_REQUEST_BYTES
 from baton.rpc.cluster import Cluster
-from baton.rpc.reflection import Check, add_reflection
+from baton.rpc.reflection import Authorize, add_reflection
 from baton.rpc.status import Context, reporting_errors
 from baton.rpc.tls import Certificates
 
 LIVENESS = "liveness"
 
-_FOR_EVER_S = 1e7  # `stop` cuts it short
+_UNLIMITED_GRACE_S = 1e7  # a drain has no limit of its own, since `stop` cuts it short
 _STATUS = health_pb2.HealthCheckResponse
 _OPTIONS = [
     *KEEPALIVE,
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.so_reuseport", 0),  # or two workers would share a port in silence
+    ("grpc.so_reuseport", 0),  # otherwise two workers could share a port without any error
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
@@ -34,20 +34,19 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "ExecuteBatchE
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """Open a listening socket, or explain why not."""
+    """Opens a listening socket. If that fails, the error names `flag` as the one to change."""
     if not host:
         raise StartupError("--host is empty; give 0.0.0.0 to listen on every address")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}; change {flag} or --host") from error
 
 
-class _Doorman(grpc.aio.ServerInterceptor):
-    """Acts once for each call, before any of it is read. Probes carry no credentials, so health needs none."""
+class _ClusterAuthInterceptor(grpc.aio.ServerInterceptor):
+    """Checks each call's cluster secret before any message is read. Health probes carry none, and are exempt."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -72,23 +71,35 @@ class Server:
     """A gRPC server with health and reflection. It takes its port at once, before any slow loading."""
 
     def __init__(
-        self, host: str, port: int, tls: Certificates | None = None, max_age_s: float = 0, cluster: Cluster | None = None
+        self,
+        host: str,
+        port: int,
+        tls: Certificates | None = None,
+        max_age_s: float = 0,
+        cluster: Cluster | None = None,
     ) -> None:
-        """A worker's serves `only` its cluster. A connection past `max_age_s` gets no new calls, and loses none."""
+        """With `cluster`, it serves only callers that have the cluster's secret.
+
+        A connection older than `max_age_s` gets no new calls, and finishes those that it has.
+        """
         listen(host, port, "--grpc-port").close()  # gRPC would not say why it cannot bind
-        aging = [("grpc.max_connection_age_ms", max(1, round(max_age_s * 1000)))] if max_age_s else []
-        self.grpc = grpc.aio.server(options=[*_OPTIONS, *aging], interceptors=[_Doorman(cluster)] if cluster else None)
-        wanted = join_address(host, port)
-        self.port = (
-            self.grpc.add_secure_port(wanted, tls.for_grpc_server()) if tls else self.grpc.add_insecure_port(wanted)
-        )
+        age_option = [("grpc.max_connection_age_ms", max(1, round(max_age_s * 1000)))] if max_age_s else []
+        interceptors = [_ClusterAuthInterceptor(cluster)] if cluster else None
+        self.grpc = grpc.aio.server(options=[*_OPTIONS, *age_option], interceptors=interceptors)
+        if tls:
+            self.port = self.grpc.add_secure_port(join_address(host, port), tls.for_grpc_server())
+        else:
+            self.port = self.grpc.add_insecure_port(join_address(host, port))
         self.address = join_address(host, self.port)
         self._health = health.aio.HealthServicer()
         self._services: Sequence[str] = ()
         self._draining = False
-        self.ready, self.alive = False, True
+        self.ready = False
+        self.alive = True
 
-    async def start(self, services: Sequence[str], serving: bool = True, authorize_reflection: Check | None = None) -> None:
+    async def start(
+        self, services: Sequence[str], serving: bool = True, authorize_reflection: Authorize | None = None
+    ) -> None:
         self._services = services
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         add_reflection(self.grpc, [*services, health.SERVICE_NAME], authorize_reflection)
@@ -96,23 +107,25 @@ class Server:
         await self.grpc.start()
 
     async def set_serving(self, serving: bool, alive: bool = True) -> None:
-        """Readiness is asked for by no name or a service's, and liveness by LIVENESS."""
-        self.ready, self.alive = serving and alive and not self._draining, alive
+        """A health check that names no service, or one of ours, gets readiness. One for LIVENESS gets liveness."""
+        self.ready = serving and alive and not self._draining
+        self.alive = alive
         statuses = dict.fromkeys(("", *self._services), self.ready) | {LIVENESS: alive}
-        for service, good in statuses.items():
-            await self._health.set(service, _STATUS.SERVING if good else _STATUS.NOT_SERVING)
+        for service, healthy in statuses.items():
+            await self._health.set(service, _STATUS.SERVING if healthy else _STATUS.NOT_SERVING)
 
     async def begin_draining(self) -> None:
         """Readiness fails from now on."""
-        self._draining, self.ready = True, False
+        self._draining = True
+        self.ready = False
         for service in ("", *self._services):
             await self._health.set(service, _STATUS.NOT_SERVING)
 
     async def drain(self, delay_s: float = 0) -> None:
-        """Refuses new calls once proxies have had `delay_s` to notice, and returns when the others have ended."""
+        """Refuses new calls once proxies have had `delay_s` to notice, and returns when running calls have ended."""
         await self.begin_draining()
         await asyncio.sleep(delay_s)
-        await asyncio.shield(self.grpc.stop(grace=_FOR_EVER_S))
+        await asyncio.shield(self.grpc.stop(grace=_UNLIMITED_GRACE_S))
 
     async def stop(self) -> None:
         await self.grpc.stop(grace=0.2)

@@ -17,6 +17,7 @@ _DETAILS_KEY = "grpc-status-details-bin"
 _GRPC_CODES = {code.value[0]: code for code in grpc.StatusCode}
 # Trailers hold the message three times, and many clients drop trailers beyond 8 KiB.
 _MAX_MESSAGE_BYTES = 1000
+# What to tell the user, by a phrase in gRPC's description of a failed connection.
 _CONNECTION_FAULTS = {
     "wrong_version_number": "it does not speak TLS",
     "certificate_verify_failed": "its certificate has expired, or is not from a trusted authority",
@@ -32,7 +33,7 @@ def headers_of(context: Context) -> Headers:
 
 @asynccontextmanager
 async def reporting_errors(context: Context, other_trailers: Pairs = ()) -> AsyncIterator[None]:
-    """End the call with the status of any RequestError raised inside."""
+    """Ends the call with the status of any RequestError raised inside."""
     try:
         yield
     except RequestError as error:
@@ -44,36 +45,39 @@ async def reporting_errors(context: Context, other_trailers: Pairs = ()) -> Asyn
         if error.reason:
             status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="baton"))
         trailers = list(other_trailers)
-        if delay_ms := round(error.retry_after_s * 1000):
-            (retry := error_details_pb2.RetryInfo()).retry_delay.FromMilliseconds(delay_ms)
+        delay_ms = round(error.retry_after_s * 1000)
+        if delay_ms:
+            retry = error_details_pb2.RetryInfo()
+            retry.retry_delay.FromMilliseconds(delay_ms)
             status.details.add().Pack(retry)
-            trailers.append(("grpc-retry-pushback-ms", str(delay_ms)))  # which gRPC's own retry policies obey
+            trailers.append(("grpc-retry-pushback-ms", str(delay_ms)))  # gRPC's own retry policies obey this
         trailers.append((_DETAILS_KEY, status.SerializeToString()))
         await context.abort(_GRPC_CODES[error.code.value], message, tuple(trailers))
 
 
 def describe_unreachable(error: Any) -> str:
-    """gRPC's own account is long and has addresses in it, so only its gist is passed on."""
+    """Returns the words that follow a peer's name. gRPC's own description is long, and reveals addresses."""
     details = (error.details() or "").lower()
-    cause = next((cause for sign, cause in _CONNECTION_FAULTS.items() if sign in details), "")
-    return f"cannot be reached{cause and ': '}{cause}"
+    for phrase, cause in _CONNECTION_FAULTS.items():
+        if phrase in details:
+            return f"cannot be reached: {cause}"
+    return "cannot be reached"
 
 
 def to_request_error(error: Any) -> RequestError:
-    """Takes a failed call, of either the blocking or the asyncio API."""
-    name = "UNAVAILABLE" if error.code() is grpc.StatusCode.CANCELLED else error.code().name
-    bad_request, info, retry = (
-        error_details_pb2.BadRequest(),
-        error_details_pb2.ErrorInfo(),
-        error_details_pb2.RetryInfo(),
-    )
-    for key, value in error.trailing_metadata() or ():
-        if key == _DETAILS_KEY:
-            for detail in status_pb2.Status.FromString(value).details:
-                for known in (bad_request, info, retry):
-                    detail.Unpack(known)  # does nothing to one of another type
-    field = next((violation.field for violation in bad_request.field_violations), "")
-    if name == "UNAVAILABLE" and _DETAILS_KEY not in dict(tuple(error.trailing_metadata() or ())):
+    """Converts a failed call of either the blocking or the asyncio API."""
+    code_name = "UNAVAILABLE" if error.code() is grpc.StatusCode.CANCELLED else error.code().name
+    statuses = [value for key, value in error.trailing_metadata() or () if key == _DETAILS_KEY]
+    if code_name == "UNAVAILABLE" and not statuses:  # the status comes from gRPC itself, and not from a service
         return RequestError(Code.UNAVAILABLE, f"the router {describe_unreachable(error)}", reason="UNREACHABLE")
-    code, delay_s = Code.__members__.get(name, Code.INTERNAL), retry.retry_delay.ToMilliseconds() / 1000
-    return RequestError(code, error.details() or name, field, info.reason, delay_s)
+    bad_request = error_details_pb2.BadRequest()
+    info = error_details_pb2.ErrorInfo()
+    retry = error_details_pb2.RetryInfo()
+    for status in statuses:
+        for detail in status_pb2.Status.FromString(status).details:
+            for message in (bad_request, info, retry):
+                detail.Unpack(message)  # this does nothing if the detail has another type
+    field = bad_request.field_violations[0].field if bad_request.field_violations else ""
+    code = Code.__members__.get(code_name, Code.INTERNAL)
+    delay_s = retry.retry_delay.ToMilliseconds() / 1000
+    return RequestError(code, error.details() or code_name, field, info.reason, delay_s)

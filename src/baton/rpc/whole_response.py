@@ -8,7 +8,7 @@ from baton.v1 import inference_pb2 as pb
 
 
 class Whole:
-    """`add` each piece of a stream, and `response` is what `Generate` would have returned."""
+    """Once `add` has had every piece of a stream, `response` returns what `Generate` would have."""
 
     def __init__(self) -> None:
         self._pieces = pb.GenerateResponse()
@@ -24,12 +24,12 @@ class Whole:
         for echo in self._pieces.prompts:
             prompts[echo.index].MergeFrom(echo)
         fields = {field.name: value for field, value in self._pieces.ListFields()}
-        fields["choices"] = [_join(pieces) for _, pieces in sorted(choices.items())]
+        fields["choices"] = [_join_choice(pieces) for _, pieces in sorted(choices.items())]
         fields["prompts"] = [echo for _, echo in sorted(prompts.items())]
         return pb.GenerateResponse(**fields)
 
 
-def _join(pieces: list[pb.Choice]) -> pb.Choice:
+def _join_choice(pieces: list[pb.Choice]) -> pb.Choice:
     whole = pb.Choice()
     for piece in pieces:
         whole.MergeFrom(piece)
@@ -44,7 +44,7 @@ def _join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
     calls: defaultdict[int, list[pb.ToolCall]] = defaultdict(list)
     for piece in pieces:
         calls[piece.index].append(piece)
-    return list(map(_join_call, calls.values()))
+    return [_join_call(call_pieces) for call_pieces in calls.values()]
 
 
 def _join_call(pieces: list[pb.ToolCall]) -> pb.ToolCall:

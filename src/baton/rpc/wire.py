@@ -1,4 +1,4 @@
-"""The core's values as the messages of worker.proto, and back."""
+"""Converts between the core's values and the messages of worker.proto."""
 
 import uuid
 from dataclasses import asdict, fields, replace
@@ -31,9 +31,13 @@ _FINISH_REASONS = {
 }
 
 
-def encode_identity(identity: ModelIdentity, room: Capacity) -> worker_pb2.WorkerInfo:
-    """Draws a boot id, so a worker calls this once."""
-    sizes: dict[str, Any] = {"blocks": room.blocks, "max_sequences": room.sequences, "max_adapters": room.adapters}
+def encode_identity(identity: ModelIdentity, capacity: Capacity) -> worker_pb2.WorkerInfo:
+    """This draws a new boot id, so a worker calls it only once."""
+    sizes: dict[str, Any] = {
+        "blocks": capacity.blocks,
+        "max_sequences": capacity.sequences,
+        "max_adapters": capacity.adapters,
+    }
     return worker_pb2.WorkerInfo(boot_id=uuid.uuid4().hex, **(asdict(identity) | sizes))
 
 
@@ -42,7 +46,7 @@ def decode_identity(info: worker_pb2.WorkerInfo) -> ModelIdentity:
 
 
 def decode_values(kind: type[T], message: Message) -> T:
-    """For a dataclass whose fields are the message's, with the same defaults."""
+    """Builds a dataclass whose fields have the same names and defaults as the message's."""
     return kind(**{field.name: value for field, value in message.ListFields()})
 
 
@@ -52,7 +56,7 @@ def encode_failure(error: RequestError, sequence_id: int) -> worker_pb2.Sequence
 
 
 def decode_failure(failure: worker_pb2.SequenceFailure) -> RequestError:
-    """A worker of a later version may know more codes."""
+    """A code that is unknown here, from a worker of a later version, becomes INTERNAL."""
     code = next((code for code in Code if code.value == failure.code), Code.INTERNAL)
     return RequestError(code, failure.message, failure.field, failure.reason, failure.retry_after_s)
 
@@ -62,7 +66,8 @@ def decode_adapter(ref: kv_transfer_pb2.AdapterRef) -> AdapterRef:
 
 
 def decode_weight(claim: kv_transfer_pb2.Claim) -> float:
-    check_range("claim.weight", weight := claim.weight or 1, MIN_WEIGHT, MAX_WEIGHT)
+    weight = claim.weight or 1
+    check_range("claim.weight", weight, MIN_WEIGHT, MAX_WEIGHT)
     return weight
 
 
@@ -75,7 +80,7 @@ def read_sampling(message: inference_pb2.Sampling, defaults: Sampling) -> Sampli
 
 
 def decode_request(start: worker_pb2.StartSequence, request_id: int, identity: ModelIdentity) -> Request:
-    """Checks again what the router has checked: a worker's memory must not depend on its caller's care.
+    """Decodes a request, and repeats the router's checks so that no caller can make a worker corrupt its memory.
 
     The grammar is left for the caller to compile.
     """
@@ -109,9 +114,11 @@ def decode_request(start: worker_pb2.StartSequence, request_id: int, identity: M
 
 
 def add_token(response: worker_pb2.DecodeResponse, token: Token, sequence_id: int) -> worker_pb2.SequenceToken:
-    """It is written in place, which takes half as long as to make a message and copy it."""
+    """Appends a token in place, which takes half as long as building a message and copying it."""
     message = response.tokens.add()
-    message.id, message.position, message.token = sequence_id, token.position, token.token
+    message.id = sequence_id
+    message.position = token.position
+    message.token = token.token
     if token.finish:
         message.finish_reason = _FINISH_REASONS[token.finish]
     for token_id, logprob in token.logprobs:

@@ -1,1 +1,1 @@
-"""Metrics and traces: what all services share of them."""
+"""The metrics and tracing code that all the services share."""

@@ -1,4 +1,4 @@
-"""Sends spans to an OTLP receiver, and says when that fails. OpenTelemetry's SDK is imported only for that."""
+"""Sends spans to an OTLP receiver, and logs when that fails. OpenTelemetry's SDK is imported only if it is used."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from baton.telemetry.spans import Span
 
 log = logging.getLogger(__name__)
 
-COMPLAINT_INTERVAL_S = 60
+WARNING_INTERVAL_S = 60
 _FLUSH_S = 2
 _OFF_SWITCHES = {"OTEL_TRACES_EXPORTER": "none", "OTEL_SDK_DISABLED": "true"}
 
@@ -24,10 +24,12 @@ _OFF_SWITCHES = {"OTEL_TRACES_EXPORTER": "none", "OTEL_SDK_DISABLED": "true"}
 @contextlib.contextmanager
 def export_spans(role: str, endpoint: str | None) -> Iterator[None]:
     """Does nothing unless the flag or a variable asks for traces."""
-    off = [f"{name}={value}" for name, value in _OFF_SWITCHES.items() if os.environ.get(name, "").lower() == value]
-    if off and endpoint:
-        log.warning("--otlp-traces-endpoint has no effect, because of %s", off[0])
-    receiver = None if off else find_receiver(endpoint)
+    switched_off = [
+        f"{name}={value}" for name, value in _OFF_SWITCHES.items() if os.environ.get(name, "").lower() == value
+    ]
+    if switched_off and endpoint:
+        log.warning("--otlp-traces-endpoint has no effect, because of %s", switched_off[0])
+    receiver = None if switched_off else find_receiver(endpoint)
     if not receiver:
         yield
         return
@@ -35,10 +37,10 @@ def export_spans(role: str, endpoint: str | None) -> Iterator[None]:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    own = {"service.name": f"baton-{role}", "service.version": version("baton-llm"), "baton.role": role}
-    os.environ.setdefault("OTEL_BSP_SCHEDULE_DELAY", "1000")  # a process that is killed loses so many ms of spans
+    attributes = {"service.name": f"baton-{role}", "service.version": version("baton-llm"), "baton.role": role}
+    os.environ.setdefault("OTEL_BSP_SCHEDULE_DELAY", "1000")  # a killed process loses this many ms of spans
     try:
-        provider = TracerProvider(resource=Resource.create(own).merge(OTELResourceDetector().detect()))
+        provider = TracerProvider(resource=Resource.create(attributes).merge(OTELResourceDetector().detect()))
         exporters = import_module(f"opentelemetry.exporter.otlp.proto.{receiver.transport}.trace_exporter")
         provider.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter(**receiver.options)))
     except (ValueError, OSError) as error:
@@ -57,7 +59,8 @@ def export_spans(role: str, endpoint: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reporting_failures() -> Iterator[None]:
-    exporters_log, handler = logging.getLogger("opentelemetry.exporter"), _Complaints(logging.WARNING)
+    exporters_log = logging.getLogger("opentelemetry.exporter")
+    handler = _RateLimitedWarnings(logging.WARNING)
     exporters_log.addHandler(handler)
     exporters_log.propagate = False
     try:
@@ -67,7 +70,7 @@ def _reporting_failures() -> Iterator[None]:
         exporters_log.propagate = True
 
 
-class _Complaints(logging.Handler):
+class _RateLimitedWarnings(logging.Handler):
     """The exporters log every attempt that fails. This passes on the first, and then one in each interval."""
 
     _quiet_until = -math.inf
@@ -75,7 +78,7 @@ class _Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         now = time.monotonic()
         if now >= self._quiet_until:
-            self._quiet_until = now + COMPLAINT_INTERVAL_S
+            self._quiet_until = now + WARNING_INTERVAL_S
             advice = "check its address, its protocol and whether it wants TLS"
             log.warning(
                 "traces are not reaching their receiver; %s. The exporter says: %s", advice, record.getMessage()

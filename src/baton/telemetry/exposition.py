@@ -1,4 +1,4 @@
-"""A process's metrics as one page, with those of any workers that it runs."""
+"""Renders a process's metrics in Prometheus's text format, with those of any workers that it runs."""
 
 import contextlib
 import http.client
@@ -13,23 +13,23 @@ from prometheus_client.registry import Collector
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_WORKER_PATIENCE_S = 2
+_SCRAPE_TIMEOUT_S = 2
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class Exposition:
     def __init__(self, model_name: str = "") -> None:
-        self.workers: Callable[[], Mapping[str, str]] = dict  # the addresses of their pages, by their labels
+        self.workers: Callable[[], Mapping[str, str]] = dict  # returns metrics addresses by worker label
         self._labels = {"model_name": model_name} if model_name else {}
-        self._parts: list[Collector] = [ProcessCollector(registry=None)]
+        self._collectors: list[Collector] = [ProcessCollector(registry=None)]
 
-    def add(self, *parts: Collector) -> None:
-        self._parts += parts
+    def add(self, *collectors: Collector) -> None:
+        self._collectors += collectors
 
     def page(self, public: bool = False) -> bytes:
-        """It may wait for workers, so it is for a thread. A `public` page, which clients can reach, names no tenant."""
-        families = [f for f in self.collect() if not (public and any("tenant" in s.labels for s in f.samples))]
+        """This may wait for workers, so call it in a thread. A `public` page leaves out metrics that name tenants."""
+        families = [family for family in self.collect() if not (public and _names_tenants(family))]
         return prometheus_client.generate_latest(SimpleNamespace(collect=lambda: families))
 
     def collect(self) -> Iterable[Metric]:
@@ -40,17 +40,26 @@ class Exposition:
         return merged.values()
 
     def _families(self) -> Iterator[tuple[dict[str, str], Metric]]:
-        for part in self._parts:
-            yield from ((self._labels, family) for family in part.collect())
-        if workers := self.workers():
-            with ThreadPoolExecutor(len(workers)) as pool:
-                for worker, families in zip(workers, pool.map(_fetch, workers.values()), strict=True):
-                    yield from ((self._labels | {"worker": worker}, family) for family in families)
+        """Yields each family with the labels to add to its samples."""
+        for collector in self._collectors:
+            for family in collector.collect():
+                yield self._labels, family
+        workers = self.workers()
+        if not workers:
+            return
+        with ThreadPoolExecutor(len(workers)) as pool:
+            for worker, families in zip(workers, pool.map(_scrape, workers.values()), strict=True):
+                for family in families:
+                    yield self._labels | {"worker": worker}, family
 
 
-def _fetch(address: str) -> list[Metric]:
-    """A worker that is dead or frozen has none, and does not take the others' away."""
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=_WORKER_PATIENCE_S)) as connection:
+def _names_tenants(family: Metric) -> bool:
+    return any("tenant" in sample.labels for sample in family.samples)
+
+
+def _scrape(address: str) -> list[Metric]:
+    """Returns nothing for a worker that is dead or frozen, so that the others' metrics are still served."""
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=_SCRAPE_TIMEOUT_S)) as connection:
         try:
             connection.request("GET", "/metrics")
             return list(text_string_to_metric_families(connection.getresponse().read().decode()))

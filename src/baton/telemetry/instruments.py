@@ -17,35 +17,41 @@ Observations = Mapping[tuple[str, ...], float]  # by the values of the labels
 class Instruments(CollectorRegistry):
     """A label's values must come from the code or the operator, never from a client."""
 
-    def counter(self, name: str, meaning: str, **labels: Iterable[str]) -> Counter:
+    def counter(self, name: str, help_text: str, **labels: Iterable[str]) -> Counter:
         """With one label, the values given start at 0, so that a rate sees their first increase."""
-        counter = Counter(name, meaning, labels, registry=self)
-        for values in labels.values() if len(labels) == 1 else ():
+        counter = Counter(name, help_text, labels, registry=self)
+        if len(labels) == 1:
+            (values,) = labels.values()
             for value in values:
                 counter.labels(value)
         return counter
 
-    def gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(name, meaning, registry=self)
+    def gauge(self, name: str, help_text: str) -> Gauge:
+        return Gauge(name, help_text, registry=self)
 
-    def histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS, *labels: str) -> Histogram:
-        return Histogram(name, meaning, labels, buckets=buckets, registry=self)
+    def histogram(self, name: str, help_text: str, buckets: Sequence[float] = SECONDS, *labels: str) -> Histogram:
+        return Histogram(name, help_text, labels, buckets=buckets, registry=self)
 
-    def observable(self, name: str, meaning: str, read: Callable[[], float | Observations], *labels: str) -> None:
-        """A figure that is kept elsewhere: a counter if its name ends in _total. `read` is called on another thread."""
-        self.register(_Reading(name, meaning, read, labels))
+    def observable(self, name: str, help_text: str, read: Callable[[], float | Observations], *labels: str) -> None:
+        """Declares a metric whose value is kept elsewhere. It is a counter if its name ends in _total, or else a gauge.
+
+        Each scrape calls `read`, on another thread.
+        """
+        self.register(_Observable(name, help_text, read, labels))
 
 
 @dataclass(eq=False)
-class _Reading(Collector):
+class _Observable(Collector):
     name: str
-    meaning: str
+    help_text: str
     read: Callable[[], float | Observations]
     labels: Sequence[str]
 
     def collect(self) -> Iterable[Metric]:
         kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
-        family, read = kind(self.name, self.meaning, labels=self.labels), self.read()
-        for values, figure in read.items() if isinstance(read, Mapping) else [((), read)]:
-            family.add_metric(values, figure)
+        family = kind(self.name, self.help_text, labels=self.labels)
+        result = self.read()
+        observations = result if isinstance(result, Mapping) else {(): result}
+        for label_values, value in observations.items():
+            family.add_metric(label_values, value)
         return [family]

@@ -19,11 +19,11 @@ _GRPC_RESOLVERS = ("unix:", "dns:///")  # gRPC's own ways to name a target
 @dataclass(frozen=True)
 class Receiver:
     transport: str  # "grpc" or "http"
-    options: dict[str, str | bool]  # for the exporter, which takes whatever they leave out from the variables
+    options: dict[str, str | bool]  # the exporter's arguments; it reads the rest from the variables
 
 
 def find_receiver(flag: str | None) -> Receiver | None:
-    """None if nothing asks for traces."""
+    """Returns None if neither the flag nor a variable asks for traces."""
     source, endpoint = (_FLAG, flag) if flag else _variable("ENDPOINT")
     if not endpoint and os.environ.get("OTEL_TRACES_EXPORTER") != "otlp":
         return None
@@ -36,7 +36,8 @@ def find_receiver(flag: str | None) -> Receiver | None:
         raise StartupError(f"{source} is {shown!r}, where traces cannot be sent; give {_FORMS[transport]}")
     options: dict[str, str | bool] = {"endpoint": flag} if flag else {}
     # As in vLLM, the flag means plain text unless it says https. In a variable, HOST:PORT means TLS by the standard.
-    if transport == "grpc" and (flag or endpoint.startswith("grpc://")) and not _variables_settle_tls():
+    plain_by_default = flag or endpoint.startswith("grpc://")
+    if transport == "grpc" and plain_by_default and not _variables_configure_tls():
         options["insecure"] = urlsplit(endpoint).scheme != "https"
     return Receiver(transport, options)
 
@@ -60,13 +61,14 @@ def _is_usable(endpoint: str, transport: str) -> bool:
     return port is not None or url.scheme != "grpc"
 
 
-def _variables_settle_tls() -> bool:
+def _variables_configure_tls() -> bool:
     return any(_variable(name)[1] for name in ("INSECURE", "CERTIFICATE", "CLIENT_CERTIFICATE"))
 
 
 def _variable(name: str) -> tuple[str, str]:
-    """The name and value of the one for traces, or else of the general one."""
+    """Returns the name and value of the variable for traces, or else of the general one."""
     for variable in (f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"):
-        if value := os.environ.get(variable):
+        value = os.environ.get(variable)
+        if value:
             return variable, value
     return "", ""

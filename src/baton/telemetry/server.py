@@ -1,4 +1,4 @@
-"""--metrics-port: metrics and probes in plain HTTP. Threads answer, so it works while a model is being loaded."""
+"""Serves metrics and probes on --metrics-port. It runs on threads, so it answers while a model is being loaded."""
 
 import socket
 import threading
@@ -11,7 +11,7 @@ from baton.telemetry.exposition import CONTENT_TYPE, Exposition
 
 MAX_CONNECTIONS = 64
 
-_PATIENCE_S = 5  # for a caller to speak or to read
+_SOCKET_TIMEOUT_S = 5
 
 
 class MetricsServer(ThreadingHTTPServer):
@@ -28,10 +28,12 @@ class MetricsServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(60,), name="metrics", daemon=True).start()
 
     def process_request(self, request: socket.socket, client_address: object) -> None:  # type: ignore[override]
-        """The oldest connection gives way, so that idle ones cannot keep a probe out."""
-        self._connections = {each: None for each in self._connections if each.fileno() >= 0} | {request: None}
+        """Closes the oldest connection if there are too many, so that idle ones cannot keep a probe out."""
+        self._connections = {each: None for each in self._connections if each.fileno() >= 0}
+        self._connections[request] = None
         if len(self._connections) > MAX_CONNECTIONS:
-            del self._connections[oldest := next(iter(self._connections))]
+            oldest = next(iter(self._connections))
+            del self._connections[oldest]
             try:
                 oldest.shutdown(socket.SHUT_RDWR)
             except OSError:
@@ -41,7 +43,7 @@ class MetricsServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: MetricsServer
-    timeout = _PATIENCE_S
+    timeout = _SOCKET_TIMEOUT_S
 
     def handle(self) -> None:
         try:
@@ -52,11 +54,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         if path == "/metrics":
-            status, body = 200, self.server.exposition.page()
-        elif probe := self.server.probes.get(path):
-            status, body = 200 if probe() else 503, b""
+            self._respond(200, self.server.exposition.page())
+        elif path in self.server.probes:
+            healthy = self.server.probes[path]()
+            self._respond(200 if healthy else 503, b"")
         else:
-            status, body = 404, b"This port has /metrics, /health and /live.\n"
+            self._respond(404, b"This port has /metrics, /health and /live.\n")
+
+    def _respond(self, status: int, body: bytes) -> None:
         self.send_response(status)
         self.send_header("content-type", CONTENT_TYPE)
         self.send_header("content-length", str(len(body)))

@@ -1,4 +1,4 @@
-"""One service's part in a request's trace. Until `export_spans` is called it only passes the caller's ids on."""
+"""A service's span in a request's trace. Unless `export_spans` is active, it only passes the caller's ids on."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,26 +14,26 @@ from baton.rpc.headers import Headers
 
 Attributes = Mapping[str, str | int | float | bool | list[str]]
 
-# By the header that shows each to be in use. The last that a caller sends is believed.
-_FORMATS = {"x-b3-traceid": B3MultiFormat(), "b3": B3SingleFormat(), "traceparent": TraceContextTextMapPropagator()}
+# Each propagator is listed under the header that shows its use. If a caller sends several, the last one here wins.
+_PROPAGATORS = {"x-b3-traceid": B3MultiFormat(), "b3": B3SingleFormat(), "traceparent": TraceContextTextMapPropagator()}
 
 
 class Span:
-    """`onward` are the caller's headers, for the calls that this part makes."""
+    """`outgoing_headers` are the caller's headers with this span as the parent, for the calls made within it."""
 
-    # Not OpenTelemetry's global one, which FastAPI would use too, for spans that have the paths which clients chose.
+    # This is not OpenTelemetry's global tracer, because FastAPI would use that to export the paths that clients send.
     tracer: ClassVar[trace.Tracer | None] = None
 
     def __init__(self, name: str, caller: Headers, kind: trace.SpanKind = trace.SpanKind.SERVER) -> None:
         parent = Context()
-        for header, spelling in _FORMATS.items():
+        for header, propagator in _PROPAGATORS.items():
             if header in caller.trace:
-                parent = spelling.extract(caller.trace, parent)
+                parent = propagator.extract(caller.trace, parent)
         self._span: trace.Span = trace.NonRecordingSpan(trace.get_current_span(parent).get_span_context())
         self.outgoing_headers = caller
         if self.tracer:
             self._span = self.tracer.start_span(name, parent, kind, {"baton.request_id": caller.request_id})
-            self.outgoing_headers = replace(caller, trace=_naming(self._span, caller))
+            self.outgoing_headers = replace(caller, trace=_inject(self._span, caller))
 
     def __enter__(self) -> "Span":
         return self
@@ -43,9 +43,12 @@ class Span:
 
     @property
     def ids(self) -> dict[str, str]:
-        """For a log record's `extra`."""
+        """The request and trace ids, in the form of a log record's `extra`."""
         trace_id = self._span.get_span_context().trace_id
-        return {"request_id": self.outgoing_headers.request_id, "trace_id": trace.format_trace_id(trace_id) if trace_id else ""}
+        return {
+            "request_id": self.outgoing_headers.request_id,
+            "trace_id": trace.format_trace_id(trace_id) if trace_id else "",
+        }
 
     @property
     def recording(self) -> bool:
@@ -61,17 +64,17 @@ class Span:
         self._span.add_event(event)
 
     def end(self, error: str = "") -> None:
-        """`error` names a kind of failure. A message could quote the prompt."""
+        """`error` is a kind of failure, and never a message, which could quote the prompt."""
         if error:
             self._span.set_attribute("error.type", error)
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()
 
 
-def _naming(span: trace.Span, caller: Headers) -> dict[str, str]:
-    """The headers that make a span the parent: W3C's, and B3's if the caller uses them."""
+def _inject(span: trace.Span, caller: Headers) -> dict[str, str]:
+    """Returns the headers that make a span the parent: W3C's, and B3's if the caller uses them."""
     headers: dict[str, str] = {}
-    for header, spelling in _FORMATS.items():
+    for header, propagator in _PROPAGATORS.items():
         if header in caller.trace or header == "traceparent":
-            spelling.inject(headers, trace.set_span_in_context(span))
+            propagator.inject(headers, trace.set_span_in_context(span))
     return headers
