@@ -108,7 +108,7 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetCaller(self, request, context):
-        """Says whom the call's key stands for. It needs no worker, and counts against no limit.
+        """Returns the tenant that the call's key belongs to. It needs no worker, and counts against no limit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -103,7 +103,7 @@ class DecodeService(object):
 
 
 class PrefillServiceStub(object):
-    """Lets a router follow a prefill worker. The work itself arrives through KvTransferService.
+    """Reports a prefill worker's state to a router. The work itself arrives through KvTransferService.
     """
 
     def __init__(self, channel):
@@ -120,11 +120,11 @@ class PrefillServiceStub(object):
 
 
 class PrefillServiceServicer(object):
-    """Lets a router follow a prefill worker. The work itself arrives through KvTransferService.
+    """Reports a prefill worker's state to a router. The work itself arrives through KvTransferService.
     """
 
     def Watch(self, request, context):
-        """Stays open, and is refused, as DecodeService.Decode is.
+        """Streams reports until the router ends the call. It is refused or ended for the same reasons as DecodeService.Decode.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,7 +147,7 @@ def add_PrefillServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PrefillService(object):
-    """Lets a router follow a prefill worker. The work itself arrives through KvTransferService.
+    """Reports a prefill worker's state to a router. The work itself arrives through KvTransferService.
     """
 
     @staticmethod
