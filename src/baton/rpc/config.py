@@ -8,7 +8,7 @@ from pathlib import Path
 from baton.flags.declare import flag, switch
 from baton.flags.values import FILE, ValueType, one_of, parse_json, seconds, text, whole_number
 
-HEARTBEATS_PER_TIMEOUT = 5  # that a caller asks of a worker, within its --peer-timeout
+HEARTBEATS_PER_TIMEOUT = 5  # a caller asks a worker for this many within its own --peer-timeout
 LOCAL_ROUTER = "127.0.0.1:50051"
 TIMER_SLACK_S = 0.002  # timers may fire this early
 OPEN_WARNING = "WARNING: NO AUTHENTICATION. Anyone who reaches --host %s can %s"

@@ -17,7 +17,7 @@ MAX_KEY_CHARACTERS = MAX_HEADER_CHARACTERS - len("Bearer ") - 1
 
 
 def _api_key(word: str) -> str:
-    if not arrives_intact(word.strip()):
+    if not fits_in_header(word.strip()):
         raise ValueError(f"a key has 1 to {MAX_KEY_CHARACTERS} printable ASCII characters, and no spaces")
     return word.strip()
 
