@@ -95,7 +95,7 @@ class ModelLoader:
         ):
             if self._world:
                 ranks = Ranks(self._world, self.files.divide(self._shard, kernels.exact))
-                digests = dict(ChainMap(*self._world.collect(self.files.digests(self._shard))))
+                digests = dict(ChainMap(*self._world.all_gather_object(self.files.digests(self._shard))))
             loaded = self.files.load(
                 kernels, shared, dtype, makes_tokens, on_tensor, ranks.division if ranks else None, digests
             )
