@@ -10,11 +10,12 @@ namespace baton {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
-// Adding it leaves the nearest integer in the low bits.
+// Adding this to a float leaves the nearest integer in the sum's low bits.
 constexpr float kRounder = 0x1.8p23f;
 
 // ln 2 in two pieces; the first has so few digits that its small multiples are exact.
-constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+constexpr float kLn2High = 0.693359375f;
+constexpr float kLn2Low = -2.12194440e-4f;
 
 // e^x for x <= 0, to about 2e-7 relative. Zero below -87, where it would be subnormal, and for NaN.
 BATON_INLINE Reg exp(Reg x) {
@@ -49,7 +50,8 @@ BATON_INLINE Reg times_sigmoid(Reg x, Reg t) {
 BATON_INLINE Reg soft_cap(Reg x, float cap) {
   const Reg decay = exp((x < 0.f ? x : -x) * (2.f / cap));
   const Reg size = (1.f - decay) / (1.f + decay) * cap;
-  return x < 0.f ? -size : x >= 0.f ? size : x;
+  const Reg positive_or_nan = x >= 0.f ? size : x;
+  return x < 0.f ? -size : positive_or_nan;
 }
 
 BATON_INLINE float exp(float x) { return exp(splat(x))[0]; }
@@ -76,7 +78,7 @@ BATON_INLINE bool all_finite(const float* x, int64_t count) {
   return sum(count, [&](int64_t i) { return load_first(x + i, count - i) * 0.f; }) == 0;
 }
 
-// The largest of `count` floats, passing over NaN.
+// Returns the largest of `count` floats, and ignores NaN.
 BATON_INLINE float largest(const float* x, int64_t count) {
   Reg peaks = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kWidth) {

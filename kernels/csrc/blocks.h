@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "signature.h"
 #include "simd.h"
 
 namespace baton {
@@ -34,7 +35,8 @@ BATON_INLINE void interleave(Words a, Words b, Words* to) {
 template <class T>
 BATON_INLINE void transpose(T* to, int64_t to_stride, const T* from, int64_t from_stride) {
   using Row = std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Halves, Words>>;
-  constexpr int kSide = sizeof(Row) / sizeof(T), kRounds = __builtin_ctz(kSide);
+  constexpr int kSide = sizeof(Row) / sizeof(T);
+  constexpr int kRounds = __builtin_ctz(kSide);
   for (int top = 0; top < kLanes; top += kSide) {
     for (int left = 0; left < kLanes; left += kSide) {
       Row tile[kRounds + 1][kSide];
@@ -56,23 +58,29 @@ BATON_INLINE void copy_square(T* to, int64_t to_stride, const T* from, int64_t f
     std::memcpy(to + row * to_stride, from + row * from_stride, kLanes * sizeof(T));
 }
 
-// A task is one head of one layer of one block. Numbers are moved as bits.
+// Copies blocks into the pool or out of it, bit for bit. A task is one head of one layer of one block.
 struct MoveBlocks {
-  void* pool;  // [layer][heads][pool_blocks]
-  int64_t item_bytes, pool_blocks, first_layer, layers, heads, head_dim;
-  const int32_t* blocks;
+  KvTensor pool;  // [layer][heads][pool_blocks]
+  int64_t pool_blocks;
+  int64_t first_layer;
+  int64_t layers;
+  int64_t heads;
+  int64_t head_dim;
+  const int32_t* blocks;  // [count]
   int64_t count;
-  void* kv;  // [count][layers][key, value][heads], each holding [token][head_dim], then any scales
-  int64_t inward;
+  KvTensor kv;  // [count][layers][key, value][heads], each holding [token][head_dim], then any scales
+  Flag inward;  // whether the copy is from kv into the pool
+  BATON_FIELDS(pool, pool_blocks, first_layer, layers, heads, head_dim, blocks, count, kv, inward)
 
   int64_t tasks() const { return count * layers * heads; }
 
   void run(int64_t task) const {
-    if (item_bytes == 1) return move<uint8_t>(task);
-    item_bytes == 2 ? move<uint16_t>(task) : move<uint32_t>(task);
+    if (pool.storage == Storage::int8) return move<uint8_t>(task);
+    if (pool.storage == Storage::f16) return move<uint16_t>(task);
+    move<uint32_t>(task);
   }
 
-  // Of one head's keys, or of its values. Only int8 has scales.
+  // The size of the scales of one head's keys, or of its values. Only int8 has scales.
   template <class T>
   static constexpr int64_t kScaleBytes = sizeof(T) == 1 ? kLanes * sizeof(float) : 0;
 
@@ -83,23 +91,26 @@ struct MoveBlocks {
   T* in_pool(int64_t task) const {
     const int64_t head = first_layer * heads + task % (layers * heads);
     const int64_t place = head * pool_blocks + blocks[task / (layers * heads)];
-    return static_cast<T*>(pool) + place * 2 * (squares() * kLanes * kLanes + kScaleBytes<T>);
+    return static_cast<T*>(pool.data) + place * 2 * (squares() * kLanes * kLanes + kScaleBytes<T>);
   }
 
   template <class T>
   void move(int64_t task) const {
-    T *square = in_pool<T>(task), *scales = square + 2 * squares() * kLanes * kLanes;
-    // Each task is on another page, where no processor looks ahead. So fetch the next one, and find a later one's page.
+    T* square = in_pool<T>(task);
+    T* scales = square + 2 * squares() * kLanes * kLanes;
+    // Hardware prefetchers stop at a page's end, and each task is on another page. So this prefetches the next task's
+    // data, and touches a later task's page to fill the TLB.
     const T* ahead = in_pool<T>(std::min(task + 1, tasks() - 1));
     __builtin_prefetch(in_pool<T>(std::min(task + 4, tasks() - 1)));
     for (int64_t part = 0; part < 2; ++part) {
       const int64_t place = (task / heads * 2 + part) * heads + task % heads;
-      T* rows = static_cast<T*>(kv) + place * (kLanes * head_dim + kScaleBytes<T>);
+      T* rows = static_cast<T*>(kv.data) + place * (kLanes * head_dim + kScaleBytes<T>);
       for (int64_t dim = 0; dim < head_dim; dim += kLanes, square += kLanes * kLanes, ahead += kLanes * kLanes) {
         for (size_t i = 0; i < kLanes * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
         move_square(square, rows + dim, head_dim - dim, part == 0);
       }
-      T *inside = scales + part * kScaleBytes<T>, *outside = rows + kLanes * head_dim;
+      T* inside = scales + part * kScaleBytes<T>;
+      T* outside = rows + kLanes * head_dim;
       std::memcpy(inward ? inside : outside, inward ? outside : inside, kScaleBytes<T>);
     }
   }

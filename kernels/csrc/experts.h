@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "sample.h"
+#include "signature.h"
 #include "tile.h"
 
 namespace baton {
@@ -15,30 +16,39 @@ namespace baton {
 struct Route {
   const int32_t* rows;
   const float* scores;  // [rows, experts]
-  int64_t experts, active, renormalise;
-  int32_t* places;      // [rows, active]
-  float* shares;        // [rows, active]
+  int64_t experts;
+  int64_t active;
+  Flag renormalise;
+  int32_t* places;  // [rows, active]
+  float* shares;    // [rows, active]
+  BATON_FIELDS(rows, scores, experts, active, renormalise, places, shares)
 
   void row(int64_t row) const {
     thread_local Candidates best;
     const float* x = scores + row * experts;
     likeliest(x, experts, active, best);
-    best.resize(active, {-kInfinity, 0});  // NaN scores leave too few
+    best.resize(active, {-kInfinity, 0});  // scores that are NaN leave too few candidates
     float mass = 0;
     for (int64_t i = 0; i < active; ++i) {
       places[row * active + i] = best[i].token;
-      mass += shares[row * active + i] = exp(best[i].logit - best[0].logit);
+      shares[row * active + i] = exp(best[i].logit - best[0].logit);
+      mass += shares[row * active + i];
     }
     if (!renormalise) mass = total_mass(x, experts, best[0].logit, 1);
     for (int64_t i = 0; i < active; ++i) shares[row * active + i] /= mass;
   }
 };
 
-// A counting sort of the pairs.
+// Sorts the pairs by expert, with a counting sort.
 struct Sort {
   const int32_t* rows;
-  int64_t experts, active;
-  int32_t *places, *count, *sources, *starts;
+  int64_t experts;
+  int64_t active;
+  int32_t* places;
+  int32_t* count;
+  int32_t* sources;
+  int32_t* starts;
+  BATON_FIELDS(rows, experts, active, places, count, sources, starts)
 
   int64_t tasks() const { return 1; }
 
@@ -54,29 +64,32 @@ struct Sort {
   }
 };
 
-// Linear or PackedLinear, with each expert's own weights for its stretch of the rows.
+// Runs Linear or PackedLinear on each expert's rows, with that expert's weights.
 template <class Product>
 struct ExpertLinear {
   Product linear;
-  const void* const* panels;  // [experts]
-  const int32_t* starts;      // [experts + 1]
+  TensorList weights;     // [experts]
+  const int32_t* starts;  // [experts + 1]
   int64_t experts;
+  BATON_FIELDS(linear, weights, starts, experts)
 
-  int64_t tasks_of(const Tasks& cut, int64_t expert) const { return cut.count(starts[expert + 1] - starts[expert]); }
+  int64_t tasks_of(const Partition& partition, int64_t expert) const {
+    return partition.count(starts[expert + 1] - starts[expert]);
+  }
 
   int64_t tasks() const {
-    const Tasks cut = linear.cut();
+    const Partition partition = linear.partition();
     int64_t total = 0;
-    for (int64_t expert = 0; expert < experts; ++expert) total += tasks_of(cut, expert);
+    for (int64_t expert = 0; expert < experts; ++expert) total += tasks_of(partition, expert);
     return total;
   }
 
   void run(int64_t task) const {
-    const Tasks cut = linear.cut();
+    const Partition partition = linear.partition();
     int64_t expert = 0;
-    while (task >= tasks_of(cut, expert)) task -= tasks_of(cut, expert++);
+    while (task >= tasks_of(partition, expert)) task -= tasks_of(partition, expert++);
     Product own = linear;
-    own.point_at(panels[expert]);
+    own.use_weights(weights[expert]);
     own.run_within(starts[expert], starts[expert + 1], task);
   }
 };
@@ -87,9 +100,11 @@ struct Combine {
   const float* x;  // [pairs, width]
   const int32_t* places;
   const float* shares;
-  int64_t active, width;
-  const float* residual;  // [rows, width], or null
-  float* out;             // [rows, width]
+  int64_t active;
+  int64_t width;
+  Nullable<const float> residual;  // [rows, width]
+  float* out;                      // [rows, width]
+  BATON_FIELDS(rows, x, places, shares, active, width, residual, out)
 
   void row(int64_t row) const {
     for (int64_t i = 0; i < width; i += kWidth) {

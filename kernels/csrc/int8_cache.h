@@ -27,7 +27,8 @@ inline void hadamard(float* x, int64_t dim) {
   for (int64_t half = kWidth; half < run; half *= 2) {
     for (int64_t i = 0; i < dim; i += kWidth) {
       if (i & half) continue;
-      const Reg low = load(x + i), high = load(x + i + half);
+      const Reg low = load(x + i);
+      const Reg high = load(x + i + half);
       store(x + i, low + high);
       store(x + i + half, low - high);
     }

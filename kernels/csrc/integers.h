@@ -24,7 +24,7 @@ BATON_INLINE T arranged(T x) {
 #endif
 }
 
-// One pair, for add_dots to multiply with every lane. NEON needs it in the first lane only.
+// Loads one pair, for add_dots to multiply with every lane. NEON needs it in the first lane only.
 BATON_INLINE Pairs load_pair(const int16_t* from) {
 #ifdef BATON_NEON
   Pairs pair;  // straight into one of the 16 registers whose lanes smlal can name
@@ -54,7 +54,7 @@ BATON_INLINE void add_dots(Ints& sums, Pairs a, Pairs b) {
 #endif
 }
 
-// kWidth unsigned numbers of 8 or 16 bits.
+// Loads kWidth unsigned numbers of 8 or 16 bits, as 32 bits each.
 template <class T>
 BATON_INLINE Bits widen(const T* from) {
 #if defined(BATON_AVX512)

@@ -1,8 +1,7 @@
 // The C interface that native.py loads. setup.py compiles this file once per instruction set.
-//
-// A kernel is a struct of 8-byte fields, which Python fills in the order of their declaration.
-#include <map>
+#include <cstring>
 #include <string>
+#include <utility>
 
 #include "attention.h"
 #include "blocks.h"
@@ -13,17 +12,66 @@
 #include "pool.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "signature.h"
 
 using namespace baton;
 
 namespace {
 
+// What the C interface needs of one kind of kernel.
+struct KernelType {
+  int64_t size;
+  std::string (*signature)();
+  Operation (*make_operation)(const void* fields);
+};
+
 template <class Kernel>
-bool append(Program& program, const void* fields, int64_t size) {
-  if (size != sizeof(Kernel)) return false;
+Operation make_operation(const void* fields) {
   const auto kernel = read<Kernel>(fields);
-  program.push_back({[kernel] { return kernel.tasks(); }, [kernel](int64_t task) { kernel.run(task); }});
-  return true;
+  return {[kernel] { return kernel.tasks(); }, [kernel](int64_t task) { kernel.run(task); }};
+}
+
+template <class Kernel>
+constexpr KernelType kType = {sizeof(Kernel), Signature::of<Kernel>, make_operation<Kernel>};
+
+constexpr std::pair<const char*, KernelType> kKernels[] = {
+    {"activate", kType<Rowwise<Activate>>},
+    {"add_low_rank", kType<AddLowRank>},
+    {"attend", kType<Attend>},
+    {"combine", kType<Rowwise<Combine>>},
+    {"embed", kType<Embed>},
+    {"expert_linear", kType<ExpertLinear<Linear>>},
+    {"linear", kType<Linear>},
+    {"move_blocks", kType<MoveBlocks>},
+    {"norm", kType<Rowwise<Norm>>},
+    {"pack", kType<Pack>},
+    {"packed_embed", kType<PackedEmbed>},
+    {"packed_expert_linear", kType<ExpertLinear<PackedLinear>>},
+    {"packed_linear", kType<PackedLinear>},
+    {"rope_store", kType<Rowwise<RopeStore>>},
+    {"round", kType<Rowwise<Round>>},
+    {"route", kType<Rowwise<Route>>},
+    {"sample", kType<Sample>},
+    {"select", kType<Rowwise<Select>>},
+    {"soft_cap", kType<Rowwise<SoftCap>>},
+    {"sort", kType<Sort>},
+};
+
+// Returns null if no kernel has this name and this size.
+const KernelType* find_kernel(const char* name, int64_t size) {
+  for (const auto& [known_name, type] : kKernels) {
+    if (!std::strcmp(known_name, name) && type.size == size) return &type;
+  }
+  return nullptr;
+}
+
+std::string describe_kernels() {
+  std::string json;
+  for (const auto& [name, type] : kKernels) {
+    json += json.empty() ? "{" : ", ";
+    json += "\"" + std::string(name) + "\": " + type.signature();
+  }
+  return json + "}";
 }
 
 }  // namespace
@@ -58,39 +106,28 @@ void baton_pool_run(Pool* pool, const Program* program) { pool->run(*program); }
 Program* baton_program_new() { return new Program; }
 void baton_program_free(Program* program) { delete program; }
 
-// On the calling thread, so it may run beside a pool's program. False if it has another number of fields.
-bool baton_move_blocks(const void* fields, int64_t size) {
-  if (size != sizeof(MoveBlocks)) return false;
-  const auto kernel = read<MoveBlocks>(fields);
-  for (int64_t task = 0; task < kernel.tasks(); ++task) kernel.run(task);
+// Returns every kernel's signature, as one line of JSON.
+const char* baton_signatures() {
+  static const std::string json = describe_kernels();
+  return json.c_str();
+}
+
+// `fields` is the kernel's struct, laid out as its signature says. Returns false if the name or the size is wrong.
+bool baton_program_append(Program* program, const char* name, const void* fields, int64_t size) {
+  const KernelType* type = find_kernel(name, size);
+  if (!type) return false;
+  program->push_back(type->make_operation(fields));
   return true;
 }
 
-// False if there is no such kernel, or it has another number of fields.
-bool baton_program_append(Program* program, const char* name, const void* fields, int64_t size) {
-  static const std::map<std::string, bool (*)(Program&, const void*, int64_t)> kernels = {
-      {"activate", append<Rowwise<Activate>>},
-      {"add_low_rank", append<AddLowRank>},
-      {"attend", append<Attend>},
-      {"combine", append<Rowwise<Combine>>},
-      {"embed", append<Embed>},
-      {"expert_linear", append<ExpertLinear<Linear>>},
-      {"linear", append<Linear>},
-      {"norm", append<Rowwise<Norm>>},
-      {"pack", append<Pack>},
-      {"packed_embed", append<PackedEmbed>},
-      {"packed_expert_linear", append<ExpertLinear<PackedLinear>>},
-      {"packed_linear", append<PackedLinear>},
-      {"rope_store", append<Rowwise<RopeStore>>},
-      {"round", append<Rowwise<Round>>},
-      {"route", append<Rowwise<Route>>},
-      {"sample", append<Sample>},
-      {"select", append<Rowwise<Select>>},
-      {"soft_cap", append<Rowwise<SoftCap>>},
-      {"sort", append<Sort>},
-  };
-  const auto kernel = kernels.find(name);
-  return kernel != kernels.end() && kernel->second(*program, fields, size);
+// Takes the same arguments, but runs the kernel at once on the calling thread, so it may run while a pool is busy.
+bool baton_run_inline(const char* name, const void* fields, int64_t size) {
+  const KernelType* type = find_kernel(name, size);
+  if (!type) return false;
+  const Operation operation = type->make_operation(fields);
+  const int64_t tasks = operation.tasks();
+  for (int64_t task = 0; task < tasks; ++task) operation.run(task);
+  return true;
 }
 
 }  // extern "C"

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "signature.h"
 #include "tile.h"
 
 namespace baton {
@@ -10,27 +11,30 @@ namespace baton {
 // out = x W^T, plus the bias and the residual where there are any.
 struct Linear {
   const int32_t* rows;
-  const float* x;         // [rows, depth]
-  const void* panels;
-  Storage storage;
-  int64_t depth, columns;
-  const float* bias;      // [columns], or null
-  const float* residual;  // [rows, columns], or null
-  float* out;             // [rows, columns]
+  const float* x;  // [rows, depth]
+  WeightTensor panels;
+  int64_t depth;
+  int64_t columns;
+  Nullable<const float> bias;      // [columns]
+  Nullable<const float> residual;  // [rows, columns]
+  float* out;                      // [rows, columns]
   int64_t threads;
+  BATON_FIELDS(rows, x, panels, depth, columns, bias, residual, out, threads)
 
-  Tasks cut() const { return {*rows, columns, depth * (storage == Storage::f32 ? 4 : 2), threads}; }
-  int64_t tasks() const { return cut().count(*rows); }
+  Partition partition() const { return {*rows, columns, depth * (panels.storage == Storage::f32 ? 4 : 2), threads}; }
+  int64_t tasks() const { return partition().count(*rows); }
 
   void run(int64_t task) const { run_within(0, *rows, task); }
-  void point_at(const void* weights) { panels = weights; }
+  void use_weights(void* data) { panels.data = data; }
 
-  // One of the tasks that make up the rows from `begin` to `end`.
+  // Runs one of the tasks that make up the rows from `begin` to `end`.
   void run_within(int64_t begin, int64_t end, int64_t task) const {
-    const Tasks tasks = cut();
-    const int64_t first_panel = tasks.first_panel(task), end_panel = tasks.end_panel(task);
-    const int64_t first_row = begin + tasks.first_row(task), end_row = std::min(first_row + Tasks::kRows, end);
-    with_storage(storage, [&](auto element) {
+    const Partition tasks = partition();
+    const int64_t first_panel = tasks.first_panel(task);
+    const int64_t end_panel = tasks.end_panel(task);
+    const int64_t first_row = begin + tasks.first_row(task);
+    const int64_t end_row = std::min(first_row + Partition::kRows, end);
+    with_storage(panels.storage, [&](auto element) {
       for (int64_t row = first_row; row < end_row; row += kTileRows) {
         with_constant<kTileRows>(end_row - row, [&](auto height) {
           strip<decltype(element), decltype(height)::value>(row, first_panel, end_panel);
@@ -41,18 +45,20 @@ struct Linear {
 
   template <class T, int Rows>
   void strip(int64_t row, int64_t panel, int64_t end_panel) const {
-    across_panels<tile_panels(Rows)>(panel, end_panel, [&](int64_t first, auto panels) {
-      tile<T, Rows, decltype(panels)::value>(row, first);
+    across_panels<tile_panels(Rows)>(panel, end_panel, [&](int64_t first, auto count) {
+      tile<T, Rows, decltype(count)::value>(row, first);
     });
   }
 
   template <class T, int Rows, int Panels>
   __attribute__((noinline)) void tile(int64_t first_row, int64_t panel) const {
     Tile<Rows, Panels> tile{};
-    const T* weights = static_cast<const T*>(panels) + panel * depth * kLanes;
+    const T* weights = static_cast<const T*>(panels.data) + panel * depth * kLanes;
     tile.accumulate(x + first_row * depth, depth, weights, depth * kLanes, depth, kAhead);
 
-    const int64_t first = panel * kLanes, width = columns - first, stride = columns;
+    const int64_t first = panel * kLanes;
+    const int64_t width = columns - first;
+    const int64_t stride = columns;
     const float* biases = bias ? bias + first : nullptr;
     const float* added = residual ? residual + first_row * stride + first : nullptr;
     float* to = out + first_row * stride + first;
@@ -76,19 +82,20 @@ struct Linear {
 struct Embed {
   const int32_t* rows;
   const int32_t* token_ids;
-  const void* panels;
-  Storage storage;
+  WeightTensor panels;
   int64_t depth;
   double scale;
-  const float* residual;  // [rows, depth], or null
-  float* out;             // [rows, depth]
+  Nullable<const float> residual;  // [rows, depth]
+  float* out;                      // [rows, depth]
+  BATON_FIELDS(rows, token_ids, panels, depth, scale, residual, out)
 
   int64_t tasks() const { return *rows; }
 
   void run(int64_t row) const {
-    const int64_t panel = token_ids[row] / kLanes, lane = token_ids[row] % kLanes;
-    with_storage(storage, [&](auto element) {
-      const auto* weights = static_cast<const decltype(element)*>(panels) + panel * depth * kLanes;
+    const int64_t panel = token_ids[row] / kLanes;
+    const int64_t lane = token_ids[row] % kLanes;
+    with_storage(panels.storage, [&](auto element) {
+      const auto* weights = static_cast<const decltype(element)*>(panels.data) + panel * depth * kLanes;
       for (int64_t k = 0; k < depth; ++k) {
         const float value = load_part(weights + k * kLanes, lane / kWidth)[lane % kWidth] * float(scale);
         out[row * depth + k] = residual ? residual[row * depth + k] + value : value;
@@ -99,19 +106,20 @@ struct Embed {
 
 // Lays a [columns, depth] matrix out as panels, with zeros past its last column.
 struct Pack {
-  const void* matrix;
-  Storage storage;
-  int64_t depth, columns;
-  void* panels;
+  WeightTensor matrix;
+  int64_t depth;
+  int64_t columns;
+  WeightTensor panels;
+  BATON_FIELDS(matrix, depth, columns, panels)
 
   int64_t tasks() const { return ceil_div(columns, kLanes); }
 
   void run(int64_t panel) const {
-    with_storage(storage, [&](auto element) {
+    with_storage(panels.storage, [&](auto element) {
       using T = decltype(element);
-      const T* from = static_cast<const T*>(matrix) + panel * kLanes * depth;
-      T* to = static_cast<T*>(panels) + panel * kLanes * depth;
-      for (int64_t start = 0; start < depth; start += 64) {  // a stretch that stays in the first cache
+      const T* from = static_cast<const T*>(matrix.data) + panel * kLanes * depth;
+      T* to = static_cast<T*>(panels.data) + panel * kLanes * depth;
+      for (int64_t start = 0; start < depth; start += 64) {  // this much of each row stays in the L1 cache
         for (int64_t lane = 0; lane < kLanes; ++lane) {
           const int64_t slot = std::is_same_v<T, BF16> ? lane % 8 * 2 + lane / 8 : lane;  // see load_part
           const bool live = panel * kLanes + lane < columns;

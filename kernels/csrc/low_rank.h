@@ -7,23 +7,29 @@
 #include <algorithm>
 #include <vector>
 
+#include "signature.h"
 #include "tile.h"
 
 namespace baton {
 
 struct AddLowRank {
-  const int32_t *order, *starts;
-  const float* x;       // [rows, depth]
-  const void* factors;  // [slots, parts, room]: the panels of A, then those of B
-  Storage storage;
-  const int32_t *ranks, *bounds;
+  const int32_t* order;
+  const int32_t* starts;
+  const float* x;        // [rows, depth]
+  WeightTensor factors;  // [slots, parts, entry_size]: the panels of A, then those of B
+  const int32_t* ranks;
+  const int32_t* bounds;
   const float* scales;
-  int64_t slots, parts, room, depth;
+  int64_t slots;
+  int64_t parts;
+  int64_t entry_size;
+  int64_t depth;
   float* out;  // [rows, bounds[parts]]
+  BATON_FIELDS(order, starts, x, factors, ranks, bounds, scales, slots, parts, entry_size, depth, out)
 
   static constexpr int64_t kRows = 4 * kTileRows;
 
-  // An entry is a slot's part.
+  // An entry is one part of one slot's adapter.
   int64_t tasks_of(int64_t entry) const {
     return ranks[entry] ? ceil_div(starts[entry / parts + 1] - starts[entry / parts], kRows) : 0;
   }
@@ -39,7 +45,7 @@ struct AddLowRank {
     while (task >= tasks_of(entry)) task -= tasks_of(entry++);
     const int64_t first = starts[entry / parts] + task * kRows;
     const int64_t end = std::min<int64_t>(first + kRows, starts[entry / parts + 1]);
-    with_storage(storage, [&](auto element) {
+    with_storage(factors.storage, [&](auto element) {
       for (int64_t at = first; at < end; at += kTileRows) {
         with_constant<kTileRows>(end - at, [&](auto height) {
           strip<decltype(element), decltype(height)::value>(entry, order + at);
@@ -50,12 +56,17 @@ struct AddLowRank {
 
   template <class T, int Rows>
   __attribute__((noinline)) void strip(int64_t entry, const int32_t* rows) const {
-    const int64_t rank = ranks[entry], padded = whole_lanes(rank);
-    const int64_t first_column = bounds[entry % parts], width = bounds[entry % parts + 1] - first_column;
-    const T *a = static_cast<const T*>(factors) + entry * room, *b = a + padded * depth;
+    const int64_t rank = ranks[entry];
+    const int64_t padded = whole_lanes(rank);
+    const int64_t first_column = bounds[entry % parts];
+    const int64_t width = bounds[entry % parts + 1] - first_column;
+    const T* a = static_cast<const T*>(factors.data) + entry * entry_size;
+    const T* b = a + padded * depth;
     thread_local std::vector<float> scratch;
     scratch.resize(Rows * (depth + padded));
-    float *inputs = scratch.data(), *narrow = inputs + Rows * depth, *outputs[Rows];
+    float* inputs = scratch.data();
+    float* narrow = inputs + Rows * depth;
+    float* outputs[Rows];
     for (int row = 0; row < Rows; ++row) {
       std::copy_n(x + rows[row] * depth, depth, inputs + row * depth);
       outputs[row] = out + int64_t(rows[row]) * bounds[parts] + first_column;

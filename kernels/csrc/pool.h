@@ -1,7 +1,7 @@
 // Runs a recorded program on a pool of threads.
 //
 // No thread leads: whichever finishes an operation's last task opens the next operation. A thread
-// that the system pauses therefore holds up only the task in its hands.
+// that the system pauses therefore holds up only the task that it is running.
 #pragma once
 
 #include <algorithm>
@@ -33,7 +33,8 @@ inline int64_t now_us() {
 // the time until which it expects to be busy; the claim of one that dies simply runs out.
 struct CoreShare {
   std::atomic<int64_t>* busy_until_us;  // [workers]
-  int64_t workers, self;
+  int64_t workers;
+  int64_t self;  // this worker's index
 
   void claim(int64_t duration_us) const {
     busy_until_us[self].store(now_us() + duration_us, std::memory_order_relaxed);
@@ -41,7 +42,8 @@ struct CoreShare {
 
   int64_t share_of(int64_t threads) const {
     const int64_t now = now_us();
-    int64_t busy = 1, rank = 0;
+    int64_t busy = 1;
+    int64_t rank = 0;
     for (int64_t other = 0; other < workers; ++other) {
       if (other == self || busy_until_us[other].load(std::memory_order_relaxed) < now) continue;
       ++busy;
@@ -51,17 +53,20 @@ struct CoreShare {
   }
 };
 
+// The threads of one worker. Those beyond its share of the cores are parked.
 class Pool {
  public:
   Pool(int64_t threads, CoreShare share) : threads_(threads), share_(share) {
-    for (int64_t index = 1; index < threads; ++index) helpers_.emplace_back([this, index] { work(index, stopping_); });
+    for (int64_t index = 1; index < threads; ++index) {
+      background_.emplace_back([this, index] { work(index, stopping_); });
+    }
   }
 
   ~Pool() {
     stopping_ = true;
     wake(ready_);
-    wake(benched_);
-    for (std::thread& helper : helpers_) helper.join();
+    wake(parked_);
+    for (std::thread& thread : background_) thread.join();
   }
 
   // The caller works too, as thread 0. One program runs at a time.
@@ -75,18 +80,20 @@ class Pool {
   }
 
  private:
-  static constexpr int64_t kSpinUs = 100, kOperationUs = 500'000, kBetweenStepsUs = 3'000;
+  static constexpr int64_t kSpinUs = 100;
+  static constexpr int64_t kOperationUs = 500'000;
+  static constexpr int64_t kBetweenStepsUs = 3'000;
 
   // Tickets number the tasks of all operations ever run, so a stale one can never be claimed.
   bool has_task() const { return claimed_ < opened_; }
 
   void work(int64_t index, const std::atomic<bool>& leave) {
     while (!leave) {
-      if (index >= width_) {
+      if (index >= active_threads_) {
         std::unique_lock lock(mutex_);
-        benched_.wait(lock, [&] { return leave || index < width_; });
+        parked_.wait(lock, [&] { return leave || index < active_threads_; });
       } else if (int64_t ticket = claimed_; ticket >= opened_) {
-        await([&] { return leave || has_task(); });
+        wait_until([&] { return leave || has_task(); });
       } else if (claimed_.compare_exchange_weak(ticket, ticket + 1)) {
         perform(ticket);
       }
@@ -102,8 +109,8 @@ class Pool {
   // Opens the next operation. Only one thread is ever here, and no task is running.
   void advance() {
     share_.claim(kOperationUs);
-    const int64_t width = share_.share_of(threads_);
-    if (width_.exchange(width) < width) wake(benched_);
+    const int64_t allowed = share_.share_of(threads_);
+    if (active_threads_.exchange(allowed) < allowed) wake(parked_);
     for (int64_t tasks = 0; tasks < 2;) {
       if (upcoming_ == end_) {
         finished_ = true;
@@ -121,9 +128,9 @@ class Pool {
   }
 
   // Spins through short waits. A long one means that the system has paused a thread in its task: sleeping offers it
-  // this core. So it does to whoever prepares the next step.
+  // this core. Between programs, sleeping frees the core for the thread that prepares the next step.
   template <class Condition>
-  void await(Condition met) {
+  void wait_until(Condition met) {
     for (const int64_t deadline = now_us() + kSpinUs; !finished_ && now_us() < deadline;) {
       if (met()) return;
     }
@@ -140,13 +147,18 @@ class Pool {
 
   const int64_t threads_;
   const CoreShare share_;
-  const Operation *current_ = nullptr, *upcoming_ = nullptr, *end_ = nullptr;
+  const Operation* current_ = nullptr;
+  const Operation* upcoming_ = nullptr;
+  const Operation* end_ = nullptr;
   int64_t first_ticket_ = 0;
-  std::atomic<int64_t> opened_{0}, claimed_{0}, completed_{0}, width_{1}, sleepers_{0};
-  std::atomic<bool> finished_{true}, stopping_{false};
+  std::atomic<int64_t> opened_{0}, claimed_{0}, completed_{0};  // these count tickets
+  std::atomic<int64_t> active_threads_{1};  // how many may work; the others are parked
+  std::atomic<int64_t> sleepers_{0};
+  std::atomic<bool> finished_{true};
+  std::atomic<bool> stopping_{false};
   std::mutex mutex_;
-  std::condition_variable ready_, benched_;
-  std::vector<std::thread> helpers_;
+  std::condition_variable ready_, parked_;
+  std::vector<std::thread> background_;
 };
 
 }  // namespace baton

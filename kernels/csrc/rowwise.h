@@ -4,15 +4,18 @@
 #include <algorithm>
 
 #include "arithmetic.h"
+#include "signature.h"
 
 namespace baton {
 
-// Makes an operation's row() into tasks of a few rows.
+// Turns an operation that has a row() into a kernel whose tasks take a few rows each.
 template <class Op>
 struct Rowwise {
   Op op;
 
   static constexpr int64_t kTaskRows = 8;
+
+  void describe(Signature& signature) const { op.describe(signature); }
 
   int64_t tasks() const { return ceil_div(*op.rows, kTaskRows); }
 
@@ -24,8 +27,10 @@ struct Rowwise {
 
 // Root-mean-square normalisation, or with a bias, layer normalisation.
 struct Normaliser {
-  const float *weight, *bias;  // [width]
+  Nullable<const float> weight;  // [width]; null if nothing is to be normalised
+  Nullable<const float> bias;    // [width]
   double epsilon;
+  BATON_FIELDS(weight, bias, epsilon)
 
   // `residual`, if not null, is added to the result.
   void apply(const float* in, int64_t width, const float* residual, float* out) const {
@@ -48,20 +53,24 @@ struct Norm {
   const float* x;  // [rows, width]
   Normaliser normaliser;
   int64_t width;
-  const float* residual;  // [rows, width], or null
-  float* out;             // [rows, width]
+  Nullable<const float> residual;  // [rows, width]
+  float* out;                      // [rows, width]
+  BATON_FIELDS(rows, x, normaliser, width, residual, out)
 
   void row(int64_t row) const {
     normaliser.apply(x + row * width, width, residual ? residual + row * width : nullptr, out + row * width);
   }
 };
 
-// silu or gelu of each row; if gated, of its first half, times its second half.
+// Applies silu or gelu to each row. If gated, it applies it to the row's first half, and multiplies by the second half.
 struct Activate {
   const int32_t* rows;
   const float* x;  // [rows, width], or twice as wide if gated
-  int64_t width, gelu, gated;
-  float* out;      // [rows, width]
+  int64_t width;
+  Flag gelu;
+  Flag gated;
+  float* out;  // [rows, width]
+  BATON_FIELDS(rows, x, width, gelu, gated, out)
 
   void row(int64_t row) const {
     const float* in = x + row * (1 + gated) * width;
@@ -75,12 +84,13 @@ struct Activate {
   }
 };
 
-// In place, since logits are the largest of all buffers.
+// Computes cap * tanh(x / cap) in place, since logits are the largest of all buffers.
 struct SoftCap {
   const int32_t* rows;
   float* x;  // [rows, width]
   int64_t width;
   double cap;
+  BATON_FIELDS(rows, x, width, cap)
 
   void row(int64_t row) const {
     float* values = x + row * width;
@@ -97,6 +107,7 @@ struct Select {
   const int32_t* indices;
   int64_t width;
   float* out;
+  BATON_FIELDS(rows, x, indices, width, out)
 
   void row(int64_t row) const { std::copy_n(x + indices[row] * width, width, out + row * width); }
 };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "arithmetic.h"
+#include "signature.h"
 
 namespace baton {
 
@@ -39,7 +40,7 @@ BATON_INLINE void scan(const float* logits, int64_t count, const float& floor, V
   }
 }
 
-// The k likeliest tokens, in order.
+// Fills `best` with the k likeliest tokens, in order.
 inline void likeliest(const float* logits, int64_t count, size_t k, Candidates& best) {
   best.clear();
   float floor = -kInfinity;
@@ -63,18 +64,21 @@ inline float total_mass(const float* logits, int64_t count, float peak, float te
 
 // Penalties, biases and a grammar's mask: see LogitEdits in protocol.py.
 struct Edits {
-  const int32_t *counts, *tokens;
-  const float *penalties, *offsets;
+  const int32_t* counts;
+  const int32_t* tokens;
+  const float* penalties;
+  const float* offsets;
   const int32_t* masked;
   const uint8_t* masks;
-  int64_t most;
+  int64_t max_edits;  // for one row
+  BATON_FIELDS(counts, tokens, penalties, offsets, masked, masks, max_edits)
 
-  // The row's logits as sampling sees them.
+  // Returns the row's logits as sampling sees them.
   const float* apply(int64_t row, const float* logits, int64_t vocab) const {
     if (!counts[row] && !masked[row]) return logits;
     thread_local std::vector<float> edited;
     edited.assign(logits, logits + vocab);
-    for (int64_t i = row * most; i < row * most + counts[row]; ++i) {
+    for (int64_t i = row * max_edits; i < row * max_edits + counts[row]; ++i) {
       float& logit = edited[tokens[i]];
       logit = (logit > 0 ? logit / penalties[i] : logit * penalties[i]) + offsets[i];
     }
@@ -86,13 +90,16 @@ struct Edits {
   }
 };
 
+// Chooses each row's token, and reports logprobs. SamplingRows in protocol.py describes the settings.
 struct Sample {
   const int32_t* rows;
   const float* logits;  // [rows, vocab]
   int64_t vocab;
-  int64_t sampleable;   // ids from here on only pad the embedding table
+  int64_t sampleable;  // ids from here on only pad the embedding table
   const int32_t* positions;
-  const float *temperatures, *top_ps, *min_ps;
+  const float* temperatures;
+  const float* top_ps;
+  const float* min_ps;
   const int32_t* top_ks;
   const uint64_t* seeds;
   const int32_t* choices;
@@ -102,9 +109,11 @@ struct Sample {
   int64_t width;
   int32_t* tokens;  // [rows, width]: the chosen token, then the likeliest ones
   float* logprobs;  // [rows, width]; a row's first is NaN if any of its logits is not finite
+  BATON_FIELDS(rows, logits, vocab, sampleable, positions, temperatures, top_ps, min_ps, top_ks, seeds, choices,
+               logprob_counts, targets, edits, width, tokens, logprobs)
 
   // The noise lies within (-2.9, 16.7), so a token this far below the best can never win.
-  static constexpr float kHopeless = -20.f;
+  static constexpr float kNoChanceBelow = -20.f;
 
   int64_t tasks() const { return *rows; }
 
@@ -126,12 +135,14 @@ struct Sample {
       filter(row, x, peak, candidates);
     }
     // Only a row of NaN leaves no candidate; it must still yield an id that can be embedded.
-    return candidates.empty() ? 0 : temperatures[row] == 0 ? candidates[0].token : draw(row, peak, candidates);
+    if (candidates.empty()) return 0;
+    return temperatures[row] == 0 ? candidates[0].token : draw(row, peak, candidates);
   }
 
   // Applies top-k, top-p within those, then min-p.
   void filter(int64_t row, const float* x, float peak, Candidates& kept) const {
-    const float temperature = temperatures[row], top_p = top_ps[row];
+    const float temperature = temperatures[row];
+    const float top_p = top_ps[row];
     const auto weight = [&](Candidate c) { return exp((c.logit - peak) / temperature); };
     const auto collect = [&](float below_peak) {
       kept.clear();
@@ -148,7 +159,7 @@ struct Sample {
       collect(std::min(0.f, log(float((1 - top_p) * mass / sampleable))));
       std::sort(kept.begin(), kept.end());
     } else {
-      collect(kHopeless);
+      collect(kNoChanceBelow);
     }
     if (top_p < 1) {
       size_t count = 0;
@@ -181,7 +192,8 @@ struct Sample {
 
   // Logprobs are the model's own: before edits, temperature and filters.
   void report(int64_t row, const float* x, Candidates& best) const {
-    const float peak = largest(x, vocab), log_mass = log(total_mass(x, vocab, peak, 1));
+    const float peak = largest(x, vocab);
+    const float log_mass = log(total_mass(x, vocab, peak, 1));
     int32_t* ids = tokens + row * width;
     const size_t count = logprob_counts[row];
     if (count) likeliest(x, sampleable, count, best);

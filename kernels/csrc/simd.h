@@ -17,7 +17,7 @@
 #define BATON_INLINE inline __attribute__((always_inline))
 #define BATON_INLINE_LAMBDA __attribute__((always_inline))
 #define BATON_UNROLL _Pragma("GCC unroll 16")
-#if defined(BATON_NEON) && defined(__clang__)  // it would hoist the second turn's loads, and spill a tile's sums
+#if defined(BATON_NEON) && defined(__clang__)  // Clang would hoist the next loads, and spill a tile's sums
 #define BATON_UNROLL_TILE _Pragma("GCC unroll 1")
 #else
 #define BATON_UNROLL_TILE _Pragma("GCC unroll 2")
@@ -33,16 +33,17 @@ constexpr int kWidth = 8;
 constexpr int kWidth = 4;
 #endif
 constexpr int kLanes = 16;
-constexpr int kParts = kLanes / kWidth;  // registers to a row of logical lanes
+constexpr int kParts = kLanes / kWidth;  // how many registers hold kLanes numbers
 
-// How many rows of lanes a product of `rows` rows takes at once: as many as the registers hold, with their weights.
+// How many panels a product of `rows` rows takes at once: as many as the registers hold, with their weights.
 constexpr int tile_panels([[maybe_unused]] int rows) {
 #if defined(BATON_AVX512)
   return 4;
 #elif defined(BATON_NEON)
   return rows <= 2 ? 2 : 1;
 #elif defined(BATON_AVX2)
-  return rows == 1 ? 4 : rows == 2 ? 2 : 1;
+  if (rows == 1) return 4;
+  return rows == 2 ? 2 : 1;
 #else
   return 1;  // more would only lengthen the build
 #endif
@@ -55,7 +56,7 @@ using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
 struct BF16 { uint16_t bits; };
 struct F16 { uint16_t bits; };
 
-// How a buffer's numbers are stored. native.py holds the same codes.
+// How a buffer's numbers are stored. signature.py holds the same codes.
 enum class Storage : int64_t { f32, f16, bf16, int8 };
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -76,7 +77,8 @@ BATON_INLINE T read(const void* from) {
   return value;
 }
 
-// Into the second cache. Aimed at the first, a core has fewer lines on their way, and reads a quarter less in a second.
+// Prefetches into the L2 cache. With L1 as the target, a core has fewer lines in flight and loses a quarter of its
+// bandwidth.
 BATON_INLINE void fetch(const void* ahead) { __builtin_prefetch(ahead, 0, 2); }
 
 BATON_INLINE Reg splat(float x) { return x - Reg{}; }
@@ -132,7 +134,7 @@ BATON_INLINE Reg load(const int8_t* from) {
 
 BATON_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
-// To nearest, ties to even. x is NaN or within F16's range.
+// Rounds to nearest, with ties to even. x is NaN or within F16's range.
 BATON_INLINE F16 round_to_f16(float x) {
   const uint32_t sign = bit_cast<uint32_t>(x) >> 16 & 0x8000;
   const uint32_t bits = bit_cast<uint32_t>(x) & 0x7fffffff;
@@ -146,12 +148,12 @@ BATON_INLINE F16 round_to_f16(float x) {
 
 BATON_INLINE void put(float* to, float x) { *to = x; }
 
-// To F16's range, since one infinite key would turn a whole sequence into NaN.
+// Clamps to F16's range, since one infinite key would turn a whole sequence into NaN.
 BATON_INLINE float saturate(float x) { return x > 65504.f ? 65504.f : x < -65504.f ? -65504.f : x; }
 
 BATON_INLINE void put(F16* to, float x) { *to = round_to_f16(saturate(x)); }
 
-// One register of a row of kLanes stored numbers.
+// Loads one register of a row of kLanes stored numbers.
 template <class T>
 BATON_INLINE Reg load_part(const T* row, int part) { return load(row + part * kWidth); }
 
@@ -168,7 +170,7 @@ BATON_INLINE Reg load_part(const BF16* row, [[maybe_unused]] int part) {
 #endif
 }
 
-// The first `count` floats, then `fill`. Reads nothing past them; count may be negative.
+// Loads the first `count` floats, and pads with `fill`. It reads nothing past them; count may be negative.
 BATON_INLINE Reg load_first(const float* from, int64_t count, float fill = 0) {
   if (count >= kWidth) return load(from);
   Reg x = splat(fill);

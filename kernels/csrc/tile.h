@@ -15,7 +15,7 @@ namespace baton {
 // NEON and AVX-512 have.
 constexpr int kTileRows = 6;
 
-// How many numbers further on in a panel of weights a product fetches.
+// The prefetch distance within a panel of weights, in numbers.
 constexpr int64_t kAhead = 64 * kLanes;
 
 // Rows x Panels sums, a panel being kLanes columns.
@@ -32,7 +32,7 @@ struct Tile {
   }
 
   // sums[row][panel] += x[row * x_stride + k] * weights_of(panel)[k * kLanes], for k < depth.
-  // Meanwhile fetches what lies at ahead_of(panel), at the same pace.
+  // Meanwhile it prefetches what lies at ahead_of(panel), at the same pace.
   template <class Weights, class Ahead>
   BATON_INLINE void accumulate(const float* x, int64_t x_stride, int64_t depth, Weights weights_of, Ahead ahead_of) {
     BATON_UNROLL_TILE for (int64_t k = 0; k < depth; ++k) {
@@ -50,7 +50,7 @@ struct Tile {
     }
   }
 
-  // For panels that are evenly spaced, fetching `ahead` elements further on in each.
+  // This form is for panels that are evenly spaced. It prefetches `ahead` elements further on in each.
   template <class T>
   BATON_INLINE void accumulate(const float* x, int64_t x_stride, const T* w, int64_t panel_stride,
                                int64_t depth, int64_t ahead) {
@@ -62,13 +62,19 @@ struct Tile {
 // How a product is cut into tasks of whole panels and rows. No result depends on it.
 //
 // A task is small, so that a thread which the system pauses holds up little. But claiming one costs about what reading
-// 10 KB does, so the few rows that only stream the weights get larger ones. If there are few, each thread gets as many.
-struct Tasks {
-  static constexpr int64_t kRows = 48, kPanels = 4, kFewRows = 8, kStreamBytes = 1 << 20;
+// 10 KB does, so a product of few rows, which only streams the weights, gets larger tasks. When tasks are few, their
+// number is a multiple of the number of threads.
+struct Partition {
+  static constexpr int64_t kRows = 48;
+  static constexpr int64_t kPanels = 4;
+  static constexpr int64_t kFewRows = 8;
+  static constexpr int64_t kStreamBytes = 1 << 20;
 
-  int64_t panels, across;
+  int64_t panels;
+  int64_t across;  // how many tasks divide the panels among them
 
-  Tasks(int64_t rows, int64_t columns, int64_t column_bytes, int64_t threads) : panels(ceil_div(columns, kLanes)) {
+  Partition(int64_t rows, int64_t columns, int64_t column_bytes, int64_t threads)
+      : panels(ceil_div(columns, kLanes)) {
     across = ceil_div(panels, kPanels);
     if (rows <= kRows) across = std::min(ceil_div(across, threads) * threads, ceil_div(panels, kGrain));
     if (rows <= kFewRows) across = std::min(across, threads * ceil_div(columns * column_bytes, threads * kStreamBytes));

@@ -1,6 +1,5 @@
 """The native CPU back end: lays out weights and the cache for the C++ kernels, and records calls to them."""
 
-import array
 import math
 import mmap
 import weakref
@@ -10,11 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton.kernels.cpu_packed import input_order, pack_panels, packed_fields
-from baton.kernels.native import STORAGE, Field, Program, ThreadPool, move_blocks
+from baton.kernels.native import Program, ThreadPool, run_inline
 from baton.kernels.protocol import (
     Activation,
     Attention,
@@ -31,8 +31,9 @@ from baton.kernels.protocol import (
     cache_for_float32,
     padded,
 )
-from baton.kernels.quantized import STRIDE, Packing, Quantized
+from baton.kernels.quantized import SUBGROUP, Packing, Quantized
 from baton.kernels.shared_memory import SharedMemory
+from baton.kernels.signature import Argument, Arguments
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ _LANES = 16
 
 
 class CpuKernels:
-    """See `Kernels`. Outside `capture`, each call runs at once."""
+    """The `Kernels` protocol on the C++ library. Outside `capture`, each call runs at once."""
 
     numerics = "cpu-1"  # raise it with any change to a result's bits
     exact = True
@@ -54,7 +55,7 @@ class CpuKernels:
         self._shared = shared
         self._pool = ThreadPool(build, threads, shared)
         self._recording: Program | None = None
-        self._segments: list[Callable[[], object]] = []  # of the recording
+        self._segments: list[Callable[[], object]] = []  # programs, and the collectives between them
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
     def matrix(
@@ -63,8 +64,10 @@ class CpuKernels:
         panels = -(-columns // _LANES)
 
         def pack(region: memoryview) -> None:
-            weight, packed = load().to(dtype).contiguous(), torch.frombuffer(region, dtype=dtype)
-            self._call("pack", weight, STORAGE[dtype], depth, columns, packed)
+            weight = load().to(dtype).contiguous()
+            self._call(
+                "pack", matrix=weight, depth=depth, columns=columns, panels=torch.frombuffer(region, dtype=dtype)
+            )
 
         region = self._shared.place(panels * _LANES * depth * dtype.itemsize, pack)
         return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth, dtype, bias)
@@ -81,9 +84,10 @@ class CpuKernels:
         region = self._shared.place(packing.size(columns, depth), lambda region: pack_panels(load(), packing, region))
         return Matrix(torch.frombuffer(region, dtype=torch.uint8), columns, depth, dtype, bias, packing)
 
-    def write_factors(self, a: Tensor, b: Tensor, room: Tensor) -> None:
-        for factor, panels in ((a, room), (b, room[padded(len(a)) * a.shape[1] :])):
-            self._call("pack", factor.contiguous(), STORAGE[room.dtype], factor.shape[1], len(factor), panels)
+    def write_factors(self, a: Tensor, b: Tensor, entry: Tensor) -> None:
+        b_start = padded(len(a)) * a.shape[1]
+        for factor, panels in ((a, entry), (b, entry[b_start:])):
+            self._call("pack", matrix=factor.contiguous(), depth=factor.shape[1], columns=len(factor), panels=panels)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -124,7 +128,9 @@ class CpuKernels:
 
     def exchange(self, x: Tensor, width: int, count: Tensor, fill: Callable[[Tensor, Tensor], object]) -> Tensor:
         out = self._activations(len(x), width) if x.is_floating_point() else x.new_empty(len(x), width)
-        source, target = x.detach(), out.detach()  # so that `_activations` can use both again
+        # `run` holds aliases, so that `_activations` can reuse both buffers.
+        source = x.detach()
+        target = out.detach()
 
         def run() -> None:
             rows = int(count)
@@ -141,79 +147,127 @@ class CpuKernels:
         self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
     ) -> Tensor:
         out = self._activations(len(ids), table.depth)
+        common: Arguments = {"rows": count, "token_ids": ids, "scale": float(scale), "residual": residual, "out": out}
         if table.packing:
-            self._call("packed_embed", count, ids, *packed_fields(table), float(scale), residual, out)
+            self._call("packed_embed", table=packed_fields(table), **common)
         else:
-            self._call("embed", count, ids, table.data, STORAGE[table.dtype], table.depth, float(scale), residual, out)
+            self._call("embed", panels=table.data, depth=table.depth, **common)
         return out
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._activations(len(x), weight.columns)
         kernel = "packed_linear" if weight.packing else "linear"
-        self._call(kernel, *self._operands(x, weight, count), residual, out, self._threads)
+        self._call(kernel, **self._prepare_linear(x, weight, count, residual, out))
         return out
 
     def add_low_rank(self, x: Tensor, low_rank: LowRank, groups: Groups, out: Tensor) -> Tensor:
-        factors = low_rank.factors
-        slots = (factors, STORAGE[factors.dtype], low_rank.ranks, low_rank.bounds, low_rank.scales)
-        self._call("add_low_rank", groups.order, groups.starts, x, *slots, *factors.shape, low_rank.depth, out)
+        slots, parts, entry_size = low_rank.factors.shape
+        self._call(
+            "add_low_rank",
+            order=groups.order,
+            starts=groups.starts,
+            x=x,
+            factors=low_rank.factors,
+            ranks=low_rank.ranks,
+            bounds=low_rank.bounds,
+            scales=low_rank.scales,
+            slots=slots,
+            parts=parts,
+            entry_size=entry_size,
+            depth=low_rank.depth,
+            out=out,
+        )
         return out
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
         out = self._activations(*x.shape)
-        self._call("norm", count, x, *_normaliser(norm), x.shape[1], residual, out)
+        self._call("norm", rows=count, x=x, normaliser=_normaliser(norm), width=x.shape[1], residual=residual, out=out)
         return out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool, count: Tensor) -> Tensor:
-        out = self._activations(len(x), x.shape[1] // (1 + gated))
-        self._call("activate", count, x, out.shape[1], activation == "gelu", gated, out)
+        width = x.shape[1] // 2 if gated else x.shape[1]
+        out = self._activations(len(x), width)
+        self._call("activate", rows=count, x=x, width=width, gelu=activation == "gelu", gated=bool(gated), out=out)
         return out
 
     def soft_cap(self, x: Tensor, cap: float, count: Tensor) -> Tensor:
-        self._call("soft_cap", count, x, x.shape[1], float(cap))
+        self._call("soft_cap", rows=count, x=x, width=x.shape[1], cap=float(cap))
         return x
 
     def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
         out = self._activations(len(indices), x.shape[1])
-        self._call("select", count, x, indices, x.shape[1], out)
+        self._call("select", rows=count, x=x, indices=indices, width=x.shape[1], out=out)
         return out
 
     def route(self, scores: Tensor, active: int, renormalise: bool, count: Tensor) -> Routes:
         rows, experts = scores.shape
-        pairs, sources, starts, places = (
-            torch.zeros(size, dtype=torch.int32) for size in ((), (rows * active,), (experts + 1,), (rows, active))
+        routes = Routes(
+            count=torch.zeros((), dtype=torch.int32),
+            sources=torch.zeros(rows * active, dtype=torch.int32),
+            starts=torch.zeros(experts + 1, dtype=torch.int32),
+            places=torch.zeros(rows, active, dtype=torch.int32),
+            shares=torch.empty(rows, active),
         )
-        shares = torch.empty(rows, active)
-        self._call("route", count, scores, experts, active, renormalise, places, shares)
-        self._call("sort", count, experts, active, places, pairs, sources, starts)
-        return Routes(pairs, sources, starts, places, shares)
+        common: Arguments = {"rows": count, "experts": experts, "active": active, "places": routes.places}
+        self._call("route", scores=scores, renormalise=bool(renormalise), shares=routes.shares, **common)
+        self._call("sort", count=routes.count, sources=routes.sources, starts=routes.starts, **common)
+        return routes
 
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
         out = self._activations(len(x), weights[0].columns)
-        panels = torch.tensor([weight.data.data_ptr() for weight in weights])  # the shared memory outlives any program
-        kernel = "packed_expert_linear" if weights[0].packing else "expert_linear"
-        linear = (*self._operands(x, weights[0], routes.count), None, out, self._threads)
-        self._call(kernel, *linear, panels, routes.starts, len(weights))
+        self._call(
+            "packed_expert_linear" if weights[0].packing else "expert_linear",
+            linear=self._prepare_linear(x, weights[0], routes.count, None, out),
+            weights=[weight.data for weight in weights],
+            starts=routes.starts,
+            experts=len(weights),
+        )
         return out
 
     def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, active = routes.places.shape
         out = self._activations(rows, x.shape[1])
-        self._call("combine", count, x, routes.places, routes.shares, active, x.shape[1], residual, out)
+        self._call(
+            "combine",
+            rows=count,
+            x=x,
+            places=routes.places,
+            shares=routes.shares,
+            active=active,
+            width=x.shape[1],
+            residual=residual,
+            out=out,
+        )
         return out
 
     def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         queries = self._activations(len(qkv), qkv.shape[1] - 2 * cache.shape.heads * cache.shape.head_dim)
-        rotation = (attention.rotation, 0 if attention.rotation is None else attention.rotation.shape[1])
-        norms = [field for norm in attention.head_norms or (None, None) for field in _normaliser(norm)]
-        paged = _paged(queries, cache, attention.layer, rows)
-        self._call("rope_store", rows.count, qkv, *rotation, *norms, *paged, queries)
+        query_norm, key_norm = attention.head_norms or (None, None)
+        self._call(
+            "rope_store",
+            rows=rows.count,
+            qkv=qkv,
+            rotation=attention.rotation,
+            rotated=0 if attention.rotation is None else attention.rotation.shape[1],
+            query_norm=_normaliser(query_norm),
+            key_norm=_normaliser(key_norm),
+            paged=_paged(queries, cache, attention.layer, rows),
+            queries=queries,
+        )
         return queries
 
     def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
-        out, paged = self._activations(*queries.shape), _paged(queries, cache, attention.layer, rows)
-        settings = (float(attention.scale), float(attention.cap), attention.window)
-        self._call("attend", rows.count, queries, *paged, *settings, out)
+        out = self._activations(*queries.shape)
+        self._call(
+            "attend",
+            rows=rows.count,
+            queries=queries,
+            paged=_paged(queries, cache, attention.layer, rows),
+            scale=float(attention.scale),
+            cap=float(attention.cap),
+            window=attention.window,
+            out=out,
+        )
         return out
 
     def sample(
@@ -221,49 +275,84 @@ class CpuKernels:
     ) -> tuple[Tensor, Tensor]:
         tokens = torch.zeros(len(logits), width, dtype=torch.int32)
         logprobs = torch.zeros(len(logits), width)
-        settings = (*vars(sampling).values(), *vars(edits).values(), edits.tokens.shape[1])
-        inputs = (logits, logits.shape[1], sampleable, rows.positions)
-        self._call("sample", rows.count, *inputs, *settings, width, tokens, logprobs)
+        self._call(
+            "sample",
+            rows=rows.count,
+            logits=logits,
+            vocab=logits.shape[1],
+            sampleable=sampleable,
+            positions=rows.positions,
+            temperatures=sampling.temperatures,
+            top_ps=sampling.top_ps,
+            min_ps=sampling.min_ps,
+            top_ks=sampling.top_ks,
+            seeds=sampling.seeds,
+            choices=sampling.choices,
+            logprob_counts=sampling.logprob_counts,
+            targets=sampling.targets,
+            edits=_edits(edits),
+            width=width,
+            tokens=tokens,
+            logprobs=logprobs,
+        )
         return tokens, logprobs
 
     def _move_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor, inward: bool) -> None:
-        """Not on the thread pool, which may be in the middle of a step."""
-        shape, pool_blocks, ids = cache.shape, cache.data.shape[2], array.array("i", blocks)
-        assert kv.shape == shape.canonical(len(ids), layers) and kv.dtype == shape.dtype and kv.is_contiguous()
-        assert all(0 <= block < pool_blocks for block in ids)
+        """Copy on the calling thread, because the thread pool may be in the middle of a step."""
+        shape = cache.shape
+        pool_blocks = cache.data.shape[2]
+        assert kv.shape == shape.canonical(len(blocks), layers)
+        assert all(0 <= block < pool_blocks for block in blocks)
         first, end, _ = layers.indices(shape.layers)
-        pool = (
-            cache.data.data_ptr(),
-            shape.dtype.itemsize,
-            pool_blocks,
-            first,
-            end - first,
-            shape.heads,
-            shape.head_dim,
+        run_inline(
+            self._build,
+            "move_blocks",
+            pool=cache.data,
+            pool_blocks=pool_blocks,
+            first_layer=first,
+            layers=end - first,
+            heads=shape.heads,
+            head_dim=shape.head_dim,
+            blocks=torch.from_numpy(np.array(blocks, dtype=np.int32)),
+            count=len(blocks),
+            kv=kv,
+            inward=inward,
         )
-        move_blocks(self._build, *pool, *ids.buffer_info(), kv.data_ptr(), inward)
 
-    def _operands(self, x: Tensor, weight: Matrix, count: Tensor) -> tuple[Field, ...]:
-        """The first fields of Linear, or of PackedLinear."""
+    def _prepare_linear(
+        self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None, out: Tensor
+    ) -> Arguments:
+        """Return the fields of Linear. For a quantized weight, round x first, and return those of PackedLinear."""
+        common: Arguments = {
+            "rows": count,
+            "bias": weight.bias,
+            "residual": residual,
+            "out": out,
+            "threads": self._threads,
+        }
         if not weight.packing:
-            return count, x, weight.data, STORAGE[weight.dtype], weight.depth, weight.columns, weight.bias
-        strides = -(-weight.depth // STRIDE)
-        levels, steps = self._activations(len(x), strides * STRIDE // 2), self._activations(len(x), strides)
-        self._call("round", count, x, input_order(weight), weight.depth, levels, steps)
-        return count, levels, steps, *packed_fields(weight), weight.bias
+            return {"x": x, "panels": weight.data, "depth": weight.depth, "columns": weight.columns, **common}
+        subgroups = -(-weight.depth // SUBGROUP)
+        level_pairs = self._activations(len(x), subgroups * SUBGROUP // 2)  # two int16 levels fill each float32
+        levels = level_pairs.view(torch.int16)
+        x_scales = self._activations(len(x), subgroups)
+        self._call(
+            "round", rows=count, x=x, order=input_order(weight), depth=weight.depth, levels=levels, x_scales=x_scales
+        )
+        return {"levels": levels, "x_scales": x_scales, "weight": packed_fields(weight), **common}
 
     def _begin_segment(self) -> None:
         self._recording = Program(self._build)
         self._segments.append(partial(self._pool.run, self._recording))
 
-    def _call(self, kernel: str, *fields: Field) -> None:
+    def _call(self, kernel: str, /, **arguments: Argument) -> None:
         program = self._recording or Program(self._build)
-        program.append(kernel, *fields)
+        program.append(kernel, **arguments)
         if not self._recording:
             self._pool.run(program)
 
     def _activations(self, rows: int, width: int) -> Tensor:
-        """While recording, a buffer that the model has let go of is used again, so all layers share a few."""
+        """While recording, this reuses buffers that the model has dropped, so all layers share a few."""
         if not self._recording:
             return torch.empty(rows, width)
         spare = self._spare[rows, width]
@@ -273,13 +362,35 @@ class CpuKernels:
         return alias
 
 
-def _normaliser(norm: Norm | None) -> tuple[Field, ...]:
-    return (norm.weight, norm.bias, float(norm.epsilon)) if norm else (None, None, None)
+def _normaliser(norm: Norm | None) -> Arguments:
+    """Return the fields of Normaliser in rowwise.h."""
+    if norm is None:
+        return {"weight": None, "bias": None, "epsilon": 0.0}
+    return {"weight": norm.weight, "bias": norm.bias, "epsilon": float(norm.epsilon)}
 
 
-def _paged(queries: Tensor, cache: KvCache, layer: int, rows: Rows) -> tuple[Field, ...]:
-    """The fields of Paged in attention.h."""
-    shape = cache.shape
-    where = (rows.positions, rows.table_starts, rows.block_tables)
-    sizes = (cache.data.shape[2], queries.shape[1] // shape.head_dim, shape.heads, shape.head_dim)
-    return (*where, cache.data[layer], STORAGE[shape.dtype], *sizes)
+def _paged(queries: Tensor, cache: KvCache, layer: int, rows: Rows) -> Arguments:
+    """Return the fields of Paged in attention.h."""
+    return {
+        "positions": rows.positions,
+        "table_starts": rows.table_starts,
+        "block_tables": rows.block_tables,
+        "cache": cache.data[layer],
+        "blocks": cache.data.shape[2],
+        "heads": queries.shape[1] // cache.shape.head_dim,
+        "kv_heads": cache.shape.heads,
+        "head_dim": cache.shape.head_dim,
+    }
+
+
+def _edits(edits: LogitEdits) -> Arguments:
+    """Return the fields of Edits in sample.h."""
+    return {
+        "counts": edits.counts,
+        "tokens": edits.tokens,
+        "penalties": edits.penalties,
+        "offsets": edits.offsets,
+        "masked": edits.masked,
+        "masks": edits.masks,
+        "max_edits": edits.tokens.shape[1],
+    }

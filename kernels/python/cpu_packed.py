@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.native import STORAGE, Field
 from baton.kernels.protocol import Matrix
-from baton.kernels.quantized import PANEL, STRIDE, Packing, Quantized
+from baton.kernels.quantized import PANEL, SUBGROUP, Packing, Quantized
+from baton.kernels.signature import Arguments
 
 
 def pack_panels(weight: Quantized, packing: Packing, region: memoryview) -> None:
@@ -15,15 +15,25 @@ def pack_panels(weight: Quantized, packing: Packing, region: memoryview) -> None
             part.view(-1).copy_(part.unflatten(0, (-1, PANEL)).transpose(1, 2).flatten())
 
 
-def packed_fields(weight: Matrix) -> tuple[Field, ...]:
-    """Those of Packed."""
+def packed_fields(weight: Matrix) -> Arguments:
+    """Return the fields of Packed in packed.h."""
     packing = weight.packing
     assert packing
-    _, *parts, _ = packing.parts(weight.data, weight.columns, weight.depth)
-    offsets = (0 if part is None else part.data_ptr() - weight.data.data_ptr() for part in parts)
-    layout = (packing.bits, packing.group // STRIDE, STORAGE[packing.scale_type], *offsets)
-    return weight.data, *layout, weight.depth, weight.columns
+    parts = packing.parts(weight.data, weight.columns, weight.depth)
+    start = weight.data.data_ptr()
+    return {
+        "data": weight.data,
+        "bits": packing.bits,
+        "subgroups_per_group": packing.group // SUBGROUP,
+        "scale_storage": packing.scale_type,
+        "scales_at": parts.scales.data_ptr() - start,
+        "zeros_at": 0 if parts.zeros is None else parts.zeros.data_ptr() - start,
+        "depth": weight.depth,
+        "columns": weight.columns,
+    }
 
 
 def input_order(weight: Matrix) -> Tensor | None:
-    return weight.packing.parts(weight.data, weight.columns, weight.depth).order if weight.packing else None
+    """Return `Quantized.order`, if the weight has one."""
+    assert weight.packing
+    return weight.packing.parts(weight.data, weight.columns, weight.depth).order

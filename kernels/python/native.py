@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import struct
 import weakref
 from ctypes import c_bool, c_char_p, c_int64, c_void_p
 
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 
 from baton.kernels.shared_memory import SharedMemory
+from baton.kernels.signature import REBUILD, Argument, Buffer, Signature, parse_signatures
 
-Field = Tensor | int | float | None
-STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}  # Storage in simd.h
-
-_SIGNATURES = {
+# Each C function's result type and argument types.
+_FUNCTIONS = {
+    "baton_signatures": (c_char_p, ()),
     "baton_cpu_has_avx2": (c_bool, ()),
     "baton_cpu_has_avx512": (c_bool, ()),
     "baton_pool_new": (c_void_p, (c_int64, c_void_p, c_int64, c_int64)),
@@ -23,7 +22,7 @@ _SIGNATURES = {
     "baton_pool_run": (None, (c_void_p, c_void_p)),
     "baton_program_new": (c_void_p, ()),
     "baton_program_free": (None, (c_void_p,)),
-    "baton_move_blocks": (c_bool, (c_char_p, c_int64)),
+    "baton_run_inline": (c_bool, (c_char_p, c_char_p, c_int64)),
     "baton_program_append": (c_bool, (c_void_p, c_char_p, c_char_p, c_int64)),
 }
 
@@ -35,59 +34,82 @@ def _path(build: str) -> str | None:
 
 @functools.cache
 def _library(build: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(_path(build))
-    for name, (result, arguments) in _SIGNATURES.items():
-        if not (function := getattr(library, name, None)):
-            raise RuntimeError(f"the compiled {build} kernels do not match this source; reinstall Baton")
-        function.restype, function.argtypes = result, arguments
+    path = _path(build)
+    library = ctypes.CDLL(path)
+    for name, (result, arguments) in _FUNCTIONS.items():
+        function = getattr(library, name, None)
+        if function is None:
+            raise RuntimeError(f"the compiled kernels in {path} are out of date, since they lack {name}; {REBUILD}")
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 
+@functools.cache
+def signatures(build: str) -> dict[str, Signature]:
+    return parse_signatures(_library(build).baton_signatures())
+
+
 def builds() -> list[str]:
-    """The builds that are installed and that this processor can run, fastest first."""
+    """Return the builds that are installed and that this processor can run, fastest first."""
     if not _path("portable"):
         return []
     if _path("neon"):  # every 64-bit Arm has it
         return ["neon", "portable"]
     installed = filter(_path, ("avx512", "avx2"))
-    return [*(build for build in installed if getattr(_library("portable"), f"baton_cpu_has_{build}")()), "portable"]
+    supported = [build for build in installed if getattr(_library("portable"), f"baton_cpu_has_{build}")()]
+    return [*supported, "portable"]
 
 
-def move_blocks(build: str, *fields: int) -> None:
-    """Not a Program, whose making would cost as much as copying a frame. `fields` are those of MoveBlocks."""
-    packed = struct.pack(f"{len(fields)}q", *fields)
-    if not _library(build).baton_move_blocks(packed, len(packed)):
-        raise RuntimeError("the compiled block copy does not match this source; reinstall Baton")
+def _signature(build: str, kernel: str) -> Signature:
+    known = signatures(build)
+    if kernel not in known:
+        raise RuntimeError(f"the compiled {build} kernels have none named {kernel}; {REBUILD}")
+    return known[kernel]
+
+
+def run_inline(build: str, kernel: str, /, **arguments: Argument) -> None:
+    """Run a kernel now, on this thread. It needs no pool, so it may run during a step."""
+    packed = _signature(build, kernel).pack(arguments, Tensor.data_ptr)
+    accepted = _library(build).baton_run_inline(kernel.encode(), packed, len(packed))
+    assert accepted
 
 
 class Program:
     """A list of kernel calls. It keeps alive the memory that they point to."""
 
     def __init__(self, build: str) -> None:
+        self._build = build
         self._library = _library(build)
         self._storages: list[object] = []
         self.handle = self._library.baton_program_new()
         weakref.finalize(self, self._library.baton_program_free, self.handle).atexit = False
 
-    def append(self, kernel: str, *fields: Field) -> None:
-        """Add a call; `fields` are those of the kernel's struct, in order."""
-        packed = b"".join(map(self._pack, fields))
-        if not self._library.baton_program_append(self.handle, kernel.encode(), packed, len(packed)):
-            raise RuntimeError(f"the compiled {kernel} kernel does not match this source; reinstall Baton")
+    def append(self, kernel: str, /, **arguments: Argument) -> None:
+        """Add a call, with an argument for each field of the kernel's struct. They are checked now, not on each run."""
+        packed = _signature(self._build, kernel).pack(arguments, self._address_of)
+        accepted = self._library.baton_program_append(self.handle, kernel.encode(), packed, len(packed))
+        assert accepted
 
-    def _pack(self, field: Field) -> bytes:
-        if isinstance(field, Tensor):
-            assert field.is_contiguous()
-            self._storages.append(field.untyped_storage())
-            return struct.pack("P", field.data_ptr())
-        return struct.pack("d", field) if isinstance(field, float) else struct.pack("q", field or 0)
+    def _address_of(self, buffer: Buffer) -> int:
+        if isinstance(buffer, list):
+            buffer = torch.tensor([self._keep(tensor) for tensor in buffer], dtype=torch.int64)
+        return self._keep(buffer)
+
+    def _keep(self, tensor: Tensor) -> int:
+        # Holding the tensor itself would stop a recording from reusing its buffer.
+        self._storages.append(tensor.untyped_storage())
+        return tensor.data_ptr()
 
 
 class ThreadPool:
+    """The C++ threads that run programs. They share the host's cores with the other workers in `shared`."""
+
     def __init__(self, build: str, threads: int, shared: SharedMemory) -> None:
         self._library = _library(build)
-        self._claims = c_int64.from_buffer(shared.core_claims)
-        self._handle = self._library.baton_pool_new(threads, ctypes.byref(self._claims), shared.workers, shared.index)
+        self._busy_until_us = c_int64.from_buffer(shared.busy_until_us)  # this keeps the memory mapped
+        address = ctypes.byref(self._busy_until_us)
+        self._handle = self._library.baton_pool_new(threads, address, shared.workers, shared.index)
         weakref.finalize(self, self._library.baton_pool_free, self._handle).atexit = False
 
     def run(self, program: Program) -> None:

@@ -1,4 +1,4 @@
-"""What a back end must compute.
+"""Defines the operations that a back end must compute, and the values that they take.
 
 Tensors are allocated for the largest step. A `count`, itself a tensor, says how many of their rows are live, so a
 back end can record the calls once and replay them for steps of any size.
@@ -19,49 +19,57 @@ from baton.kernels.quantized import Packing, Quantized
 
 T = TypeVar("T")
 Activation = Literal["silu", "gelu"]  # gelu in its tanh form
-RANK_GRAIN = 16  # a back end may pad a factor's sides to a multiple of this
+RANK_ALIGNMENT = 16  # a back end may pad both sides of a LoRA factor to a multiple of this
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """Slots for adapters of one weight. Each adds `scale * x @ a.T @ b.T` to each part of the weight's outputs."""
+    """The LoRA slots of one weight.
 
-    factors: Tensor  # [slots, parts, room]: a and b, in the back end's own layout
+    A fused weight has several parts, such as q, k and v. An entry is one part of one slot, and adds
+    `scale * x @ a.T @ b.T` to that part's outputs.
+    """
+
+    factors: Tensor  # [slots, parts, entry_size]: a and b, in the back end's own layout
     ranks: Tensor  # [slots, parts] int32; 0 leaves the part alone
     scales: Tensor  # [slots, parts] float32
     bounds: Tensor  # [parts + 1] int32: where each part's outputs begin
-    widths: tuple[int, ...]  # how many each has
+    widths: tuple[int, ...]  # how many outputs each part has
     depth: int
-    max_rank: int  # a multiple of the grain
+    max_rank: int  # a multiple of RANK_ALIGNMENT
 
     @staticmethod
-    def room(max_rank: int, widths: Sequence[int], depth: int) -> int:
+    def entry_size(max_rank: int, widths: Sequence[int], depth: int) -> int:
+        """Return how many numbers an entry needs for its two factors."""
         return padded(max_rank) * (depth + padded(max(widths)))
 
     @classmethod
     def allocate(
         cls, slots: int, max_rank: int, widths: Sequence[int], depth: int, dtype: torch.dtype, device: torch.device
     ) -> "LowRank":
+        parts = len(widths)
         return cls(
-            torch.empty(slots, len(widths), cls.room(max_rank, widths, depth), dtype=dtype, device=device),
-            torch.zeros(slots, len(widths), dtype=torch.int32, device=device),
-            torch.zeros(slots, len(widths), device=device),
-            torch.tensor([0, *itertools.accumulate(widths)], dtype=torch.int32, device=device),
-            *(tuple(widths), depth, padded(max_rank)),
+            factors=torch.empty(slots, parts, cls.entry_size(max_rank, widths, depth), dtype=dtype, device=device),
+            ranks=torch.zeros(slots, parts, dtype=torch.int32, device=device),
+            scales=torch.zeros(slots, parts, device=device),
+            bounds=torch.tensor([0, *itertools.accumulate(widths)], dtype=torch.int32, device=device),
+            widths=tuple(widths),
+            depth=depth,
+            max_rank=padded(max_rank),
         )
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of shape [columns, depth], in the back end's own layout."""
+    """A weight of shape [columns, depth], that is [out_features, in_features], in the back end's own layout."""
 
     data: Tensor
     columns: int
     depth: int
-    dtype: torch.dtype  # of its numbers; or if it is packed, of those of the model's other weights
+    dtype: torch.dtype  # for a quantized matrix, this is the type of the model's unquantized weights
     bias: Tensor | None = None  # [columns]
-    packing: Packing | None = None
-    low_rank: LowRank | None = None  # which `linear` ignores
+    packing: Packing | None = None  # None unless it is quantized
+    low_rank: LowRank | None = None  # `linear` ignores this; `add_low_rank` applies it
 
 
 @dataclass(frozen=True)
@@ -79,25 +87,30 @@ class Attention:
 
     layer: int
     scale: float
-    rotation: Tensor | None  # [position, a head's first dimensions that turn]: cosines, then sines
-    head_norms: tuple[Norm, Norm] | None = None  # for each query and each key, before it turns
+    rotation: Tensor | None  # RoPE's table, [position, rotated dimensions]: cosines, then sines
+    head_norms: tuple[Norm, Norm] | None = None  # for each query and each key, before RoPE
     window: int = 0  # how many positions a row sees, its own included; 0 for all
     cap: float = 0  # scores become cap * tanh(score / cap); 0 for none
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Each row, once for each of its experts. These pairs are sorted by expert. All int32 but `shares`."""
+    """A mixture of experts' routing. A pair is a row and one of its experts, and the pairs are sorted by expert.
 
-    count: Tensor  # of pairs
+    Every tensor but `shares` is int32.
+    """
+
+    count: Tensor  # how many pairs are live
     sources: Tensor  # [pairs]: each pair's row
     starts: Tensor  # [experts + 1]: where each expert's pairs begin
-    places: Tensor  # [rows, active]: each row's pairs, best first
-    shares: Tensor  # [rows, active]: their weights
+    places: Tensor  # [rows, active]: the indices of each row's pairs, best first
+    shares: Tensor  # [rows, active]: those pairs' routing weights
 
 
 @dataclass(frozen=True)
 class KvShape:
+    """The sizes and the type of a KV cache's blocks."""
+
     layers: int
     heads: int
     block_tokens: int
@@ -106,12 +119,12 @@ class KvShape:
 
     @property
     def scaled(self) -> bool:
-        """Whether it holds codes and scales, as int8_cache.py describes."""
+        """Whether the cache holds codes and scales, as int8_cache.py describes."""
         return self.dtype == torch.int8
 
     @property
     def head(self) -> tuple[int, ...]:
-        """One head's keys or values in a block: [token, dim]. If scaled it is flat, and each token's scale follows."""
+        """The shape of one head's keys or values in a block: [token, dim], or in int8 the codes and then the scales."""
         if self.scaled:
             return (self.block_tokens * (self.head_dim + SCALE_BYTES),)
         return self.block_tokens, self.head_dim
@@ -121,7 +134,7 @@ class KvShape:
         return math.prod(self.canonical(1, slice(None))) * self.dtype.itemsize
 
     def canonical(self, blocks: int, layers: slice) -> tuple[int, ...]:
-        """The shape of blocks in transit: [block, layer, key or value, head], then `head`."""
+        """Return the shape in which blocks are transferred: [block, layer, key or value, head], then `head`."""
         return blocks, len(range(self.layers)[layers]), 2, self.heads, *self.head
 
 
@@ -135,17 +148,17 @@ class KvCache:
 
 @dataclass(frozen=True)
 class Groups:
-    """The rows, sorted by their adapter's slot. Both int32."""
+    """The rows of a step, sorted by their adapter's slot. Both tensors are int32."""
 
     order: Tensor  # [rows]
-    starts: Tensor  # [slots + 1]: where each slot's rows begin in it. Those before the first have no adapter
+    starts: Tensor  # [slots + 1]: where each slot's rows begin in `order`. Rows before slot 0's have no adapter
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Where each row of a step stands. All int32."""
+    """Each row's position and block table. A row is one token of a step. Every tensor is int32."""
 
-    count: Tensor
+    count: Tensor  # how many rows are live
     positions: Tensor  # [rows]
     table_starts: Tensor  # [rows], where the row's sequence begins in block_tables
     block_tables: Tensor  # the block ids of the step's sequences, end to end
@@ -154,14 +167,14 @@ class Rows:
 
 @dataclass(frozen=True)
 class SamplingRows:
-    """How to sample each row. All [rows] unless they say otherwise."""
+    """How to sample each row. Every tensor is [rows]."""
 
     temperatures: Tensor  # float32; 0 is greedy
     top_ps: Tensor  # float32
     min_ps: Tensor  # float32
     top_ks: Tensor  # int32; 0 is off
     seeds: Tensor  # int64, read as unsigned
-    choices: Tensor  # int32
+    choices: Tensor  # int32: the sequence's index among its request's n, which varies the noise
     logprob_counts: Tensor  # int32: how many of the likeliest tokens to report, or -1 for no logprobs at all
     targets: Tensor  # int32: the token to report instead of choosing one, or -1
 
@@ -171,23 +184,28 @@ class LogitEdits:
     """Changes to each row's logits, which sampling sees and logprobs do not."""
 
     counts: Tensor  # [rows] int32: how many of the row's edits are live; no token has two
-    tokens: Tensor  # [rows, most edits] int32
-    penalties: Tensor  # likewise, float32: divides a positive logit and multiplies a negative one
-    offsets: Tensor  # likewise, float32: is then added
+    tokens: Tensor  # [rows, max_edits] int32
+    penalties: Tensor  # [rows, max_edits] float32: divides a positive logit and multiplies a negative one
+    offsets: Tensor  # [rows, max_edits] float32: is added after the penalty
     masked: Tensor  # [rows] int32: whether the row's mask is live
     masks: Tensor  # [rows, vocab / 8 rounded up] uint8: a bit for each token that is allowed, lowest first
 
     @classmethod
-    def allocate(cls, rows: int, most_edits: int, vocab: int, device: torch.device) -> "LogitEdits":
-        """On the host. Steps use so little of them that a GPU reads them there, over the bus."""
+    def allocate(cls, rows: int, max_edits: int, vocab: int, device: torch.device) -> "LogitEdits":
+        """Allocate on the host. A step uses so little of these tensors that a GPU reads them there, over the bus."""
         new = partial(torch.empty, dtype=torch.int32, pin_memory=device.type == "cuda")
-        penalties, offsets = (new(rows, most_edits, dtype=torch.float32) for _ in range(2))
-        masks = new(rows, -(-vocab // 8), dtype=torch.uint8)
-        return cls(new(rows).zero_(), new(rows, most_edits), penalties, offsets, new(rows).zero_(), masks)
+        return cls(
+            counts=new(rows).zero_(),
+            tokens=new(rows, max_edits),
+            penalties=new(rows, max_edits, dtype=torch.float32),
+            offsets=new(rows, max_edits, dtype=torch.float32),
+            masked=new(rows).zero_(),
+            masks=new(rows, -(-vocab // 8), dtype=torch.uint8),
+        )
 
 
 def padded(size: int) -> int:
-    return -(-size // RANK_GRAIN) * RANK_GRAIN
+    return -(-size // RANK_ALIGNMENT) * RANK_ALIGNMENT
 
 
 def cache_for_float32(weights: torch.dtype) -> torch.dtype:
@@ -196,17 +214,17 @@ def cache_for_float32(weights: torch.dtype) -> torch.dtype:
 
 
 class Kernels(Protocol):
-    """Activations are [rows, width]: float32 on the CPU back ends, and of the weights' type on the GPU's."""
+    """A back end. Activations are [rows, width]: float32 on a CPU, and of the weights' type on a GPU."""
 
-    device: torch.device  # of every tensor but weights that are being taken in, blocks in transit, and LogitEdits
+    device: torch.device  # holds every tensor except weights being loaded, blocks being transferred and LogitEdits
     numerics: str  # back ends that agree on this give the same bits, if they are exact
     exact: bool  # whether a row's result is independent of the rest of its step
-    pads: bool  # whether rows that are not live cost time
+    pads: bool  # whether padding rows, which are not live, cost time
 
     def matrix(
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
     ) -> Matrix:
-        """Take in a weight. `load` is not called if another worker on this host has already done so."""
+        """Convert a weight to this back end's layout. `load` is skipped if a worker on this host already has."""
 
     def packed_matrix(
         self,
@@ -217,15 +235,15 @@ class Kernels(Protocol):
         load: Callable[[], Quantized],
         bias: Tensor | None = None,
     ) -> Matrix:
-        """Likewise, a quantized one. It stays packed, and serves wherever another matrix does."""
+        """Do what `matrix` does, for a quantized weight. It stays packed, and works wherever another matrix does."""
 
-    def write_factors(self, a: Tensor, b: Tensor, room: Tensor) -> None:
-        """Lay [rank, depth] and [outputs, rank] out in `LowRank.factors[slot, part]`, after the steps in flight."""
+    def write_factors(self, a: Tensor, b: Tensor, entry: Tensor) -> None:
+        """Write a [rank, depth] and b [outputs, rank] to `LowRank.factors[slot, part]`, after the steps in flight."""
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
-        """Also that of adapters' factors."""
+        """Return the KV cache's default type, which is also the type of LoRA factors."""
 
     def kv_cache(self, shape: KvShape, blocks: int) -> KvCache:
         """Reserve a pool. On the host, its pages cost nothing until they are written."""
@@ -234,7 +252,7 @@ class Kernels(Protocol):
         """Copy blocks out in canonical order: to the host, or into `out`, which is on the device."""
 
     def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
-        """The inverse, from the host or the device. Both may run beside a step, and have finished when they return."""
+        """Copy blocks in, from the host or the device. Both copies are synchronous, and may run during a step."""
 
     def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         """Return an equivalent of `compute`, which may do nothing but call the operations below."""
@@ -242,45 +260,49 @@ class Kernels(Protocol):
     def exchange(self, x: Tensor, width: int, count: Tensor, fill: Callable[[Tensor, Tensor], object]) -> Tensor:
         """Have `fill(x, out)` compute [rows, width] of x's type, with torch and collectives, on at least the live rows.
 
-        Back ends of one kind give it the same number of rows.
+        Every rank that has the same back end gives `fill` the same number of rows.
         """
 
     def embed(
         self, ids: Tensor, table: Matrix, count: Tensor, scale: float = 1, residual: Tensor | None = None
     ) -> Tensor:
-        """Here and below, a residual is added to the result."""
+        """Return table[ids] * scale. In this method and the others, a residual is added to the result."""
 
     def linear(self, x: Tensor, weight: Matrix, count: Tensor, residual: Tensor | None = None) -> Tensor:
-        """It may overwrite the residual."""
+        """Return x @ weight.T + bias. It may overwrite the residual."""
 
     def add_low_rank(self, x: Tensor, low_rank: LowRank, groups: Groups, out: Tensor) -> Tensor:
-        """Add to `out`, in place, what each row's adapter makes of x. Other rows are not touched."""
+        """Add each row's LoRA product to `out`, in place. Rows without an adapter are not touched."""
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation, gated: bool, count: Tensor) -> Tensor:
-        """If gated, the activation of each row's first half, times its second half."""
+        """Apply the activation. If gated, apply it to each row's first half, and multiply by the second half."""
 
     def soft_cap(self, x: Tensor, cap: float, count: Tensor) -> Tensor:
-        """cap * tanh(x / cap). It may overwrite x."""
+        """Return cap * tanh(x / cap). It may overwrite x."""
 
     def select(self, x: Tensor, indices: Tensor, count: Tensor) -> Tensor:
-        """x[indices]."""
+        """Return x[indices]."""
 
     def route(self, scores: Tensor, active: int, renormalise: bool, count: Tensor) -> Routes:
-        """Pick each row's best experts, ties to the lower. Their shares are a softmax: over them if renormalised."""
+        """Pick each row's `active` best experts. A tie goes to the lower id.
+
+        Their shares are a softmax of the scores: over the picked experts if `renormalise`, and otherwise over all.
+        """
 
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
-        """x has a row for each pair, which meets its own expert's weight."""
+        """Multiply each row of x, which has one for each pair, by that pair's expert's weight."""
 
     def combine(self, x: Tensor, routes: Routes, count: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Add up each row's pairs, by their shares."""
+        """Add up each row's pairs, weighted by their shares."""
 
     def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
-        For a scaled cache, both are mixed as well. A NaN in a key or a value must reach every row that attends to it,
-        so that its request fails, and no earlier row, whose blocks other requests may share.
+        For an int8 cache, queries and keys also get the Hadamard transform of int8_cache.py. A NaN in a key or a
+        value must reach every row that attends to it, so that its request fails. It must reach no earlier row, whose
+        blocks other requests may share.
         """
 
     def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
@@ -293,5 +315,5 @@ class Kernels(Protocol):
 
         Returns token ids and their logprobs, both [rows, width]: the chosen token, then the likeliest ones.
         A row's first logprob is NaN if any of its logits is not finite, even if it asked for no logprobs. Its token
-        is then void, but still an id that the next step can embed.
+        is then meaningless, but still an id that the next step can embed.
         """

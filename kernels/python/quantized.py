@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-STRIDE = 32  # inputs that kernels take at a time. Groups are multiples of it, and depths are padded to one
+SUBGROUP = 32  # how many inputs a kernel takes at a time. Groups and padded depths are multiples of it
 PANEL = 16  # columns are padded to a multiple of this
 _ALIGNMENT = 256
 
@@ -19,11 +19,11 @@ class Quantized:
     codes: Tensor  # [columns, depth] uint8, below 2 ** bits
     scales: Tensor  # [columns, groups]
     zeros: Tensor  # [columns, groups] uint8
-    group: int  # the last may be short
+    group: int  # how many inputs share a scale; a column's last group may be shorter
     order: Tensor | None = None  # [depth]: the input that each code multiplies
 
     def dense(self) -> Tensor:
-        """In float32."""
+        """Return the weight in float32."""
         depth = self.codes.shape[1]
         codes = F.pad(self.codes, (0, -depth % self.group)).unflatten(1, (-1, self.group)).float()
         weight: Tensor = ((codes - self.zeros[..., None]) * self.scales[..., None]).flatten(1)[:, :depth]
@@ -35,47 +35,49 @@ class Parts(NamedTuple):
 
     words: Tensor  # [padded columns, words] int32
     scales: Tensor  # [padded columns, groups]
-    zeros: Tensor | None  # likewise, uint8
+    zeros: Tensor | None  # [padded columns, groups] uint8
     order: Tensor | None  # [depth] int32
 
 
 @dataclass(frozen=True)
 class Packing:
-    """How a quantized matrix is kept. It follows from a checkpoint's headers, so memory is laid out before any is read.
+    """A quantized matrix's layout. It follows from a checkpoint's headers, so it is known before the weights are read.
 
     A word holds 32 / bits consecutive codes of one column: the even ones in its low half, and the odd ones in its high
     half, so that one shift and one mask give two neighbours as 16-bit numbers.
     """
 
     bits: int  # 4 or 8
-    group: int  # a multiple of STRIDE
+    group: int  # a multiple of SUBGROUP
     scale_type: torch.dtype = torch.float16
-    symmetric: bool = True  # every zero is 2 ** (bits - 1), so none is kept
+    symmetric: bool = True  # whether every zero point is 2 ** (bits - 1), so that none is stored
     order: str = ""  # identifies Quantized.order, if there is one
 
     def size(self, columns: int, depth: int) -> int:
         return sum(map(_aligned, self._sizes(columns, depth)))
 
     def parts(self, data: Tensor, columns: int, depth: int) -> Parts:
-        """`data` is `size` bytes."""
-        sizes, height = self._sizes(columns, depth), -(-columns // PANEL) * PANEL
+        """Split `data`, which has `size(columns, depth)` bytes."""
+        sizes = self._sizes(columns, depth)
+        height = _round_up(columns, PANEL)
         pieces = data.split([_aligned(size) for size in sizes])
         words, scales, zeros, order = (piece[:size] for piece, size in zip(pieces, sizes, strict=True))
         return Parts(
-            words.view(torch.int32).view(height, -1),
-            scales.view(self.scale_type).view(height, -1),
-            None if self.symmetric else zeros.view(height, -1),
-            order.view(torch.int32) if self.order else None,
+            words=words.view(torch.int32).view(height, -1),
+            scales=scales.view(self.scale_type).view(height, -1),
+            zeros=None if self.symmetric else zeros.view(height, -1),
+            order=order.view(torch.int32) if self.order else None,
         )
 
     def pack(self, weight: Quantized, data: Tensor) -> Parts:
-        """Returns the parts of `data`, which it has filled."""
+        """Write the weight into `data`, and return the parts of that."""
         columns, depth = weight.codes.shape
         assert weight.group == self.group and (weight.order is not None) == bool(self.order)
         parts = self.parts(data.zero_(), columns, depth)
-        codes = F.pad(weight.codes, (0, -depth % STRIDE)).unflatten(1, (-1, 32 // self.bits)).unbind(2)
+        codes = F.pad(weight.codes, (0, -depth % SUBGROUP)).unflatten(1, (-1, 32 // self.bits)).unbind(2)
         octets = parts.words[:columns, :, None].view(torch.uint8).unbind(2)
-        for octet, k in zip(octets, (0, 16 // self.bits, 1, 16 // self.bits + 1), strict=True):
+        first_codes = (0, 16 // self.bits, 1, 16 // self.bits + 1)  # the lowest code in each of a word's four bytes
+        for octet, k in zip(octets, first_codes, strict=True):
             octet.copy_(codes[k] if self.bits == 8 else codes[k].add(codes[k + 2], alpha=16))
         for part, values in zip(parts[1:], (weight.scales, weight.zeros, weight.order), strict=True):
             if part is not None and values is not None:
@@ -83,20 +85,30 @@ class Packing:
         return parts
 
     def unpack(self, data: Tensor, columns: int, depth: int, chosen: Tensor | None = None) -> Quantized:
-        """All the columns, or the chosen ones."""
-        parts, which = self.parts(data, columns, depth), slice(columns) if chosen is None else chosen
-        octets, scales = parts.words[which].view(torch.uint8).unflatten(1, (-1, 2, 2)), parts.scales[which]
+        """Read back all the columns, or the chosen ones."""
+        parts = self.parts(data, columns, depth)
+        which = slice(columns) if chosen is None else chosen
+        octets = parts.words[which].view(torch.uint8).unflatten(1, (-1, 2, 2))
+        scales = parts.scales[which]
         codes = octets if self.bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
         middle = torch.full_like(scales, 2 ** (self.bits - 1), dtype=torch.uint8)
         zeros = middle if parts.zeros is None else parts.zeros[which]
         return Quantized(codes.transpose(2, 3).flatten(1)[:, :depth], scales, zeros, self.group, parts.order)
 
     def _sizes(self, columns: int, depth: int) -> tuple[int, ...]:
-        height, groups = -(-columns // PANEL) * PANEL, -(-depth // self.group)
-        words = height * -(-depth // STRIDE) * STRIDE * self.bits // 8
+        """Return each part's size in bytes."""
+        height = _round_up(columns, PANEL)
+        groups = -(-depth // self.group)
+        words = height * _round_up(depth, SUBGROUP) * self.bits // 8
+        scales = height * groups * self.scale_type.itemsize
         zeros = 0 if self.symmetric else height * groups
-        return words, height * groups * self.scale_type.itemsize, zeros, 4 * depth * bool(self.order)
+        order = 4 * depth if self.order else 0
+        return words, scales, zeros, order
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return _round_up(size, _ALIGNMENT)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class ReferenceKernels:
-    """See `Kernels`. Results hold the live rows only."""
+    """The `Kernels` protocol on torch. Its results hold the live rows only."""
 
     numerics = "reference"
     exact = False
@@ -54,11 +54,12 @@ class ReferenceKernels:
         load: Callable[[], Quantized],
         bias: Tensor | None = None,
     ) -> Matrix:
-        packing.pack(load(), data := torch.empty(packing.size(columns, depth), dtype=torch.uint8))
+        data = torch.empty(packing.size(columns, depth), dtype=torch.uint8)
+        packing.pack(load(), data)
         return Matrix(data, columns, depth, dtype, bias, packing)
 
-    def write_factors(self, a: Tensor, b: Tensor, room: Tensor) -> None:
-        room[: a.numel() + b.numel()] = torch.cat([a.flatten(), b.flatten()])
+    def write_factors(self, a: Tensor, b: Tensor, entry: Tensor) -> None:
+        entry[: a.numel() + b.numel()] = torch.cat([a.flatten(), b.flatten()])
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -76,7 +77,9 @@ class ReferenceKernels:
         return compute
 
     def exchange(self, x: Tensor, width: int, count: Tensor, fill: Callable[[Tensor, Tensor], object]) -> Tensor:
-        fill(live := x[: int(count)], out := x.new_empty(len(live), width))
+        live = x[: int(count)]
+        out = x.new_empty(len(live), width)
+        fill(live, out)
         return out
 
     def embed(
@@ -90,10 +93,15 @@ class ReferenceKernels:
     def add_low_rank(self, x: Tensor, low_rank: LowRank, groups: Groups, out: Tensor) -> Tensor:
         for slot, (start, end) in enumerate(itertools.pairwise(groups.starts.tolist())):
             for part, outputs in enumerate(out.split(list(low_rank.widths), dim=1)):
-                if start < end and (rank := int(low_rank.ranks[slot, part])):
-                    rows, room, size = groups.order[start:end], low_rank.factors[slot, part], rank * low_rank.depth
-                    a, b = room[:size].view(rank, -1), room[size : size + outputs.shape[1] * rank].view(-1, rank)
-                    outputs[rows] += x[rows] @ a.float().T @ b.float().T * low_rank.scales[slot, part]
+                rank = int(low_rank.ranks[slot, part])
+                if start >= end or not rank:
+                    continue
+                entry = low_rank.factors[slot, part]
+                b_start = rank * low_rank.depth
+                a = entry[:b_start].view(rank, -1)
+                b = entry[b_start : b_start + outputs.shape[1] * rank].view(-1, rank)
+                rows = groups.order[start:end]
+                outputs[rows] += x[rows] @ a.float().T @ b.float().T * low_rank.scales[slot, part]
         return out
 
     def norm(self, x: Tensor, norm: Norm, count: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -114,7 +122,8 @@ class ReferenceKernels:
         shares = (ranked[:, :active] if renormalise else ranked).softmax(1)[:, :active]
         by_expert, pairs = experts[:, :active].flatten().sort(stable=True)
         starts = torch.searchsorted(by_expert, torch.arange(scores.shape[1] + 1))
-        return Routes(count * active, pairs // active, starts, pairs.argsort().view(-1, active), shares)
+        places = pairs.argsort().view(-1, active)
+        return Routes(count=count * active, sources=pairs // active, starts=starts, places=places, shares=shares)
 
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
         out = x.new_empty(int(routes.count), weights[0].columns)
@@ -127,7 +136,8 @@ class ReferenceKernels:
         return _plus((x[routes.places] * routes.shares[..., None]).sum(1), residual)
 
     def rope_store(self, qkv: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
-        shape, positions = cache.shape, rows.positions[: rows.count]
+        shape = cache.shape
+        positions = rows.positions[: rows.count]
         heads = qkv[: rows.count].unflatten(1, (-1, shape.head_dim))
         queries, keys, values = torch.tensor_split(heads, [-2 * shape.heads, -shape.heads], dim=1)
         if attention.head_norms:
@@ -141,7 +151,8 @@ class ReferenceKernels:
         limit = int8_cache.LIMIT if shape.scaled else torch.finfo(shape.dtype).max
         kv = torch.stack([keys, values], dim=1).clamp(-limit, limit)
         blocks = rows.block_tables[rows.table_starts[: rows.count] + positions // shape.block_tokens]
-        layer, slots = cache.data[:, attention.layer], positions % shape.block_tokens
+        slots = positions % shape.block_tokens
+        layer = cache.data[:, attention.layer]
         if shape.scaled:
             queries = int8_cache.mix(queries) / int8_cache.mixed_dims(shape.head_dim)
             kv[:, 0] = int8_cache.mix(kv[:, 0])
@@ -152,7 +163,8 @@ class ReferenceKernels:
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, attention: Attention, cache: KvCache, rows: Rows) -> Tensor:
-        out, shape = torch.empty_like(queries[: rows.count]), cache.shape
+        shape = cache.shape
+        out = torch.empty_like(queries[: rows.count])
         starts = rows.table_starts[: rows.count].tolist()
         for start, group in itertools.groupby(range(len(starts)), starts.__getitem__):
             members = list(group)
@@ -165,8 +177,8 @@ class ReferenceKernels:
             scores = torch.einsum("rkgd,ktd->kgrt", heads, keys) * attention.scale
             if attention.cap:
                 scores = (scores / attention.cap).tanh() * attention.cap
-            behind = positions[:, None] - torch.arange(context)
-            scores.masked_fill_((behind < 0) | (behind >= (attention.window or context)), -torch.inf)
+            distance = positions[:, None] - torch.arange(context)
+            scores.masked_fill_((distance < 0) | (distance >= (attention.window or context)), -torch.inf)
             out[members] = torch.einsum("kgrt,ktd->rkgd", scores.softmax(-1), values).flatten(1)
         return out
 
@@ -212,8 +224,8 @@ def _normalise(x: Tensor, norm: Norm) -> Tensor:
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     cos, sin = rotation.chunk(2, dim=-1)
-    first, second, still = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
+    first, second, unrotated = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], dim=-1)
 
 
 def _rank(scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -221,11 +233,16 @@ def _rank(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _edit(logits: Tensor, edits: LogitEdits, row: int) -> Tensor:
-    tokens, penalties, offsets = (t[row, : edits.counts[row]] for t in (edits.tokens, edits.penalties, edits.offsets))
-    old, logits = logits[tokens], logits.clone()
+    live = slice(edits.counts[row])
+    tokens = edits.tokens[row, live]
+    penalties = edits.penalties[row, live]
+    offsets = edits.offsets[row, live]
+    old = logits[tokens]
+    logits = logits.clone()
     logits[tokens] = torch.where(old > 0, old / penalties, old * penalties) + offsets
     if edits.masked[row]:
-        logits[np.unpackbits(edits.masks[row].numpy(), count=len(logits), bitorder="little") == 0] = -torch.inf
+        allowed = np.unpackbits(edits.masks[row].numpy(), count=len(logits), bitorder="little")
+        logits[allowed == 0] = -torch.inf
     return logits
 
 
@@ -233,11 +250,13 @@ def _filter(scaled: Tensor, sampling: SamplingRows, row: int) -> Tensor:
     """Cut sorted logits, of which the first is 0, by top-k, then top-p, then min-p."""
     scaled = scaled[: int(sampling.top_ks[row]) or None]
     probabilities = scaled.softmax(0)
-    keep = (probabilities.cumsum(0) - probabilities < sampling.top_ps[row]) & (scaled.exp() >= sampling.min_ps[row])
-    return scaled[: max(1, int(keep.sum()))]
+    in_nucleus = probabilities.cumsum(0) - probabilities < sampling.top_ps[row]
+    above_min_p = scaled.exp() >= sampling.min_ps[row]
+    kept = int((in_nucleus & above_min_p).sum())
+    return scaled[: max(1, kept)]
 
 
-def _mix(state: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _splitmix64(state: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's step, as in sample.h."""
     z = state + (counter + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -248,6 +267,6 @@ def _mix(state: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.u
 def _gumbel(counters: list[int], token_ids: Tensor) -> Tensor:
     key = np.zeros(1, np.uint64)
     for counter in counters:
-        key = _mix(key, np.array([counter % 2**64], np.uint64))
-    uniform = ((_mix(key, token_ids.numpy().astype(np.uint64)) >> np.uint64(41)) + 0.5) / 2**23
+        key = _splitmix64(key, np.array([counter % 2**64], np.uint64))
+    uniform = ((_splitmix64(key, token_ids.numpy().astype(np.uint64)) >> np.uint64(41)) + 0.5) / 2**23
     return torch.from_numpy(-np.log(-np.log(uniform)))

@@ -1,4 +1,4 @@
-"""What the workers of one host share: a single copy of the weights, and who is using the cores."""
+"""The memory that one host's workers share. It holds one copy of the weights, and says which workers are busy."""
 
 import fcntl
 import mmap
@@ -7,12 +7,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-_HEADER_BYTES = 1 << 16  # int64s: how far the weights are written, then each worker's claim on the cores
+_HEADER_BYTES = 1 << 16  # the header holds int64s: how many bytes are filled, then `busy_until_us`
 _ALIGNMENT = 64
 
 
 def create_file() -> int:
-    """A sparse file without a name, so that nothing is left behind however its users end. Returns its descriptor."""
+    """Return the descriptor of a new sparse file. It has no name, so nothing is left behind however its users end."""
     if sys.platform == "linux":
         descriptor = os.memfd_create("baton-weights")
     else:
@@ -34,11 +34,12 @@ class SharedMemory:
         self._placed = 0
 
     @property
-    def core_claims(self) -> memoryview:
+    def busy_until_us(self) -> memoryview:
+        """For each worker, the time until which it expects to use the cores. See CoreShare in pool.h."""
         return self._header[1 : 1 + self.workers]
 
     def agree(self, compute: Callable[[], bytes]) -> bytes:
-        """16 bytes that only the first worker to arrive computes."""
+        """Return 16 bytes that are the same in every worker. Only the first worker to arrive calls `compute`."""
 
         def fill(region: memoryview) -> None:
             region[:] = compute()
@@ -46,7 +47,7 @@ class SharedMemory:
         return bytes(self.place(16, fill))
 
     def place(self, size: int, fill: Callable[[memoryview], None]) -> memoryview:
-        """The next weight's memory. All workers place weights in one order, and the first to arrive fills each."""
+        """Return the next region. All workers ask for regions in one order, and the first to arrive fills each."""
         start = _HEADER_BYTES + self._placed
         region = self._memory[start : start + size]
         self._placed += -(-size // _ALIGNMENT) * _ALIGNMENT

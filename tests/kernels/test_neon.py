@@ -45,5 +45,4 @@ def test_every_kernel_leaves_the_same_bits_on_the_oldest_64_bit_arm(tmp_path):
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    every = re.findall(r'\{"(\w+)", append<', (ROOT / "kernels/csrc/library.cpp").read_text())
-    assert re.search("compared: (.*)", run.stdout)[1].split() == sorted([*every, "move_blocks"])
+    assert re.search("compared: (.*)", run.stdout)[1].split() == sorted(native.signatures(NATIVE[0]))

@@ -1,4 +1,4 @@
-"""However its threads are paused, benched or put to sleep, a pool runs each task once, after those it depends on."""
+"""However its threads are preempted, parked or put to sleep, a pool runs each task once, after those it depends on."""
 
 import functools
 import itertools
@@ -49,5 +49,5 @@ def test_a_share_of_the_cores_may_change_between_any_two_programs():
     expected, run = recorded(backend(NATIVE[0], 1), None)(max(ROWS)), recorded(CpuKernels(NATIVE[0], 4, shared), None)
     for claims, rows in itertools.product(itertools.product((0, 2**62), repeat=3), ROWS):
         for other, busy_until_us in enumerate(claims, 1):
-            shared.core_claims[other] = busy_until_us
+            shared.busy_until_us[other] = busy_until_us
         assert torch.equal(run(rows), expected[:rows])

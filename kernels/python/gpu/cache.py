@@ -11,9 +11,9 @@ from baton.kernels.protocol import Attention, KvCache, Rows
 _HEADS = 8  # for one program
 _PIECE = 4096  # of a block, likewise
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-_LEAST_SCALE = tl.constexpr(int8_cache.LEAST_SCALE)
+_LEAST_SCALE = tl.constexpr(int8_cache.MIN_SCALE)
 _SCALE_BYTES = tl.constexpr(int8_cache.SCALE_BYTES)
-TOP_CODE = tl.constexpr(int8_cache.TOP)
+TOP_CODE = tl.constexpr(int8_cache.MAX_CODE)
 
 
 @triton.jit

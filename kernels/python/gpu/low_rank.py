@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.gpu.matmul import tile_of
-from baton.kernels.protocol import RANK_GRAIN, Groups, LowRank, padded
+from baton.kernels.protocol import RANK_ALIGNMENT, Groups, LowRank, padded
 
 _HEIGHT, _BREADTH, _STRIDE = 16, 128, 64
 # A is too narrow to occupy a GPU, so its depth is shared among up to this many programs.
@@ -37,7 +37,7 @@ def _narrow(
     HEIGHT: tl.constexpr,
     GRAIN: tl.constexpr,
     SPAN: tl.constexpr,
-    STRIDE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """`narrow` is [place in the order, part, cut, rank]."""
     slot, first, end = tile_of(tl.program_id(0), starts, SLOTS, SLOT_LANES, HEIGHT)
@@ -48,8 +48,8 @@ def _narrow(
     left = x + tl.load(order + places, places < end, 0).to(tl.int64) * DEPTH
     right = factors + (slot * PARTS + part).to(tl.int64) * ROOM + lanes * DEPTH
     total = tl.zeros([HEIGHT, GRAIN], tl.float32)
-    for done in range(0, SPAN, STRIDE):
-        depths = cut * SPAN + done + tl.arange(0, STRIDE)
+    for done in range(0, SPAN, BLOCK_K):
+        depths = cut * SPAN + done + tl.arange(0, BLOCK_K)
         inputs = tl.load(left + depths[None, :], (places < end) & (depths < DEPTH)[None, :], 0)
         a = tl.load(right + depths[:, None], (depths < DEPTH)[:, None], 0)
         total = tl.dot(inputs, a, total, input_precision="ieee")
@@ -119,8 +119,8 @@ def add(x: Tensor, low_rank: LowRank, groups: Groups, out: Tensor) -> Tensor:
     span = max(_LEAST_SPAN, triton.cdiv(depth, _MOST_CUTS * _STRIDE) * _STRIDE)
     cuts, tiles = triton.cdiv(depth, span), min(rows, triton.cdiv(rows, _HEIGHT) + slots - 1)
     narrow = x.new_empty(rows, parts, cuts, low_rank.max_rank, dtype=torch.float32)
-    sizes = (slots, triton.next_power_of_2(slots), parts, room, depth, low_rank.max_rank, cuts, _HEIGHT, RANK_GRAIN)
-    _narrow[(tiles, parts * cuts, low_rank.max_rank // RANK_GRAIN)](
+    sizes = (slots, triton.next_power_of_2(slots), parts, room, depth, low_rank.max_rank, cuts, _HEIGHT, RANK_ALIGNMENT)
+    _narrow[(tiles, parts * cuts, low_rank.max_rank // RANK_ALIGNMENT)](
         groups.order, groups.starts, x, low_rank.factors, low_rank.ranks, narrow, *sizes, span, _STRIDE
     )
     # tf32 has float16's digits and bfloat16's range, so B is exact in it and the narrow rows cannot overflow.

@@ -52,7 +52,7 @@ def _multiply(
     EXPERT_LANES: tl.constexpr,
     HEIGHT: tl.constexpr,
     BREADTH: tl.constexpr,
-    STRIDE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -75,18 +75,18 @@ def _multiply(
         return
 
     rows, columns = (first + tl.arange(0, HEIGHT))[:, None], (panel * BREADTH + tl.arange(0, BREADTH))[None, :]
-    depths = tl.arange(0, STRIDE)
+    depths = tl.arange(0, BLOCK_K)
     left = x + rows.to(tl.int64) * DEPTH + depths[None, :]
     right = weight + columns.to(tl.int64) * DEPTH + depths[:, None]
     down = (panel * BREADTH + tl.arange(0, BREADTH)).to(tl.int64)[:, None]
     total = tl.zeros([HEIGHT, BREADTH], tl.float32)
-    for done in range(0, DEPTH, STRIDE):
+    for done in range(0, DEPTH, BLOCK_K):
         inside = depths < DEPTH - done
         a = tl.load(left + done, (rows < end) & inside[None, :], 0)
         if scales is None:
             b = tl.load(right + done, (columns < COLUMNS) & inside[:, None], 0)
         else:
-            b = unpack(weight, scales, zeros, down, down < COLUMNS, done, DEPTH, BITS, GROUP, STRIDE)
+            b = unpack(weight, scales, zeros, down, down < COLUMNS, done, DEPTH, BITS, GROUP, BLOCK_K)
             b = tl.trans(b.to(a.dtype))
         total = tl.dot(a, b, total, input_precision="ieee")
     at, live = rows.to(tl.int64) * COLUMNS + columns, (rows < end) & (columns < COLUMNS)

@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.protocol import Matrix
-from baton.kernels.quantized import STRIDE
+from baton.kernels.quantized import SUBGROUP
 
 _PIECE = 256  # of a row, for one program
-_PADDING = tl.constexpr(STRIDE)
+_PADDING = tl.constexpr(SUBGROUP)
 
 
 @triton.jit

@@ -66,8 +66,8 @@ class AdapterMemory:
 
 
 def adapter_memory_bytes(spec: ModelSpec, slots: int, max_rank: int, dtype: torch.dtype) -> int:
-    rooms = (len(widths) * LowRank.room(max_rank, widths, depth) for widths, depth in site_shapes(spec).values())
-    return slots * sum(rooms) * dtype.itemsize
+    sizes = (len(widths) * LowRank.entry_size(max_rank, widths, depth) for widths, depth in site_shapes(spec).values())
+    return slots * sum(sizes) * dtype.itemsize
 
 
 def normalised(factor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:

@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from baton.core.errors import StartupError
-from baton.kernels.quantized import STRIDE, Packing, Quantized
+from baton.kernels.quantized import SUBGROUP, Packing, Quantized
 from baton.models.checkpoint import Checkpoint
 from baton.models.layouts import LAYOUTS, Layout
 from baton.models.quantizing import INT8
@@ -23,10 +23,10 @@ _KV_SCALES = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
 
 def group_and_misfit(scheme: Scheme, inputs: int) -> tuple[int, str]:
     """How many inputs share a scale, and why no packing holds the layer's values, if none does."""
-    group = scheme.inputs if 0 < scheme.inputs < inputs else -(-inputs // STRIDE) * STRIDE
+    group = scheme.inputs if 0 < scheme.inputs < inputs else -(-inputs // SUBGROUP) * SUBGROUP
     if scheme.is_float:
         return group, "are FP8"
-    return group, f"have groups of {group}, which is not a multiple of {STRIDE}" if group % STRIDE else ""
+    return group, f"have groups of {group}, which is not a multiple of {SUBGROUP}" if group % SUBGROUP else ""
 
 
 class _Layer:

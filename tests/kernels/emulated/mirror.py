@@ -4,19 +4,18 @@ That build runs in another process (driver.cpp), so it can be for another proces
 that a program points to, as the buffer was before the program ran here.
 """
 
-import ctypes
 import mmap
 import os
 import shlex
-import struct
 import subprocess
 
 import pytest
 import torch
 
 from baton.kernels import cpu, native
+from baton.kernels.signature import parse_signatures
 
-ROOM = 1 << 30
+MEMORY_BYTES = 1 << 30
 DRIVER = "KERNEL_TEST_DRIVER"  # the command, up to the library's path
 
 
@@ -34,16 +33,22 @@ def differences(here, there, dtype):
 
 
 class Mirror:
+    """The driver's process, and the memory that it shares with this one."""
+
     def __init__(self, driver, descriptor):
-        self._driver, self._base = driver, int(driver.stdout.readline())
-        self._memory = torch.frombuffer(mmap.mmap(descriptor, ROOM), dtype=torch.uint8)
-        self.kernels = set()  # that have been compared
+        self._driver = driver
+        self._base = int(driver.stdout.readline())
+        self._signatures = parse_signatures(driver.stdout.readline())
+        self._memory = torch.frombuffer(mmap.mmap(descriptor, MEMORY_BYTES), dtype=torch.uint8)
+        self.kernels = set()  # the names of those that have been compared
 
     def compare(self, calls, run_here):
-        """A call is a kernel's name and its fields. A field that is a list of tensors is an array of pointers."""
+        """A call is a kernel's name and its arguments."""
         self._used, self._copies, line = 0, {}, []
-        for kernel, fields in calls:
-            line.append(f"{kernel} {self._place_fields(fields)} {8 * len(fields)}")
+        for kernel, arguments in calls:
+            packed = self._signatures[kernel].pack(arguments, self._address_there)
+            offset = self._place(torch.frombuffer(bytearray(packed), dtype=torch.uint8))
+            line.append(f"{kernel} {offset} {len(packed)}")
         print(*line, file=self._driver.stdin, flush=True)
         run_here()
         assert self._driver.stdout.readline(), "the driver has died"
@@ -60,69 +65,56 @@ class Mirror:
         self._memory[offset : offset + len(data)] = data
         return offset
 
-    def _place_fields(self, fields):
-        return self._place(torch.frombuffer(bytearray(b"".join(map(self._pack, fields))), dtype=torch.uint8))
+    def _address_there(self, buffer):
+        if isinstance(buffer, list):
+            addresses = torch.tensor([self._address_there(tensor) for tensor in buffer])
+            return self._base + self._place(bytes_of(addresses))
+        if not buffer.data_ptr():  # it is empty
+            return 0
+        start = buffer.untyped_storage().data_ptr()
+        if start not in self._copies:
+            self._copies[start] = buffer, self._place(bytes_of(buffer))
+        _, offset = self._copies[start]
+        return self._base + offset + buffer.data_ptr() - start
 
-    def _pack(self, field):
-        if isinstance(field, list):
-            field = self._base + self._place_fields(field)
-        elif isinstance(field, torch.Tensor):
-            start = field.untyped_storage().data_ptr()
-            if start not in self._copies:
-                self._copies[start] = field, self._place(bytes_of(field))
-            field = field.data_ptr() and self._base + self._copies[start][1] + field.data_ptr() - start
-        return struct.pack("d", field) if isinstance(field, float) else struct.pack("q", field or 0)
+
+def detached(argument):
+    """Aliases of its tensors, which can be kept without stopping a recording from reusing their buffers."""
+    if isinstance(argument, dict):
+        return {name: detached(value) for name, value in argument.items()}
+    return argument.detach() if isinstance(argument, torch.Tensor) else argument
 
 
 @pytest.fixture(scope="session")
 def mirror():
-    os.ftruncate(descriptor := os.memfd_create("mirror"), ROOM)
-    command = [*shlex.split(os.environ[DRIVER]), str(descriptor), str(ROOM)]
+    descriptor = os.memfd_create("mirror")
+    os.ftruncate(descriptor, MEMORY_BYTES)
+    command = [*shlex.split(os.environ[DRIVER]), str(descriptor), str(MEMORY_BYTES)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, pass_fds=[descriptor], text=True, **pipes) as driver:
-        yield (mirror := Mirror(driver, descriptor))
+        mirror = Mirror(driver, descriptor)
+        yield mirror
     assert driver.returncode == 0
     print("\ncompared:", *sorted(mirror.kernels))
 
 
 @pytest.fixture(autouse=True)
 def mirrored(mirror, monkeypatch):
-    tensors = {}  # by address: those that the back end passes as plain numbers
-
     class Program(native.Program):
         def __init__(self, build):
             super().__init__(build)
             self.calls = []
 
-        def append(self, kernel, *fields):
-            super().append(kernel, *fields)
-            # Detached, so that a recording still uses its buffers again.
-            fields = [field.detach() if isinstance(field, torch.Tensor) else field for field in fields]
-            if kernel.endswith("expert_linear"):
-                fields[-3] = [tensors[address] for address in fields[-3].tolist()]
-            if kernel == "round":  # integers in a buffer of floats, which must not pass for NaN
-                fields[-2] = fields[-2].view(torch.int16)
-            self.calls.append((kernel, fields))
+        def append(self, kernel, /, **arguments):
+            super().append(kernel, **arguments)
+            self.calls.append((kernel, detached(arguments)))
 
     class ThreadPool(native.ThreadPool):
         def run(self, program):
             mirror.compare(program.calls, lambda: native.ThreadPool.run(self, program))
 
-    def move_blocks(build, *fields):
-        pool, *sizes, ids, count, kv, inward = fields
-        ids = torch.tensor((ctypes.c_int32 * count).from_address(ids)[:], dtype=torch.int32)
-        call = ("move_blocks", [tensors[pool], *sizes, ids, count, tensors[kv], inward])
-        mirror.compare([call], lambda: native.move_blocks(build, *fields))
+    def run_inline(build, kernel, /, **arguments):
+        mirror.compare([(kernel, arguments)], lambda: native.run_inline(build, kernel, **arguments))
 
-    def note(name, passed):
-        def method(self, *arguments, **options):
-            tensors.update((tensor.data_ptr(), tensor) for tensor in passed(*arguments, **options))
-            return original(self, *arguments, **options)
-
-        original = getattr(cpu.CpuKernels, name)
-        monkeypatch.setattr(cpu.CpuKernels, name, method)
-
-    note("expert_linear", lambda x, weights, routes: [weight.data for weight in weights])
-    note("_move_blocks", lambda cache, blocks, layers, kv, inward: [cache.data, kv])
-    for twin in (Program, ThreadPool, move_blocks):
-        monkeypatch.setattr(cpu, twin.__name__, twin)
+    for replacement in (Program, ThreadPool, run_inline):
+        monkeypatch.setattr(cpu, replacement.__name__, replacement)

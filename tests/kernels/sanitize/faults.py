@@ -1,5 +1,6 @@
 """Planted faults, each in a child process. A sanitizer that misses one would vouch for nothing."""
 
+import ctypes
 import dataclasses
 import multiprocessing
 
@@ -50,18 +51,21 @@ def one_block_past_a_layer(kernels):
 
 def one_block_past_the_pool(kernels):
     cache = kernels.kv_cache(KvShape(1, 1, 16, 16, torch.float16), 1)
-    kernels.read_blocks(dataclasses.replace(cache, data=cache.data.expand(-1, -1, 2, -1)), [1], slice(0, 1))
+    # It claims two blocks, and has the memory of one.
+    claimed = (ctypes.c_char * (2 * cache.data.nbytes)).from_address(cache.data.data_ptr())
+    data = torch.frombuffer(claimed, dtype=torch.float16).view(1, 1, 2, -1)
+    kernels.read_blocks(dataclasses.replace(cache, data=data), [1], slice(0, 1))
 
 
 def a_misaligned_count(kernels):
-    kernels.soft_cap(torch.ones(1, 1), 30, torch.zeros(8, dtype=torch.uint8)[1:])
+    kernels.soft_cap(torch.ones(1, 1), 30, torch.frombuffer(bytearray(8), dtype=torch.int32, offset=1, count=1))
 
 
 def tasks_that_write_what_others_read(kernels):
-    """Again and again, until two of them overlap in time."""
+    """It repeats the call until two tasks overlap in time."""
     x = torch.ones(65, 1 << 14)
     for _ in range(10_000):
-        kernels._call("activate", integers(64), x[1:], x.shape[1], False, False, x[:-1])
+        kernels._call("activate", rows=integers(64), x=x[1:], width=x.shape[1], gelu=False, gated=False, out=x[:-1])
 
 
 class TestAddress:

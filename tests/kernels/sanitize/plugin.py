@@ -53,11 +53,10 @@ def _caching_on_the_heap(kv_cache):
 
 def _naming_the_parts(packed_fields):
     def fields(weight):
-        data, *rest = packed_fields(weight)
-        data = data.detach()
+        data = weight.data.detach()
         parts = weight.packing.parts(data.detach(), weight.columns, weight.depth)
         data.parts = [part for part in parts if part is not None]
-        return data, *rest
+        return packed_fields(weight) | {"data": data}
 
     return fields
 
@@ -65,18 +64,19 @@ def _naming_the_parts(packed_fields):
 class Program(native.Program):
     def __init__(self, build):
         super().__init__(build)
-        self.allocations, self.views = set(), set()  # each an address and a size
+        self.allocations, self.views = set(), set()  # both hold (address, size)
 
-    def append(self, kernel, *fields):
-        super().append(kernel, *fields)
-        for tensor in (field for field in fields if isinstance(field, torch.Tensor)):
-            self.allocations.add((tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()))
-            self.views.update((view.data_ptr(), view.nbytes) for view in getattr(tensor, "parts", [tensor]))
+    def _address_of(self, buffer):
+        if isinstance(buffer, torch.Tensor):
+            storage = buffer.untyped_storage()
+            self.allocations.add((storage.data_ptr(), storage.nbytes()))
+            self.views.update((view.data_ptr(), view.nbytes) for view in getattr(buffer, "parts", [buffer]))
+        return super()._address_of(buffer)
 
 
 class ThreadPool(native.ThreadPool):
     def run(self, program):
-        """Meanwhile, all is poisoned that lies beside its views: a batch's other arrays, or a cache's other layers."""
+        """Poison the memory beside the program's views while it runs, such as a cache's other layers."""
         _mark("poison", program.allocations)
         _mark("unpoison", program.views)
         super().run(program)
