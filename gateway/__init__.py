@@ -1,1 +1,1 @@
-"""Translates OpenAI's REST API to the gRPC API. It can do nothing that a gRPC client cannot."""
+"""Translates REST APIs to the gRPC API, one folder for each. It can do nothing that a gRPC client cannot."""

@@ -1,4 +1,4 @@
-"""What the generation routes' bodies have in common, and the gRPC request that it means."""
+"""Declares the fields that the generation routes' bodies share, and translates them to a gRPC request."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -17,15 +17,17 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 def _kind(value: Any) -> str:
-    return "<list>" if isinstance(value, list) else "<object>" if isinstance(value, dict) else "<text>"
+    if isinstance(value, list):
+        return "<list>"
+    return "<object>" if isinstance(value, dict) else "<text>"
 
 
-# Unions that pick their branch by the value's kind, so that an error speaks of the branch that was meant.
+# These unions pick their branch by the value's JSON type, so that an error describes the branch that the client meant.
 TextOrList = Annotated[Annotated[str, Tag("<text>")] | Annotated[Items[T], Tag("<list>")], Discriminator(_kind)]
 TextOrObject = Annotated[Annotated[str, Tag("<text>")] | Annotated[T, Tag("<object>")], Discriminator(_kind)]
 
 
-# A gRPC field's REST name is its path without the first step, but for these.
+# A gRPC field's REST name is usually its path without the first segment. These are the exceptions.
 _PARAMS = {
     "chat": "messages",
     "chat.required_tool": "tool_choice",
@@ -44,12 +46,14 @@ def param_for(field: str) -> str:
 
 
 def if_set(**fields: Any) -> Json:
-    """For protobuf's optional booleans, whose stubs do not admit None."""
+    """Drops the keyword arguments that are None, which the stubs of protobuf's optional booleans do not accept."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def json_text(value: Json | str | None) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Body(BaseModel):
@@ -57,12 +61,13 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    # Options that would change the answer and that Baton lacks, each with the values that ask for nothing.
+    # Baton lacks these options, and ignoring them would change the answer. Each lists the values that have no effect,
+    # which are accepted.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: Any) -> Any:
+    def _drop_nulls_and_refuse_unsupported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         given = {key: value for key, value in data.items() if value is not None}
@@ -82,8 +87,10 @@ class ResponseFormat(Body):
 
 
 def format_constraint(kind: str, schema: Json | None, schema_field: str) -> pb.Constraint | None:
+    if kind == "json_object":
+        return pb.Constraint(json_object=True)
     if kind != "json_schema":
-        return pb.Constraint(json_object=True) if kind == "json_object" else None
+        return None
     if schema is None:
         raise invalid(schema_field, "is missing")
     return pb.Constraint(json_schema=json_text(schema))
@@ -110,6 +117,8 @@ class StreamOptions(Body):
 
 
 class GenerationBody(Body):
+    """The fields that every generation route takes."""
+
     unsupported: ClassVar = {
         "allowed_token_ids": (),
         "bad_words": ([],),
@@ -161,15 +170,18 @@ class GenerationBody(Body):
 
     def to_request(self) -> pb.GenerateRequest:
         sampling = {field.name: getattr(self, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
-        if wrong := [key for key in self.logit_bias if not (key.isdecimal() and len(key) < 10)]:
-            raise invalid("logit_bias", f"must have token ids as its keys, not {wrong[0][:40]!r}")
+        for key in self.logit_bias:
+            if not (key.isdecimal() and len(key) < 10):
+                raise invalid("logit_bias", f"must have token ids as its keys, not {key[:40]!r}")
+        sampling["logit_bias"] = {int(key): bias for key, bias in self.logit_bias.items()}
+        stop_strings = [self.stop] if isinstance(self.stop, str) else self.stop
         return pb.GenerateRequest(
             model=self.model,
-            sampling=sampling | {"logit_bias": {int(key): bias for key, bias in self.logit_bias.items()}},
+            sampling=sampling,
             stopping=pb.Stopping(
                 ignore_eos=self.ignore_eos,
                 min_tokens=self.min_tokens,
-                stop=filter(None, [self.stop] if isinstance(self.stop, str) else self.stop),
+                stop=filter(None, stop_strings),
                 stop_token_ids=self.stop_token_ids,
             ),
             output=pb.Output(
@@ -185,16 +197,19 @@ class GenerationBody(Body):
         )
 
     def param_for(self, field: str) -> str:
-        """This body's name for a field of the gRPC request."""
-        return next(iter(self._constraints()), field) if field.startswith("constraint") else param_for(field)
+        """Returns this body's name for a field of the gRPC request."""
+        if field.startswith("constraint"):
+            return next(iter(self._constraints()), field)
+        return param_for(field)
 
     def _format(self) -> dict[str, pb.Constraint | None]:
-        """The route's own way to ask for a format, by its field's name."""
+        """Returns the constraint of the route's own format field, keyed by that field's name."""
         raise NotImplementedError
 
     def _constraints(self) -> dict[str, pb.Constraint]:
-        """None or one, by the name of the field that gave it."""
-        given, outputs = self._format(), self.structured_outputs
+        """Returns at most one constraint, keyed by the name of the field that gave it."""
+        given = self._format()
+        outputs = self.structured_outputs
         given["structured_outputs.json_object"] = pb.Constraint(json_object=True) if outputs.json_object else None
         for prefix, schema, regex, choice, grammar in (
             ("structured_outputs.", outputs.json_, outputs.regex, outputs.choice, outputs.grammar),
@@ -212,7 +227,7 @@ class GenerationBody(Body):
 
 
 class ChoicesBody(GenerationBody):
-    """The two completion routes."""
+    """The fields that /v1/completions and /v1/chat/completions share."""
 
     n: Count = 1
     best_of: Count | None = None
@@ -231,7 +246,8 @@ class ChoicesBody(GenerationBody):
             request.beam_search.CopyFrom(pb.BeamSearch(width=self.best_of, length_penalty=self.length_penalty))
         elif self.best_of not in (None, self.n):
             raise invalid("best_of", "must equal n, unless use_beam_search is set")
-        echo = self.return_token_ids or self.usage_in_every_chunk  # only an echo tells a prompt's length at the start
+        # Usage in every chunk needs the prompt's length from the start, and only an echo reports it that early.
+        echo = self.return_token_ids or self.usage_in_every_chunk
         request.output.MergeFrom(pb.Output(prompt_logprobs=self.prompt_logprobs, echo=echo))
         return request
 

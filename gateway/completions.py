@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""Translates the body and the answer of /v1/completions."""
 
 import codecs
 from collections import defaultdict
@@ -7,15 +7,17 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Discriminator, Tag
 
 from baton.gateway.bodies import ChoicesBody, Count, Items, Json
-from baton.gateway.replies import ChoicesReply, spell
+from baton.gateway.openai.replies import ChoicesReply, token_text
 from baton.v1 import inference_pb2 as pb
 
 
 def _prompt_kind(prompt: Any) -> str:
     if not isinstance(prompt, list):
         return "<text>"
-    first = prompt[0] if prompt else 0
-    return "<texts>" if isinstance(first, str) else "<lists>" if isinstance(first, list) else "<tokens>"
+    first = prompt[0] if prompt else None
+    if isinstance(first, str):
+        return "<texts>"
+    return "<lists>" if isinstance(first, list) else "<tokens>"
 
 
 class CompletionBody(ChoicesBody):
@@ -59,13 +61,15 @@ class _Offsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def of_prompt(self, echo: pb.Echo) -> list[int]:
-        """Tokens that the tokenizer added, such as BOS or a space before the text, take up none of it."""
-        text, at, offsets = echo.text.encode(), 0, []
+        """What the tokenizer added to the text, such as BOS or a leading space, counts as no characters."""
+        text = echo.text.encode()
+        byte_offset = 0
+        offsets = []
         for entry in echo.logprobs:
             forms = (entry.chosen.token, entry.chosen.token.removeprefix(b" "))
-            token = next((form for form in forms if text.startswith(form, at)), b"")
+            token = next((form for form in forms if text.startswith(form, byte_offset)), b"")
             offsets.append(self.of(token))
-            at += len(token)
+            byte_offset += len(token)
         self._characters = len(echo.text)
         return offsets
 
@@ -76,7 +80,9 @@ class _Offsets:
 
 
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     _body: CompletionBody
 
     def __init__(self, body: CompletionBody) -> None:
@@ -89,21 +95,23 @@ class CompletionReply(ChoicesReply):
         return {
             "text": echo.text + choice.text if echo else choice.text,
             "logprobs": None if self._body.logprobs is None else self._logprobs(choice, echo),
-            **(self._about_prompt(prompt) if first else {}),
+            **(self._prompt_fields(prompt) if first else {}),
         }
 
     def _logprobs(self, choice: pb.Choice, echo: pb.Echo | None) -> Json:
-        as_ids, count, counter = self._body.return_tokens_as_token_ids, self._body.logprobs, self._offsets[choice.index]
+        as_ids = self._body.return_tokens_as_token_ids
+        offsets = self._offsets[choice.index]
         entries = [*echo.logprobs, *choice.logprobs] if echo else choice.logprobs
-        offsets = counter.of_prompt(echo) if echo else []
+        prompt_offsets = offsets.of_prompt(echo) if echo else []
         return {
-            "tokens": [spell(entry.chosen, as_ids) for entry in entries],
+            "tokens": [token_text(entry.chosen, as_ids) for entry in entries],
             "token_logprobs": [entry.chosen.logprob if entry.chosen.HasField("logprob") else None for entry in entries],
-            "top_logprobs": [
-                {spell(top, as_ids): top.logprob for top in (*entry.top[:count], entry.chosen)}
-                if entry.chosen.HasField("logprob")
-                else None
-                for entry in entries
-            ],
-            "text_offset": offsets + [counter.of(entry.chosen.token) for entry in choice.logprobs],
+            "top_logprobs": [self._top_logprobs(entry) for entry in entries],
+            "text_offset": prompt_offsets + [offsets.of(entry.chosen.token) for entry in choice.logprobs],
         }
+
+    def _top_logprobs(self, entry: pb.TokenLogprobs) -> dict[str, float] | None:
+        if not entry.chosen.HasField("logprob"):  # A prompt's first token has no logprob.
+            return None
+        as_ids = self._body.return_tokens_as_token_ids
+        return {token_text(top, as_ids): top.logprob for top in (*entry.top[: self._body.logprobs], entry.chosen)}

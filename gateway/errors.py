@@ -1,4 +1,4 @@
-"""Failures in OpenAI's form."""
+"""Translates a request's error to OpenAI's status, error type and parameter name."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.core.errors import Code, RequestError
 
-# OpenAI's SDK retries 408, 409, 429 and 5xx, so those are only for what a retry can mend.
+# OpenAI's SDK retries 408, 409, 429 and 5xx, so only errors that a retry can mend get those statuses.
 _STATUSES = {
     Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
     Code.FAILED_PRECONDITION: (400, "invalid_request_error"),
@@ -25,13 +25,20 @@ def status_of(error: RequestError) -> int:
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    kind, param, code = _STATUSES[error.code][1], error.field or None, error.reason.lower() or None
-    return {"error": {"message": error.message, "type": kind, "param": param, "code": code}}
+    _, error_type = _STATUSES[error.code]
+    return {
+        "error": {
+            "message": error.message,
+            "type": error_type,
+            "param": error.field or None,
+            "code": error.reason.lower() or None,
+        }
+    }
 
 
 @contextmanager
-def in_our_names(param_for: Callable[[str], str]) -> Iterator[None]:
-    """The router's errors name gRPC's fields."""
+def renaming_fields(param_for: Callable[[str], str]) -> Iterator[None]:
+    """The router's errors name gRPC fields. This raises them again with the REST parameter's name."""
     try:
         yield
     except RequestError as error:

@@ -1,4 +1,4 @@
-"""One generation request, from its JSON to its answer's. Knows no HTTP, so that `baton batch` can use it too."""
+"""Runs one generation request, from its JSON body to its JSON answer. `baton batch` uses it too, without HTTP."""
 
 import functools
 from collections import Counter
@@ -8,17 +8,18 @@ from typing import Any
 
 from baton.core.errors import RequestError
 from baton.gateway.bodies import GenerationBody, Json
-from baton.gateway.chat import ChatBody, ChatReply
 from baton.gateway.completions import CompletionBody, CompletionReply
-from baton.gateway.errors import in_our_names
+from baton.gateway.errors import renaming_fields
+from baton.gateway.openai.chat import ChatBody, ChatReply
+from baton.gateway.openai.replies import Reply
+from baton.gateway.openai.response_events import ResponsesReply
+from baton.gateway.openai.responses import ResponsesBody
 from baton.gateway.parsing import parse_body
-from baton.gateway.replies import Reply
-from baton.gateway.response_events import ResponsesReply
-from baton.gateway.responses import ResponsesBody
 from baton.rpc.api import Api
 from baton.rpc.off_loop import run_off_loop
 from baton.v1 import inference_pb2 as pb
 
+# For each generation route: the model of its body, and the class that formats its answer.
 ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
     "/v1/chat/completions": (ChatBody, ChatReply),
     "/v1/completions": (CompletionBody, CompletionReply),
@@ -27,34 +28,40 @@ ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
 
 
 class Exchange:
+    """Translates a body to a gRPC request, makes the call, and translates the answer whole or as events."""
+
     def __init__(self, route: str, data: Any) -> None:
-        model, reply = ROUTES[route]
-        self.body = parse_body(model, data)
+        body_class, reply_class = ROUTES[route]
+        self.body = parse_body(body_class, data)
         self._request = self.body.to_request()
-        self._reply = reply(self.body)
+        self._reply = reply_class(self.body)
         self._echo_bytes: Counter[int] = Counter()  # by prompt
-        self._begun: set[int] = set()
+        self._started_choices: set[int] = set()
 
     async def whole(self, api: Api) -> Json:
-        with in_our_names(self.body.param_for):
+        with renaming_fields(self.body.param_for):
             response = await api.generate(self._request)
         return await run_off_loop(self._size(response), lambda: self._reply.whole(response))
 
     async def events(self, api: Api) -> AsyncGenerator[bytes, None]:
-        with in_our_names(self.body.param_for):
+        with renaming_fields(self.body.param_for):
             async with aclosing(api.generate_stream(self._request)) as pieces:
                 async for piece in pieces:
                     yield await run_off_loop(self._size(piece), functools.partial(self._reply.events, piece))
         yield self._reply.last_events(None)
 
-    def last_events(self, failure: RequestError) -> bytes:
-        """For a stream that fails when it is too late for a status."""
-        return self._reply.last_events(failure)
+    def error_events(self, error: RequestError) -> bytes:
+        """Returns the events that end a stream which failed after its status was sent."""
+        return self._reply.last_events(error)
 
     def _size(self, response: pb.GenerateResponse) -> int:
-        """Roughly. A prompt that is echoed is written out with the first piece of each of its choices."""
+        """Estimates the bytes to format. An echoed prompt is repeated in the first piece of each of its choices."""
+        size = response.ByteSize()
         for echo in response.prompts:
             self._echo_bytes[echo.index] += echo.ByteSize()
-        fresh = {choice.index for choice in response.choices} - self._begun if self._echo_bytes else ()
-        self._begun.update(fresh)
-        return response.ByteSize() + sum(self._echo_bytes[index // (self._request.n or 1)] for index in fresh)
+        if self._echo_bytes:
+            for choice in response.choices:
+                if choice.index not in self._started_choices:
+                    self._started_choices.add(choice.index)
+                    size += self._echo_bytes[choice.index // (self._request.n or 1)]
+        return size

@@ -1,4 +1,4 @@
-"""A gateway's own keys, which hold whatever its router asks for."""
+"""Checks a gateway's own API keys, which apply in addition to any that its router requires."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ from baton.rpc.keys import KeysConfig
 from baton.v1 import inference_pb2 as pb
 
 
-class _Guarded:
-    """See `Api`. `Reception` asks for the `caller` before anything else, so other calls just pass through."""
+class _KeyCheckingApi:
+    """An `Api` that checks keys. The middleware calls `caller` first for every request, so most calls pass through."""
 
     def __init__(self, api: Api, keys: KeyStore, secret: str = "") -> None:
         self._api = api
@@ -24,7 +24,7 @@ class _Guarded:
         return getattr(self._api, name)
 
     def with_headers(self, headers: Headers) -> Api:
-        return _Guarded(self._api.with_headers(headers), self._keys, headers.key)
+        return _KeyCheckingApi(self._api.with_headers(headers), self._keys, headers.key)
 
     async def caller(self) -> pb.GetCallerResponse:
         self._keys.identify(self._secret)
@@ -41,8 +41,10 @@ class _Guarded:
 
 @contextlib.asynccontextmanager
 async def guarding(api: Api, config: KeysConfig) -> AsyncIterator[Api]:
-    following = asyncio.create_task((keys := KeyStore(config)).watch())
+    """Yields `api` behind the configured keys, and reloads the keys' file for as long as the block lasts."""
+    keys = KeyStore(config)
+    following = asyncio.create_task(keys.watch())
     try:
-        yield api if keys.is_open else _Guarded(api, keys)
+        yield api if keys.is_open else _KeyCheckingApi(api, keys)
     finally:
         following.cancel()

@@ -1,4 +1,4 @@
-"""Reads a body into its model, within bounds, or names the field that is at fault."""
+"""Parses a JSON body into its pydantic model, or raises an error that names the field at fault."""
 
 import itertools
 from typing import Any, TypeVar
@@ -10,14 +10,15 @@ from baton.core.errors import Code, RequestError, invalid
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# Each costs microseconds to validate, so a body with a million of them is refused before that begins.
+# Each object or list costs microseconds to validate, so a body with too many is refused before validation begins.
 MAX_CONTAINERS = 50_000
 
 
 def parse_json(text: bytes | str) -> Any:
-    """NaN is let through, so that the field which holds it can be named."""
+    """NaN is accepted here, so that validation can name the field that holds it."""
     try:
-        return from_json(text, cache_strings=False)  # or 16,384 of users' strings would outlive their requests
+        # pydantic's string cache would keep 16,384 of the users' strings in memory after their requests have ended.
+        return from_json(text, cache_strings=False)
     except ValueError as error:
         cause = str(error).replace("recursion limit exceeded", "it is nested past the limit of 200 levels")
         raise RequestError(Code.INVALID_ARGUMENT, f"The request is not valid JSON: {cause}") from error
@@ -31,20 +32,33 @@ def parse_body(model: type[Model], data: Any) -> Model:
         return model.model_validate(data)
     except ValidationError as error:
         fault = error.errors(include_input=False, include_url=False)[0]
-        steps = [step for step in fault["loc"] if not str(step).startswith("<")]  # without the tags of unions
-        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps).lstrip(".")
+        path = _field_path(fault["loc"])
         if fault["type"] == "missing":
             raise invalid(path, "is missing") from error
         cause = "it is of the wrong type" if fault["type"] == "union_tag_invalid" else fault["msg"]
         raise invalid(path, f"is not valid: {cause.removeprefix('Value error, ')}") from error
 
 
+def _field_path(location: tuple[int | str, ...]) -> str:
+    """Writes pydantic's location of an error as `messages[0].content`, without the `<tags>` of union branches."""
+    path = ""
+    for step in location:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        elif not step.startswith("<"):
+            path += f".{step[:40]}"
+    return path.lstrip(".")
+
+
 def _check_containers(data: dict[str, Any]) -> None:
-    count, due = 0, [(field, value) for field, value in data.items() if isinstance(value, dict | list)]
-    while due:
-        field, node = due.pop()
+    count = 0
+    unvisited = [(field, value) for field, value in data.items() if isinstance(value, dict | list)]
+    while unvisited:
+        field, node = unvisited.pop()
         children = node.values() if isinstance(node, dict) else node
-        inner = list(itertools.islice((c for c in children if isinstance(c, dict | list)), MAX_CONTAINERS + 1))
-        if (count := count + len(inner)) > MAX_CONTAINERS:
+        containers = (child for child in children if isinstance(child, dict | list))
+        inner = list(itertools.islice(containers, MAX_CONTAINERS + 1))
+        count += len(inner)
+        if count > MAX_CONTAINERS:
             raise invalid(field[:40], f"takes the body past its limit of {MAX_CONTAINERS} objects and lists")
-        due += [(field, child) for child in inner]
+        unvisited += [(field, child) for child in inner]

@@ -14,23 +14,32 @@ from baton.rpc.config import PortConfig
 from baton.rpc.tls import Certificates
 from baton.telemetry.exposition import Exposition
 
-_IDLE_S = 75  # longer than proxies usually keep a connection, or one might reuse it just as we close it
+# This outlasts a proxy's usual idle timeout. Otherwise a proxy might reuse a connection just as the server closes it.
+_KEEP_ALIVE_S = 75
 
 
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they belong to the command line, which has more to stop than this
+        yield  # The process handles signals itself, because it has more to stop than the HTTP server.
 
 
 class Http:
+    """A running HTTP server."""
+
     def __init__(self, app: FastAPI, api: Api, listener: socket.socket, tls: Certificates | None) -> None:
         config = uvicorn.Config(
-            app, log_config=None, log_level="warning", access_log=False, lifespan="off", timeout_keep_alive=_IDLE_S
+            app,
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_S,
         )
         config.load()
         config.ssl = tls.for_http_server() if tls else None
-        self._app, self._api = app, api
+        self._app = app
+        self._api = api
         self._server = _Uvicorn(config)
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
@@ -54,5 +63,6 @@ async def serving_http(
     try:
         yield http
     finally:
-        with contextlib.suppress(TimeoutError):  # time for the last words of requests that have just been failed
+        # Requests that the shutdown has just failed get a second to send their errors.
+        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(http.drain(), 1)

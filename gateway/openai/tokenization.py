@@ -1,8 +1,8 @@
-"""The bodies of /tokenize and /detokenize, which are vLLM's."""
+"""Translates the bodies of /tokenize and /detokenize, which follow vLLM's."""
 
 from baton.core.errors import invalid
 from baton.gateway.bodies import Body, Count, Items, if_set
-from baton.gateway.conversation import Conversation, Message
+from baton.gateway.openai.conversation import Conversation, Message
 from baton.v1 import inference_pb2 as pb
 
 

@@ -1,11 +1,11 @@
-"""The body of /v1/responses. Nothing is stored, so each request brings its whole conversation."""
+"""Translates the body of /v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
 
 from baton.gateway.bodies import Body, Count, GenerationBody, Items, Json, TextOrList, format_constraint
-from baton.gateway.conversation import (
+from baton.gateway.openai.conversation import (
     AllowedTools,
     Content,
     Function,
@@ -39,7 +39,9 @@ class ReasoningItem(Body):
 
 
 def _item_kind(item: Any) -> str:
-    return f"<{item.get('type') or 'message'}>" if isinstance(item, dict) else ""
+    if not isinstance(item, dict):
+        return ""
+    return f"<{item.get('type') or 'message'}>"
 
 
 Item = Annotated[
@@ -124,14 +126,17 @@ class ResponsesBody(GenerationBody, TemplateBody):
         messages = [pb.ChatMessage(role="system", content=self.instructions)] if self.instructions else []
 
         def assistant_turn(fresh: bool = False) -> pb.ChatMessage:
+            """Returns the assistant's last message, or starts one. If `fresh`, one that has text is not reused."""
             if not messages or messages[-1].role != "assistant" or (fresh and messages[-1].content):
                 messages.append(pb.ChatMessage(role="assistant"))
             return messages[-1]
 
-        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        for item in items:
             match item:
                 case MessageItem(role="assistant") if messages and messages[-1].tool_calls:
-                    messages[-1].content += text_of(item.content)  # or the calls would be parted from their results
+                    # A new message here would separate the calls from their results.
+                    messages[-1].content += text_of(item.content)
                 case MessageItem(role="assistant"):
                     assistant_turn(fresh=True).content = text_of(item.content)
                 case MessageItem():

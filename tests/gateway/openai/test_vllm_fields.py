@@ -4,9 +4,9 @@ import pytest
 
 from baton.core.errors import RequestError
 from baton.gateway.exchange import ROUTES
+from baton.gateway.openai.response_events import ResponsesReply
+from baton.gateway.openai.tokenization import TokenizeBody
 from baton.gateway.parsing import parse_body
-from baton.gateway.response_events import ResponsesReply
-from baton.gateway.tokens import TokenizeBody
 from baton.v1 import inference_pb2 as pb
 
 CHAT, COMPLETIONS, RESPONSES, TOKENIZE = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize"

@@ -1,4 +1,4 @@
-"""The answer of /v1/responses: output items that open, grow and close."""
+"""Formats the answer of /v1/responses, whose output items are opened, extended and closed by events."""
 
 import time
 import uuid
@@ -8,32 +8,31 @@ from pydantic_core import to_json
 
 from baton.core.errors import RequestError
 from baton.gateway.bodies import Json
-from baton.gateway.replies import describe_logprobs, describe_routes
-from baton.gateway.responses import ResponsesBody
+from baton.gateway.openai.replies import describe_logprobs, describe_routes
+from baton.gateway.openai.responses import ResponsesBody
 from baton.v1 import inference_pb2 as pb
 
 Event = tuple[str, Json]
 
 # For each type of item: its id's prefix, and the stem of its events' names.
-_KINDS = {
-    "reasoning": ("rs", "reasoning_text"),
-    "message": ("msg", "output_text"),
-    "function_call": ("fc", "function_call_arguments"),
-}
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_EVENT_STEMS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
+# The fields of a `tool_choice` object that the response repeats.
 _CHOICE_FIELDS: Json = {"type": True, "name": True, "mode": True, "tools": {"__all__": {"type", "name"}}}
 
 
 class ResponsesReply:
-    """See `Reply`. Events refer to objects that go on changing, so each is serialised before the next is made."""
+    """A `Reply`. Its events refer to objects that go on changing, so each is serialized before the next is made."""
 
     def __init__(self, body: ResponsesBody) -> None:
         self._body = body
         self._response: Json = {}
-        self._seed = self._sent = 0
-        self._text_length = 0  # of all messages so far
+        self._seed = 0
+        self._events_sent = 0
+        self._text_length = 0  # the characters in all messages so far
         self._open: Json | None = None  # the last item, until it is closed
-        self._pieces: list[str] = []  # of its text or arguments
-        self._logprobs: list[Json] = []  # since the last piece of text
+        self._pieces: list[str] = []  # the open item's text or arguments
+        self._logprobs: list[Json] = []  # the logprobs that came since the last piece of message text
 
     def whole(self, response: pb.GenerateResponse) -> Json:
         for _ in self._events(response):
@@ -51,31 +50,33 @@ class ResponsesReply:
         return opening + self._write("failed", {"response": self._response})
 
     def _write(self, name: str, fields: Json) -> bytes:
-        event = {"type": f"response.{name}", "sequence_number": self._sent, **fields}
-        self._sent += 1
+        event = {"type": f"response.{name}", "sequence_number": self._events_sent, **fields}
+        self._events_sent += 1
         return b"event: response.%b\ndata: %b\n\n" % (name.encode(), to_json(event, inf_nan_mode="null"))
 
     def _events(self, piece: pb.GenerateResponse) -> Iterator[Event]:
         if not self._response:
-            self._response, self._seed = self._begin(piece), piece.seed
-            yield from ((name, {"response": self._response}) for name in ("created", "in_progress"))
+            self._response = self._begin(piece)
+            self._seed = piece.seed
+            yield "created", {"response": self._response}
+            yield "in_progress", {"response": self._response}
         for choice in piece.choices:
             self._logprobs += describe_logprobs(choice)
             if self._body.include_reasoning:
-                yield from self._grow("reasoning", choice.reasoning)
+                yield from self._extend("reasoning", choice.reasoning)
             text = choice.text
             for call in choice.tool_calls:
-                if call.id:
+                if call.id:  # A new call begins, so the text that came before it goes out first.
                     before = call.text_offset - self._text_length
-                    yield from self._grow("message", text[:before])
+                    yield from self._extend("message", text[:before])
                     text = text[before:]
                     yield from self._open_item("function_call", call_id=call.id, name=call.name, arguments="")
-                yield from self._grow("function_call", call.arguments)
-            yield from self._grow("message", text)
+                yield from self._extend("function_call", call.arguments)
+            yield from self._extend("message", text)
             if choice.finish_reason:
-                yield from self._finish(piece, cut=choice.finish_reason == pb.FINISH_REASON_LENGTH)
+                yield from self._finish(piece, truncated=choice.finish_reason == pb.FINISH_REASON_LENGTH)
 
-    def _grow(self, kind: str, text: str) -> Iterator[Event]:
+    def _extend(self, kind: str, text: str) -> Iterator[Event]:
         if not text:
             return
         if not self._open or self._open["type"] != kind:
@@ -85,50 +86,58 @@ class ResponsesReply:
         more = {}
         if kind == "message":
             self._text_length += len(text)
-            more["logprobs"], self._logprobs = self._logprobs, []
+            more["logprobs"] = self._logprobs
+            self._logprobs = []
             self._open["content"][0]["logprobs"] += more["logprobs"]
-        yield f"{_KINDS[kind][1]}.delta", self._where() | {"delta": text} | more
+        yield f"{_EVENT_STEMS[kind]}.delta", self._location() | {"delta": text} | more
 
     def _open_item(self, kind: str, **fields: object) -> Iterator[Event]:
         yield from self._close("completed")
         output = self._response["output"]
-        identity = f"{_KINDS[kind][0]}_{self._response['id'].removeprefix('resp_')}{len(output)}"
-        self._open = {"id": identity, "type": kind, "status": "in_progress", **fields}
+        request_id = self._response["id"].removeprefix("resp_")
+        item_id = f"{_ID_PREFIXES[kind]}_{request_id}{len(output)}"
+        self._open = {"id": item_id, "type": kind, "status": "in_progress", **fields}
         output.append(self._open)
         yield "output_item.added", {"output_index": len(output) - 1, "item": self._open}
 
     def _open_text(self, kind: str) -> Iterator[Event]:
-        part: Json = {"type": _KINDS[kind][1], "text": ""}
+        part: Json = {"type": _EVENT_STEMS[kind], "text": ""}
         if kind == "message":
             part |= {"annotations": [], "logprobs": []}
         content: list[Json] = []
         more: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
         yield from self._open_item(kind, content=content, **more)
         content.append(part)
-        yield "content_part.added", self._where() | {"part": part}
+        yield "content_part.added", self._location() | {"part": part}
 
     def _close(self, status: str) -> Iterator[Event]:
-        if not (item := self._open):
+        item = self._open
+        if not item:
             return
-        text, done = "".join(self._pieces), f"{_KINDS[item['type']][1]}.done"
+        text = "".join(self._pieces)
+        done = f"{_EVENT_STEMS[item['type']]}.done"
         if item["type"] == "function_call":
             item["arguments"] = text
-            yield done, self._where() | {"name": item["name"], "arguments": text}
+            yield done, self._location() | {"name": item["name"], "arguments": text}
         else:
             (part,) = item["content"]
             part["text"] = text
-            yield done, self._where() | {key: part[key] for key in ("text", "logprobs") if key in part}
-            yield "content_part.done", self._where() | {"part": part}
-        item["status"], self._open, self._pieces = status, None, []
+            yield done, self._location() | {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield "content_part.done", self._location() | {"part": part}
+        item["status"] = status
+        self._open = None
+        self._pieces = []
         yield "output_item.done", {"output_index": len(self._response["output"]) - 1, "item": item}
 
-    def _where(self) -> Json:
+    def _location(self) -> Json:
+        """Returns the fields by which an event refers to the last item."""
         output = self._response["output"]
         where = {"item_id": output[-1]["id"], "output_index": len(output) - 1}
         return where if output[-1]["type"] == "function_call" else where | {"content_index": 0}
 
-    def _finish(self, piece: pb.GenerateResponse, cut: bool) -> Iterator[Event]:
-        status, usage = "incomplete" if cut else "completed", piece.usage
+    def _finish(self, piece: pb.GenerateResponse, truncated: bool) -> Iterator[Event]:
+        status = "incomplete" if truncated else "completed"
+        usage = piece.usage
         if not self._open:
             yield from self._open_text("message")
         if self._open and self._open["type"] == "message":
@@ -136,7 +145,7 @@ class ResponsesReply:
         yield from self._close(status)
         self._response |= {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -149,7 +158,11 @@ class ResponsesReply:
         yield status, {"response": self._response}
 
     def _begin(self, piece: pb.GenerateResponse) -> Json:
-        body, choice, wanted = self._body, self._body.tool_choice, self._body.text.format
+        """Returns the response object before it has any output."""
+        body = self._body
+        choice = body.tool_choice
+        text_format = body.text.format
+        format_fields = None if text_format.type == "json_schema" else {"type"}
         repeated = {"instructions", "max_output_tokens", "metadata", "temperature", "tools", "top_p"}
         return body.model_dump(include=repeated) | {
             "id": f"resp_{piece.request_id}",
@@ -163,7 +176,5 @@ class ResponsesReply:
             "output": [],
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(include=_CHOICE_FIELDS),
-            "text": {
-                "format": wanted.model_dump(by_alias=True, include=None if wanted.type == "json_schema" else {"type"})
-            },
+            "text": {"format": text_format.model_dump(by_alias=True, include=format_fields)},
         }

@@ -1,4 +1,4 @@
-"""Messages and tools as the chat routes take them, and the gRPC chat that they mean."""
+"""Declares the messages and tools that the chat routes take, and translates them to a gRPC chat."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -85,7 +85,7 @@ ToolChoice = Annotated[
 
 
 def _tool_choice(choice: str | Function | AllowedTools) -> Json:
-    """As fields of the gRPC chat."""
+    """Translates `tool_choice` to fields of the gRPC chat."""
     if isinstance(choice, str):
         if choice not in _TOOL_CHOICES:
             raise invalid("tool_choice", f"must be auto, none, required or an object, not {choice[:40]!r}")
@@ -119,11 +119,12 @@ class TemplateBody(Body):
         effort: str | None,
     ) -> pb.Chat:
         thinking: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        variables = thinking | self.chat_template_kwargs
         return pb.Chat(
             messages=messages,
             tools=map(Function.to_tool, tools),
             **_tool_choice(choice),
-            template_kwargs=json_text(thinking | self.chat_template_kwargs or None),
+            template_kwargs=json_text(variables or None),
             continue_final_message=self.continue_final_message,
             **if_set(parallel_tool_calls=self.parallel_tool_calls, add_generation_prompt=self.add_generation_prompt),
         )
@@ -182,7 +183,7 @@ class Message(Body):
 
 
 class Conversation(TemplateBody):
-    """In the form of /v1/chat/completions."""
+    """Messages and tools in the form that /v1/chat/completions and /tokenize take."""
 
     messages: Items[Message]
     tools: Items[Tool] = []

@@ -1,11 +1,11 @@
-"""/v1/chat/completions."""
+"""Translates the body and the answer of /v1/chat/completions."""
 
 from typing import ClassVar
 
 from baton.core.errors import invalid
 from baton.gateway.bodies import ChoicesBody, Count, Json
-from baton.gateway.conversation import Conversation
-from baton.gateway.replies import ChoicesReply, describe_logprobs
+from baton.gateway.openai.conversation import Conversation
+from baton.gateway.openai.replies import ChoicesReply, describe_logprobs
 from baton.v1 import inference_pb2 as pb
 
 
@@ -43,35 +43,39 @@ class ChatBody(ChoicesBody, Conversation):
     def param_for(self, field: str) -> str:
         if field == "stopping.max_tokens" and self.max_completion_tokens is not None:
             return "max_completion_tokens"
-        return {"prompt": "messages", "output.logprobs": "top_logprobs"}.get(field) or super().param_for(field)
+        own_names = {"prompt": "messages", "output.logprobs": "top_logprobs"}
+        return own_names.get(field) or super().param_for(field)
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
     def _content(self, choice: pb.Choice, streamed: bool, first: bool) -> Json:
         body = self._body
         message: Json = {"role": "assistant"} if first else {}
         if not streamed:
-            message |= {"content": choice.text or (None if choice.tool_calls else ""), "refusal": None}
+            only_calls = choice.tool_calls and not choice.text
+            message |= {"content": None if only_calls else choice.text, "refusal": None}
         elif choice.text or not (choice.tool_calls or choice.reasoning):
             message["content"] = choice.text
         if choice.reasoning and body.include_reasoning:
             message["reasoning"] = choice.reasoning
         if choice.tool_calls:
-            message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
+            message["tool_calls"] = [_describe_tool_call(call, streamed) for call in choice.tool_calls]
         logprobs = None
         if choice.logprobs:
             logprobs = {"content": describe_logprobs(choice, body.return_tokens_as_token_ids), "refusal": None}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
-    def _about_chat(self) -> Json:
-        return self._about_prompt(0)
+    def _top_level_fields(self) -> Json:
+        return self._prompt_fields(0)
 
 
-def _call(call: pb.ToolCall, streamed: bool) -> Json:
+def _describe_tool_call(call: pb.ToolCall, streamed: bool) -> Json:
     described: Json = {"index": call.index} if streamed else {}
-    if not call.id:
+    if not call.id:  # Only a call's first piece has its id and name.
         return described | {"function": {"arguments": call.arguments}}
     return described | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

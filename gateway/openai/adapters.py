@@ -1,4 +1,4 @@
-"""The bodies of /v1/load_lora_adapter and /v1/unload_lora_adapter, which are vLLM's."""
+"""Translates the bodies of /v1/load_lora_adapter and /v1/unload_lora_adapter, which follow vLLM's."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""What the generation routes' answers have in common."""
+"""Formats the parts that the generation routes' answers share: choices, logprobs, usage and routes."""
 
 import time
 from collections import Counter, defaultdict
@@ -32,7 +32,7 @@ class Reply(Protocol):
 
 
 class ChoicesReply:
-    """A `Reply` for the two completion routes."""
+    """The `Reply` that /v1/completions and /v1/chat/completions build on."""
 
     id_prefix: str
     whole_object: str
@@ -40,42 +40,48 @@ class ChoicesReply:
 
     def __init__(self, body: ChoicesBody) -> None:
         self._body = body
-        self._head: Json = {}
+        self._head: Json = {}  # the fields that every chunk repeats
         self._seed = 0
         self._prompts: defaultdict[int, pb.Echo] = defaultdict(pb.Echo)
-        self._tokens: Counter[int] = Counter()  # so far, of each choice that has begun
+        self._tokens: Counter[int] = Counter()  # the number of tokens so far, for each choice that has begun
 
     def whole(self, response: pb.GenerateResponse) -> Json:
-        self._take_in(response, self.whole_object)
+        self._remember(response, self.whole_object)
         choices = [self._choice(choice, streamed=False) for choice in response.choices]
         body = self._head | {"choices": choices, "usage": _usage(response.usage)}
-        return body | self._about_chat() | describe_routes(self._body, response, self._seed)
+        return body | self._top_level_fields() | describe_routes(self._body, response, self._seed)
 
     def events(self, piece: pb.GenerateResponse) -> bytes:
         return b"".join([b"data: %b\n\n" % to_json(chunk) for chunk in self._chunks(piece)])
 
     def last_events(self, error: RequestError | None) -> bytes:
-        return (b"data: %b\n\n" % to_json(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
+        error_event = b"data: %b\n\n" % to_json(error_body(error)) if error else b""
+        return error_event + b"data: [DONE]\n\n"
 
     def _chunks(self, piece: pb.GenerateResponse) -> Iterator[Json]:
-        self._take_in(piece, self.chunk_object)
+        self._remember(piece, self.chunk_object)
         for choice in piece.choices:
-            more = {} if self._tokens else self._about_chat()
+            more = {} if self._tokens else self._top_level_fields()
             if piece.routes and choice == piece.choices[-1]:
                 more |= describe_routes(self._body, piece, self._seed)
             described = self._choice(choice, streamed=True)
             if self._body.usage_in_every_chunk:
                 prompt = self._prompts[choice.index // self._body.n]
-                more["usage"] = _counts(len(prompt.token_ids), self._tokens[choice.index])
+                more["usage"] = _token_counts(len(prompt.token_ids), self._tokens[choice.index])
             yield self._head | {"choices": [described]} | more
         if piece.HasField("usage") and self._body.stream_options.include_usage:
             yield self._head | {"choices": [], "usage": _usage(piece.usage)}
 
-    def _take_in(self, response: pb.GenerateResponse, kind: str) -> None:
+    def _remember(self, response: pb.GenerateResponse, kind: str) -> None:
+        """Keeps what later chunks need: the first response's id, model and seed, and any echoed prompts."""
         if not self._head:
-            self._seed, created = response.seed, int(time.time())
-            identity = self.id_prefix + response.request_id
-            self._head = {"id": identity, "object": kind, "created": created, "model": response.model}
+            self._seed = response.seed
+            self._head = {
+                "id": self.id_prefix + response.request_id,
+                "object": kind,
+                "created": int(time.time()),
+                "model": response.model,
+            }
         for echo in response.prompts:
             self._prompts[echo.index].MergeFrom(echo)
 
@@ -83,6 +89,7 @@ class ChoicesReply:
         first = choice.index not in self._tokens
         self._tokens[choice.index] += len(choice.token_ids)
         described = {"index": choice.index, **self._content(choice, streamed, first)}
+        # A newer router may send a finish reason that this gateway does not know.
         described["finish_reason"] = _FINISH_REASONS.get(choice.finish_reason, "stop")
         if stopped_by := choice.WhichOneof("stopped_by"):
             described["stop_reason"] = getattr(choice, stopped_by)
@@ -91,31 +98,36 @@ class ChoicesReply:
         return described
 
     def _content(self, choice: pb.Choice, streamed: bool, first: bool) -> Json:
-        """With its logprobs."""
+        """Returns the route's own fields for a choice's text and logprobs."""
         raise NotImplementedError
 
-    def _about_chat(self) -> Json:
+    def _top_level_fields(self) -> Json:
         """A chat has one prompt, which is described beside the choices rather than within each."""
         return {}
 
-    def _about_prompt(self, index: int) -> Json:
-        """vLLM's fields. A token's rank is known only if it is among the likeliest that were asked for."""
-        body, prompt, described = self._body, self._prompts[index], Json()
-        if body.return_token_ids:
-            described["prompt_token_ids"] = list(prompt.token_ids)
-        if (count := body.prompt_logprobs) is not None:
-            described["prompt_logprobs"] = [None] + [
-                {
-                    str(each.token_id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": spell(each)}
-                    for rank, each in enumerate((entry.chosen, *entry.top[:count]))
-                }
-                for entry in prompt.logprobs[1:]
-            ]
-        return described
+    def _prompt_fields(self, index: int) -> Json:
+        """Returns vLLM's `prompt_token_ids` and `prompt_logprobs`, if the body asks for them."""
+        prompt = self._prompts[index]
+        top_count = self._body.prompt_logprobs
+        fields: Json = {}
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = list(prompt.token_ids)
+        if top_count is not None:
+            scored = [_describe_prompt_logprobs(entry, top_count) for entry in prompt.logprobs[1:]]
+            fields["prompt_logprobs"] = [None, *scored]
+        return fields
 
 
-def spell(logprob: pb.Logprob, as_id: bool = False) -> str:
-    """Part of a character is written as OpenAI writes it, which keeps different tokens' names apart."""
+def _describe_prompt_logprobs(entry: pb.TokenLogprobs, top_count: int) -> Json:
+    """The prompt's own token gets a rank only if it is also among the top tokens, whose entry then replaces its own."""
+    return {
+        str(each.token_id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": token_text(each)}
+        for rank, each in enumerate((entry.chosen, *entry.top[:top_count]))
+    }
+
+
+def token_text(logprob: pb.Logprob, as_id: bool = False) -> str:
+    """A token that holds part of a character is written as escaped bytes, as OpenAI does, to keep names distinct."""
     try:
         return f"token_id:{logprob.token_id}" if as_id else logprob.token.decode()
     except UnicodeDecodeError:
@@ -124,7 +136,7 @@ def spell(logprob: pb.Logprob, as_id: bool = False) -> str:
 
 def describe_logprobs(choice: pb.Choice, as_ids: bool = False) -> list[Json]:
     def describe(logprob: pb.Logprob) -> Json:
-        return {"token": spell(logprob, as_ids), "logprob": logprob.logprob, "bytes": list(logprob.token)}
+        return {"token": token_text(logprob, as_ids), "logprob": logprob.logprob, "bytes": list(logprob.token)}
 
     return [describe(entry.chosen) | {"top_logprobs": list(map(describe, entry.top))} for entry in choice.logprobs]
 
@@ -139,12 +151,12 @@ def describe_routes(body: GenerationBody, response: pb.GenerateResponse, seed: i
     return {"seed": seed, "routes": list(map(describe, response.routes))} if body.return_route else {}
 
 
-def _counts(prompt: int, completion: int) -> Json:
+def _token_counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 def _usage(usage: pb.Usage) -> Json:
-    return _counts(usage.prompt_tokens, usage.completion_tokens) | {
+    return _token_counts(usage.prompt_tokens, usage.completion_tokens) | {
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -1,11 +1,13 @@
-"""What every HTTP request meets first: it gets an id and a span, is counted, and must show its key."""
+"""Gives every HTTP request an id and a span, counts it, and checks its key."""
 
 import time
+from collections.abc import Callable
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.core.errors import RequestError
-from baton.gateway.transport import error_response
 from baton.rpc.api import Api
 from baton.rpc.headers import REQUEST_ID, Headers
 from baton.telemetry.instruments import SECONDS, Instruments
@@ -14,7 +16,7 @@ from baton.telemetry.spans import Span
 OPEN_PATHS = ("/health", "/ping", "/live", "/metrics")
 
 _METHODS = ("GET", "POST", "HEAD", "OPTIONS", "PUT", "PATCH", "DELETE")
-_CLIENT_LEFT = 499  # as nginx has it
+_CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected before any answer.
 
 
 class HttpMetrics(Instruments):
@@ -25,22 +27,34 @@ class HttpMetrics(Instruments):
         self.seconds = self.histogram("baton_http_request_seconds", "To an answer's last byte.", SECONDS, "route")
 
 
-class Reception:
-    """ASGI middleware. A route finds the caller's view of the API in `request.state.api`."""
+def api_of(request: Request) -> Api:
+    """Returns the API that makes calls with this request's key, id and trace."""
+    api: Api = request.state.api
+    return api
 
-    def __init__(self, app: ASGIApp, api: Api, metrics: HttpMetrics) -> None:
+
+class RequestMiddleware:
+    """ASGI middleware for every path but the probes and /metrics. `error_response` formats the refusal of a key."""
+
+    def __init__(
+        self, app: ASGIApp, api: Api, metrics: HttpMetrics, error_response: Callable[[RequestError], Response]
+    ) -> None:
         self._app = app
         self._api = api
         self._metrics = metrics
+        self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             await self._app(scope, receive, send)
             return
         pairs = ((name.decode("latin-1"), value) for name, value in scope["headers"])
-        headers = Headers.read(pairs, (scope.get("client") or [""])[0]).with_request_id()
+        peer = scope["client"][0] if scope.get("client") else ""
+        headers = Headers.read(pairs, peer).with_request_id()
         method = scope["method"] if scope["method"] in _METHODS else "HTTP"
-        span, began, status = Span(method, headers), time.monotonic(), _CLIENT_LEFT
+        span = Span(method, headers)
+        began = time.monotonic()
+        status = _CLIENT_LEFT
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -51,12 +65,13 @@ class Reception:
 
         self._metrics.in_flight.inc()
         try:
-            await self._admit(self._api.with_headers(span.outgoing_headers), scope, receive, send_with_id)
+            await self._authenticate(self._api.with_headers(span.outgoing_headers), scope, receive, send_with_id)
         except Exception:
             status = 500
             raise
         finally:
-            route = getattr(scope.get("route"), "path", "other")  # never the path itself, which a client chooses
+            # The label is the route's pattern. A client chooses the path itself, and could create any number of series.
+            route = getattr(scope.get("route"), "path", "other")
             self._metrics.in_flight.dec()
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.monotonic() - began)
@@ -66,12 +81,12 @@ class Reception:
             )
             span.end(str(status) if status >= 500 else "")
 
-    async def _admit(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
-        """The key is checked before the body is read, so that a stranger cannot make us parse one."""
+    async def _authenticate(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
+        """The key is checked before the body is read, so that a caller without one cannot make the server parse it."""
         try:
             await api.caller()
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await self._error_response(error)(scope, receive, send)
         else:
             scope.setdefault("state", {})["api"] = api
             await self._app(scope, receive, send)

@@ -1,0 +1,57 @@
+"""Answers a failed HTTP request with OpenAI's error body and the matching status and headers."""
+
+import math
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from baton.core.errors import Code, RequestError
+from baton.gateway.errors import error_body, status_of
+from baton.gateway.exchange import ROUTES
+from baton.gateway.transport import json_response
+
+# The parts of OpenAI's API that Baton lacks, by the first segment of their path after any /v1.
+_NOT_SERVED = {
+    **dict.fromkeys(("embeddings", "pooling", "classify", "score", "rerank"), "embeddings or scores"),
+    **dict.fromkeys(("images", "audio", "videos"), "images, audio or video"),
+    **dict.fromkeys(("responses", "conversations"), "stored responses or conversations"),
+    **dict.fromkeys(("batches", "files"), "stored batches or files (see `baton batch`)"),
+}
+
+
+def error_response(error: RequestError, status: int | None = None) -> Response:
+    response = json_response(error_body(error), status or status_of(error))
+    if error.code is Code.UNAUTHENTICATED:
+        response.headers["www-authenticate"] = "Bearer"
+    if error.retry_after_s:
+        response.headers["retry-after"] = str(math.ceil(error.retry_after_s))
+    return response
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def handle_request_error(_request: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def handle_http_error(request: Request, error: HTTPException) -> Response:
+        response = error_response(_explain(request, error), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+
+def _explain(request: Request, error: HTTPException) -> RequestError:
+    """Adds a hint to the error of a path that has no route, where the client's mistake can be guessed."""
+    if error.status_code not in (404, 405):
+        return RequestError(Code.INVALID_ARGUMENT, error.detail)
+    path = request.scope["path"][:200]
+    message = f"There is no route for {request.method} {path}"
+    if error.status_code == 405:
+        return RequestError(Code.INVALID_ARGUMENT, message)
+    if f"/v1{path}" in (*ROUTES, "/v1/models"):
+        return RequestError(Code.INVALID_ARGUMENT, f"{message}; the base URL must end in /v1")
+    first_segment = path.removeprefix("/v1").strip("/").split("/")[0]
+    if first_segment in _NOT_SERVED:
+        message += f": Baton generates text, and does not serve {_NOT_SERVED[first_segment]}"
+        return RequestError(Code.INVALID_ARGUMENT, message, reason="NOT_SUPPORTED")
+    return RequestError(Code.INVALID_ARGUMENT, message)

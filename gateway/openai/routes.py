@@ -1,0 +1,111 @@
+"""Adds the OpenAI API's routes to the HTTP application."""
+
+import functools
+import time
+
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel
+from starlette.responses import PlainTextResponse
+
+from baton.core.errors import Code, RequestError
+from baton.gateway.bodies import Json, param_for
+from baton.gateway.errors import renaming_fields
+from baton.gateway.exchange import ROUTES, Exchange
+from baton.gateway.middleware import api_of
+from baton.gateway.openai.adapters import LoadAdapterBody, UnloadAdapterBody
+from baton.gateway.openai.tokenization import DetokenizeBody, TokenizeBody
+from baton.gateway.parsing import parse_body
+from baton.gateway.transport import DeferredJson, EventStream, json_response, read_body
+from baton.rpc.config import PortConfig
+from baton.rpc.off_loop import run_off_loop
+
+# The body that each POST route takes.
+BODIES: dict[str, type[BaseModel]] = {
+    **{route: body for route, (body, _) in ROUTES.items()},
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/v1/load_lora_adapter": LoadAdapterBody,
+    "/v1/unload_lora_adapter": UnloadAdapterBody,
+}
+
+
+def add_routes(app: FastAPI, config: PortConfig) -> None:
+    for route in ROUTES:
+        _add_generation_route(app, route, config.heartbeat_interval)
+    _add_tokenizer_routes(app)
+    _add_adapter_routes(app)
+    _add_model_routes(app)
+
+
+def _add_generation_route(app: FastAPI, route: str, heartbeat_s: float) -> None:
+    @app.post(route, name=route.removeprefix("/v1/").replace("/", " "))
+    async def generate(request: Request) -> Response:
+        api = api_of(request)
+        handler = await read_body(request, functools.partial(Exchange, route))
+        if handler.body.stream:
+            return EventStream(handler.events(api), handler.error_events, heartbeat_s)
+        return DeferredJson(lambda: handler.whole(api))
+
+
+def _add_tokenizer_routes(app: FastAPI) -> None:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        rpc_request = await read_body(request, lambda data: parse_body(TokenizeBody, data).to_request())
+        with renaming_fields(param_for):
+            response = await api_of(request).tokenize(rpc_request)
+            info = await api_of(request).model_info()
+
+        def serialize() -> Response:
+            content = {
+                "count": len(response.token_ids),
+                "max_model_len": info.max_model_len,
+                "tokens": list(response.token_ids),
+                "token_strs": list(response.token_strs) if rpc_request.return_token_strs else None,
+            }
+            return json_response(content)
+
+        return await run_off_loop(response.ByteSize(), serialize)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        rpc_request = await read_body(request, lambda data: parse_body(DetokenizeBody, data).to_request())
+        with renaming_fields(param_for):
+            response = await api_of(request).detokenize(rpc_request)
+        return json_response({"prompt": response.text})
+
+
+def _add_adapter_routes(app: FastAPI) -> None:
+    @app.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(request: Request) -> Response:
+        rpc_request = await read_body(request, lambda data: parse_body(LoadAdapterBody, data).to_request())
+        with renaming_fields(param_for):
+            await api_of(request).load_adapter(rpc_request)
+        return PlainTextResponse(f"Success: the adapter {rpc_request.name!r} is loaded.")
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(request: Request) -> Response:
+        rpc_request = await read_body(request, lambda data: parse_body(UnloadAdapterBody, data).to_request())
+        with renaming_fields(param_for):
+            await api_of(request).unload_adapter(rpc_request)
+        return PlainTextResponse(f"Success: the adapter {rpc_request.name!r} is unloaded.")
+
+
+def _add_model_routes(app: FastAPI) -> None:
+    started = int(time.time())
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Json:
+        info = await api_of(request).model_info()
+        shared = {"object": "model", "created": started, "owned_by": "baton", "max_model_len": info.max_model_len}
+        # In vLLM, `root` is a path on the server. Here it is a name, because clients must not learn the server's paths.
+        bases = [{"id": name, "root": info.model, "parent": None, **shared} for name in (info.model, *info.aliases)]
+        adapters = [{"id": each.name, "root": each.name, "parent": info.model, **shared} for each in info.adapters]
+        return {"object": "list", "data": [*bases, *adapters]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Json:
+        listing = await models(request)
+        for entry in listing["data"]:
+            if entry["id"] == name:
+                return dict(entry)
+        raise RequestError(Code.NOT_FOUND, f"The model {name[:200]!r} does not exist.", "model", "MODEL_NOT_FOUND")
