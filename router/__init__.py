@@ -1,1 +1,1 @@
-"""Text in and out: validates requests, places them on workers, and streams the answers."""
+"""The router validates requests, places them on workers, and streams their answers as text."""

@@ -1,4 +1,4 @@
-"""The public API as one caller gets it: every call is checked at the gate, and watched."""
+"""Wraps the router for one caller: every call has its key and quotas checked, and is monitored and audited."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
@@ -21,7 +21,7 @@ from baton.v1 import inference_pb2 as pb
 
 @dataclass(frozen=True)
 class CallerApi:
-    """See `Api`."""
+    """The `Api` of a router in this process, for calls with these `headers`."""
 
     router: Router
     gate: AccessControl
@@ -35,7 +35,7 @@ class CallerApi:
         self.router.fleet.identity()
 
     async def caller(self) -> pb.GetCallerResponse:
-        """A gateway asks before every request, so only a refusal leaves a record."""
+        """A gateway calls this before every request, so only a refusal is monitored and audited."""
         try:
             key = self.gate.keys.identify(self.headers.key)
         except RequestError:
@@ -44,17 +44,18 @@ class CallerApi:
         return pb.GetCallerResponse(tenant=key.tenant.name, admin=key.admin)
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        quotas, resumed = self.gate.quotas, request.HasField("resume")
+        quotas = self.gate.quotas
+        resumed = request.HasField("resume")
         with self._call("Generate", resumed=resumed) as (call, tenant):
-            self.monitor.asked(call, request)
-            async with quotas.admitting(tenant, resumed) as bill:
-                stream = self.router.generate_stream(request, call, tenant, partial(quotas.charge_prompt, bill))
+            self.monitor.record_request(call, request)
+            async with quotas.admitting(tenant, resumed) as usage:
+                stream = self.router.generate_stream(request, call, tenant, partial(quotas.charge_prompt, usage))
                 async with contextlib.aclosing(stream) as responses:
                     async for response in responses:
-                        self.monitor.answered(call, response)
-                        bill.completion_tokens = call.completion_tokens
-                        if response.routes:
-                            await quotas.close(bill)
+                        self.monitor.record_response(call, response)
+                        usage.completion_tokens = call.completion_tokens
+                        if response.routes:  # Only the last response has them.
+                            await quotas.close(usage)
                         yield response
 
     async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
@@ -92,12 +93,13 @@ class CallerApi:
 
     @contextlib.contextmanager
     def _call(self, method: str, admin: bool = False, **facts: object) -> Iterator[tuple[Call, Tenant]]:
-        """`facts` are for the audit log."""
+        """Checks the caller's key, and monitors the call. `facts` are added to its line in the audit log."""
         call = None
         try:
             with self.monitor.watching(method, self.headers) as call:
                 key = self.gate.keys.identify(self.headers.key)
-                call.tenant, facts["key"] = key.tenant.name, key.name
+                call.tenant = key.tenant.name
+                facts["key"] = key.name
                 if admin:
                     key.check_admin()
                 yield call, key.tenant

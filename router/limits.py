@@ -1,4 +1,4 @@
-"""How much one request may ask of a router. docs/api.md lists these, with the core's and the gateway's."""
+"""Bounds how much one request may ask of a router. docs/api.md lists these limits, with the core's and gateway's."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ MAX_BEAMS = 16
 MAX_PROMPTS = 1024
 MAX_CHOICES = 4096  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 22  # over all choices
-MAX_PROMPT_LOGPROBS = 1 << 21  # likewise, with the likeliest tokens'
+MAX_PROMPT_LOGPROBS = 1 << 21  # over all choices, counting the top tokens' logprobs too
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_SALT_CHARACTERS = 1024
@@ -25,7 +25,7 @@ MAX_PATH_CHARACTERS = 1024
 
 
 def read_json_object(field: str, text: str) -> dict[str, Any]:
-    """Parse JSON that is safe to pass on: of bounded depth, with finite numbers and whole characters."""
+    """Parses JSON that is safe to pass on: of bounded depth, with finite numbers and whole characters."""
     try:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
@@ -35,9 +35,18 @@ def read_json_object(field: str, text: str) -> dict[str, Any]:
         raise invalid(field, f"is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise invalid(field, "must be a JSON object")
-    depth, level = 0, list[Any]([value])
-    while level:
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
-    check_size(field, depth, MAX_JSON_DEPTH, "levels of nesting")
+    check_size(field, _depth(value), MAX_JSON_DEPTH, "levels of nesting")
     return value
+
+
+def _depth(value: dict[str, Any]) -> int:
+    depth = 0
+    level: list[Any] = [value]
+    while level:
+        depth += 1
+        next_level = []
+        for node in level:
+            children = node.values() if isinstance(node, dict) else node
+            next_level += [child for child in children if isinstance(child, dict | list)]
+        level = next_level
+    return depth

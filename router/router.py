@@ -1,4 +1,4 @@
-"""The public API, implemented over a fleet."""
+"""Implements the public API over a fleet of workers."""
 
 import importlib.metadata
 import time
@@ -7,11 +7,11 @@ from contextlib import aclosing
 
 from baton.core.errors import Code, RequestError, check_range, expired
 from baton.core.placement import Demand
-from baton.router.access.crowd import Crowd
-from baton.router.catalog import Catalog
+from baton.router.access.admission import AdmissionControl
+from baton.router.adapter_catalog import AdapterCatalog
 from baton.router.config import FleetConfig
 from baton.router.fleet.fleet import Fleet, Requirements
-from baton.router.fleet.terms import Terms
+from baton.router.fleet.routing_context import RoutingContext
 from baton.router.generation.generation import Generation
 from baton.router.generation.validation import ValidRequest, validate
 from baton.router.limits import MAX_TIMEOUT_S
@@ -27,45 +27,54 @@ class Router:
     """Callers reach it through a `CallerApi`. `fleet.run` must be running."""
 
     def __init__(self, text: ModelText, config: FleetConfig) -> None:
-        self._catalog = Catalog(text)
-        self.fleet = Fleet(config, text.vocabulary_digest, self._catalog.ledger)
+        self._catalog = AdapterCatalog(text)
+        self.fleet = Fleet(config, text.vocabulary_digest, self._catalog.registry)
         self.text = text
-        self._crowd = Crowd(config.max_requests)
+        self._admission = AdmissionControl(config.max_requests)
         self._version = importlib.metadata.version("baton-llm")
 
     async def generate_stream(
         self, request: pb.GenerateRequest, call: Call, tenant: Tenant, charge: Callable[[int], Awaitable[None]]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        """`charge` is told how many tokens the request brings, and may refuse it."""
-        naming = self._find(request.model)
-        identity, terms = self.fleet.identity(patient=True), self._admit(request, naming, tenant)
+        """`charge` is told how many tokens the request brings, and may refuse it by raising."""
+        model = self._find_model(request.model)
+        identity = self.fleet.identity(allow_stale=True)
+        routing = self._admit(request, model, tenant)
 
         def prepare() -> tuple[Generation, ValidRequest]:
-            valid = validate(request, self.text, identity, naming.adapter, tenant)
+            valid = validate(request, self.text, identity, model.adapter, tenant)
             valid.start.tracing.update(call.headers.tracing())
-            return Generation(valid, terms, self.text.vocabulary), valid
+            return Generation(valid, routing, self.text.vocabulary), valid
 
-        with self._crowd.holding(tenant):
+        with self._admission.counting_request(tenant):
             generation, valid = await run_off_loop(request.ByteSize(), prepare)
             prompt_tokens = sum(len(prompt.tokens) for prompt in valid.prompts)
-            await charge(prompt_tokens + sum(map(len, valid.resumed.choices.values())))
-            call.model, call.max_tokens = naming.name, max(prompt.max_tokens for prompt in valid.prompts)
-            call.prompt_tokens, terms.part_ahead, first = prompt_tokens, self._part_ahead(tenant), True
-            with self._crowd.working(tenant, prompt_tokens, sum(demand.sequences for demand in valid.demands)):
+            resumed_tokens = sum(map(len, valid.resumed.choices.values()))
+            await charge(prompt_tokens + resumed_tokens)
+            call.model = model.name
+            call.prompt_tokens = prompt_tokens
+            call.max_tokens = max(prompt.max_tokens for prompt in valid.prompts)
+            routing.queue_fraction = self._queue_fraction(tenant)  # The load may have changed during tokenizing.
+            sequences = sum(demand.sequences for demand in valid.demands)
+            is_first = True
+            with self._admission.counting_work(tenant, prompt_tokens, sequences):
                 async with aclosing(generation.stream()) as responses:
                     async for response in responses:
-                        if first:
-                            response.request_id, response.model, first = call.headers.request_id, naming.name, False
-                            response.seed, response.fingerprint = valid.start.sampling.seed, terms.whole_fingerprint
+                        if is_first:
+                            response.request_id = call.headers.request_id
+                            response.model = model.name
+                            response.seed = valid.start.sampling.seed
+                            response.fingerprint = routing.client_fingerprint
+                            is_first = False
                         yield response
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        self._find(request.model)
+        self._find_model(request.model)
         return await run_off_loop(request.ByteSize(), lambda: self.text.prompts.tokenize(request))
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        self._find(request.model)
-        identity = self.fleet.identity(patient=True)
+        self._find_model(request.model)
+        identity = self.fleet.identity(allow_stale=True)
 
         def decode() -> pb.DetokenizeResponse:
             identity.check_ids("token_ids", request.token_ids)
@@ -74,7 +83,8 @@ class Router:
         return await run_off_loop(request.ByteSize(), decode)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
-        identity, (prefill_workers, decode_workers) = self.fleet.identity(), self.fleet.connected()
+        identity = self.fleet.identity()
+        prefill_workers, decode_workers = self.fleet.connected()
         return pb.GetModelInfoResponse(
             model=self.text.names[0],
             max_model_len=identity.max_model_len,
@@ -89,24 +99,24 @@ class Router:
         )
 
     async def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:
-        self._check_changeable()
+        self._check_adapter_loading()
         naming = await self._catalog.read(request)
         self.fleet.check_rank(naming.name, naming.rank, "path")
         self._catalog.add(naming, request.replace)
         return pb.LoadAdapterResponse(adapter=_describe(naming))
 
     async def unload_adapter(self, request: pb.UnloadAdapterRequest) -> pb.UnloadAdapterResponse:
-        self._check_changeable()
+        self._check_adapter_loading()
         self._catalog.remove(request.name)
         return pb.UnloadAdapterResponse()
 
-    def _check_changeable(self) -> None:
+    def _check_adapter_loading(self) -> None:
         if not self._catalog.folder:
             message = "adapters cannot be loaded or unloaded while the server runs, since it has no --lora-folder"
             raise RequestError(Code.NOT_FOUND, message, reason="ADAPTER_LOADING_OFF")
-        self.fleet.identity()  # only a decode worker can tell other routers, and tell this one what they have done
+        self.fleet.identity()  # This raises without a decode worker, through which routers share their changes.
 
-    def _admit(self, request: pb.GenerateRequest, naming: Naming, tenant: Tenant) -> Terms:
+    def _admit(self, request: pb.GenerateRequest, model: Naming, tenant: Tenant) -> RoutingContext:
         """Refuses what it can before the prompt is tokenized, which is most of what a request costs a router."""
         deadline = None
         if request.HasField("timeout_s"):
@@ -114,25 +124,31 @@ class Router:
             if not request.timeout_s:
                 raise expired()
             deadline = time.monotonic() + request.timeout_s
-        self._crowd.check_room(tenant)
-        self.fleet.check_rank(naming.name, naming.rank, "model")
-        if not (terms := Terms(self.fleet, deadline, request.resume, naming)).under_way:
-            demand = Demand(1, priority=request.priority, adapter=naming.adapter.digest)
-            terms.part_ahead = self._part_ahead(tenant)
-            terms.check_queue(self.fleet.place(demand, Requirements(lora_rank=naming.rank)))
-        return terms
+        self._admission.check_capacity(tenant)
+        self.fleet.check_rank(model.name, model.rank, "model")
+        routing = RoutingContext(self.fleet, deadline, request.resume, model)
+        if not routing.has_tokens:
+            # If even a prompt of one token would wait too long, so would the real one.
+            smallest = Demand(1, priority=request.priority, adapter=model.adapter.digest)
+            routing.queue_fraction = self._queue_fraction(tenant)
+            if placement := self.fleet.place(smallest, Requirements(lora_rank=model.rank)):
+                routing.check_queue(placement)
+        return routing
 
-    def _part_ahead(self, tenant: Tenant) -> float:
-        return self._crowd.part_ahead(tenant, self.fleet.sequences_elsewhere()) if tenant.has_other_tenants else 1
+    def _queue_fraction(self, tenant: Tenant) -> float:
+        return (
+            self._admission.queue_fraction(tenant, self.fleet.sequences_elsewhere()) if tenant.has_other_tenants else 1
+        )
 
-    def _find(self, name: str) -> Naming:
-        """The base model's has no adapter."""
+    def _find_model(self, name: str) -> Naming:
+        """Looks up a model's or an adapter's name. The base model's `Naming` has no adapter."""
         if not name or name in self.text.names:
             return Naming(name=self.text.names[0])
         if naming := self._catalog.adapters.get(name):
             return naming
         if self._catalog.folder:
-            self.fleet.identity(patient=True)  # a router that has just started has yet to hear what was loaded
+            # A router that has no worker yet cannot know what was loaded, so it answers UNAVAILABLE instead.
+            self.fleet.identity(allow_stale=True)
         others = ", and the adapters that it lists" if self._catalog.adapters else ""
         message = f"The model {name[:200]!r} does not exist; this server has {self.text.names[0]!r}{others}."
         raise RequestError(Code.NOT_FOUND, message, "model", "MODEL_NOT_FOUND")

@@ -27,61 +27,63 @@ class RouterService:
         add_AdapterServiceServicer_to_server(self, server)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._visit(context) as api:
-            return await api.generate(_within(request, context))
+        async with self._handling(context) as api:
+            return await api.generate(_with_deadline(request, context))
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with (
-            self._visit(context) as api,
+            self._handling(context) as api,
             with_heartbeats(context.write, pb.GenerateResponse(), self._heartbeat_s) as write,
-            aclosing(api.generate_stream(_within(request, context))) as responses,
+            aclosing(api.generate_stream(_with_deadline(request, context))) as responses,
         ):
             async for response in responses:
                 await write(response)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.tokenize(request)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.detokenize(request)
 
     async def GetModelInfo(self, _request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.model_info()
 
     async def GetCaller(self, _request: pb.GetCallerRequest, context: Context) -> pb.GetCallerResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.caller()
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.load_adapter(request)
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.unload_adapter(request)
 
     async def ListWorkers(self, _: fleet_pb2.ListWorkersRequest, context: Context) -> fleet_pb2.ListWorkersResponse:
-        async with self._visit(context) as api:
+        async with self._handling(context) as api:
             return await api.list_workers()
 
     async def check_caller(self, context: Context) -> None:
         await self._api.with_headers(headers_of(context)).caller()
 
     @asynccontextmanager
-    async def _visit(self, context: Context) -> AsyncIterator[CallerApi]:
-        """The request's id goes back in the trailers: headers, once sent, would forbid a proxy to retry."""
+    async def _handling(self, context: Context) -> AsyncIterator[CallerApi]:
+        """The request's id goes back in the trailers, because a proxy cannot retry once headers have been sent."""
         headers = headers_of(context).with_request_id()
-        context.set_trailing_metadata(trailers := ((REQUEST_ID, headers.request_id),))
+        trailers = ((REQUEST_ID, headers.request_id),)
+        context.set_trailing_metadata(trailers)
         async with reporting_errors(context, trailers):
             yield self._api.with_headers(headers)
 
 
-def _within(request: pb.GenerateRequest, context: Context) -> pb.GenerateRequest:
+def _with_deadline(request: pb.GenerateRequest, context: Context) -> pb.GenerateRequest:
     """Makes the call's deadline the request's, so that it reaches the workers."""
-    left_s, own_s = context.time_remaining(), request.timeout_s if request.HasField("timeout_s") else MAX_TIMEOUT_S
+    left_s = context.time_remaining()
+    own_s = request.timeout_s if request.HasField("timeout_s") else MAX_TIMEOUT_S
     if left_s is not None and left_s < own_s:
         request.timeout_s = max(0, left_s)
     return request

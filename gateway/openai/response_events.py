@@ -14,7 +14,7 @@ from baton.v1 import inference_pb2 as pb
 
 Event = tuple[str, Json]
 
-# For each type of item: its id's prefix, and the stem of its events' names.
+# Each type of output item has a prefix for its id, and a stem for the names of its events.
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
 _EVENT_STEMS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
 # The fields of a `tool_choice` object that the response repeats.

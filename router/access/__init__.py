@@ -1,1 +1,1 @@
-"""Who may call a router, how much, and the record of what they did."""
+"""Decides who may call a router and how much, and records what they did."""

@@ -1,4 +1,4 @@
-"""The audit log: a line of JSON for each call, with who made it and what it used."""
+"""Writes the audit log: one line of JSON for each call, with who made it and what it used."""
 
 import concurrent.futures
 import json
@@ -16,18 +16,23 @@ from baton.rpc.headers import Headers
 log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 10_000
-_LAST_WORDS_S = 1
+_CLOSE_TIMEOUT_S = 1
 
 
 class AuditLog:
-    """A thread writes it, so that a disk which is full or stuck holds up no request."""
+    """A thread writes the lines, so that a full or stuck disk holds up no request."""
 
     def __init__(self, target: Path) -> None:
         self._target = target
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "audit")
-        self._closing_by = 0.0
-        self._given = self._skipped = 0  # the event loop writes these
-        self._done = self._failed = self._told = 0  # and the thread these
+        # Only the event loop changes these three.
+        self._close_deadline = 0.0
+        self._submitted = 0
+        self._skipped = 0  # lines that were dropped because too many were unwritten
+        # Only the writer thread changes these four.
+        self._done = 0
+        self._failed = 0
+        self._reported_lost = 0
         self._torn = False  # whether the last line was cut short
         try:
             os.close(self._open())
@@ -35,9 +40,9 @@ class AuditLog:
             raise StartupError(f"cannot write the --audit-log {target}: {error.strerror}") from error
 
     def record(self, call: Call, headers: Headers, facts: dict[str, object]) -> None:
-        if self._given - self._done >= _MAX_UNWRITTEN:
+        if self._submitted - self._done >= _MAX_UNWRITTEN:
             if not self._skipped:
-                log.error("the audit log is losing lines, since %s takes them too slowly", self._target)
+                log.error("the audit log is losing lines, since writes to %s are too slow", self._target)
             self._skipped += 1
             return
         entry = {
@@ -57,15 +62,17 @@ class AuditLog:
             "request_id": "",
             "trace_id": "",
         }
-        self._given += 1
-        self._writer.submit(self._write, json.dumps(entry | call.span.ids | facts).encode() + b"\n")
-        if self._closing_by:
+        self._submitted += 1
+        line = json.dumps(entry | call.span.ids | facts).encode() + b"\n"
+        self._writer.submit(self._write, line)
+        if self._close_deadline:
             self.close()
 
     def close(self) -> None:
-        """From now on lines are waited for, since the process may end at any moment."""
-        self._closing_by = self._closing_by or time.monotonic() + _LAST_WORDS_S
-        concurrent.futures.wait([self._writer.submit(int)], max(0.01, self._closing_by - time.monotonic()))
+        """Waits for the unwritten lines. Each later line is waited for too, since the process may end at any moment."""
+        self._close_deadline = self._close_deadline or time.monotonic() + _CLOSE_TIMEOUT_S
+        flushed = self._writer.submit(lambda: None)
+        concurrent.futures.wait([flushed], max(0.01, self._close_deadline - time.monotonic()))
 
     def _open(self) -> int:
         if str(self._target) == "-":
@@ -73,19 +80,21 @@ class AuditLog:
         return os.open(self._target, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
 
     def _write(self, line: bytes) -> None:
-        """The file is opened each time, which follows any kind of rotation."""
+        """The file is opened anew for each line, so that any kind of log rotation works."""
         rest = b"\n" + line if self._torn else line
         try:
             with os.fdopen(self._open(), "wb", buffering=0) as file:
                 while rest:
-                    rest = rest[file.write(rest) or 0 :]
+                    written = file.write(rest) or 0
+                    rest = rest[written:]
                     self._torn = bool(rest)
         except OSError as error:
-            if self._failed + self._skipped == self._told:
+            if self._failed + self._skipped == self._reported_lost:
                 log.error("the audit log is losing lines, since %s cannot be written: %s", self._target, error.strerror)
             self._failed += 1
         else:
-            if (lost := self._failed + self._skipped) > self._told:
-                log.warning("the audit log is being written again; %d lines were lost", lost - self._told)
-                self._told = lost
+            lost = self._failed + self._skipped
+            if lost > self._reported_lost:
+                log.warning("the audit log is being written again; %d lines were lost", lost - self._reported_lost)
+                self._reported_lost = lost
         self._done += 1

@@ -1,11 +1,11 @@
-"""Who may use a router, and how much."""
+"""Holds a router's API keys, its tenants' quotas and its audit log."""
 
 import asyncio
 import logging
 import ssl
 
 from baton.router.access.audit import AuditLog
-from baton.router.access.counts import Counts
+from baton.router.access.limit_store import LimitStore
 from baton.router.access.quotas import Quotas
 from baton.router.config import AccessConfig
 from baton.rpc.addresses import is_loopback
@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 class AccessControl:
     def __init__(self, config: AccessConfig) -> None:
         self.keys = KeyStore(config)
-        self.quotas = Quotas(Counts(config.limits_storage))
+        self.quotas = Quotas(LimitStore(config.limits_storage))
         self.audit = AuditLog(config.audit_log) if config.audit_log else None
-        if self.is_open and not is_loopback(config.host) and config.ssl_cert_reqs != ssl.CERT_REQUIRED:
+        requires_certificates = config.ssl_cert_reqs == ssl.CERT_REQUIRED
+        if self.is_open and not requires_certificates and not is_loopback(config.host):
             risk = "use and administer this server; set --api-key or --keys-file"
             log.warning(OPEN_WARNING, config.host, risk)
 
@@ -30,6 +31,7 @@ class AccessControl:
         return self.keys.is_open
 
     async def run(self) -> None:
+        """Reloads the keys and renews the quotas' slots until it is cancelled."""
         try:
             await asyncio.gather(self.keys.watch(), self.quotas.run())
         finally:

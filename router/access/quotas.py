@@ -9,153 +9,173 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from baton.core.errors import Code, RequestError
-from baton.router.access.counts import LEASE_S, Counts
+from baton.router.access.limit_store import LEASE_S, LimitStore
 from baton.rpc.keys import Limits, Rate, Tenant
 
 
 @dataclass(frozen=True)
 class _Window:
+    """One rate limit of one tenant, such as its tokens per minute."""
+
     counter: str
-    kind: str
+    kind: str  # "requests" or "tokens"
     rate: Rate
 
 
 def _windows(tenant: Tenant, kind: str) -> list[_Window]:
-    """The shortest first, so that a burst which it refuses never shows in the longer ones."""
+    """The shortest window comes first, so that a burst which it refuses is never counted in the longer ones."""
     rates = sorted(getattr(tenant.limits, kind), key=lambda rate: rate.seconds)
     return [_Window(f"{tenant.name}/{kind}/{rate.unit}", kind, rate) for rate in rates]
 
 
 @dataclass(eq=False)
-class Bill:
-    """One request's. Its tokens gather here, and are counted once a second."""
+class RequestUsage:
+    """The tokens that one request has used. They are added to the tenant's counters once a second."""
 
     tenant: Tenant
-    slot: str = ""  # while it holds one
-    inherited: bool = False  # it goes on with a request that was let in, and paid for, at a router that has died
+    slot: str = ""  # the id of its concurrency slot, while it holds one
+    inherited: bool = False  # whether it resumes a request that was admitted and charged by a router that has died
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    paid_tokens: int = 0
+    charged_tokens: int = 0  # those already added to the counters
 
 
 class Quotas:
-    def __init__(self, counts: Counts) -> None:
-        self._counts = counts
-        self._bills: dict[str, set[Bill]] = {}  # those with a slot, by tenant
-        self._settling: set[asyncio.Task[None]] = set()
+    def __init__(self, store: LimitStore) -> None:
+        self._store = store
+        self._active: dict[str, set[RequestUsage]] = {}  # by tenant, the requests that hold a slot
+        self._releasing: set[asyncio.Task[None]] = set()
         self._stopped = False
 
     async def run(self) -> None:
+        """Renews the slots and charges the tokens of the requests in flight, until it is cancelled."""
         try:
             while True:
-                await self._counts.renew({name: {bill.slot for bill in bills} for name, bills in self._bills.items()})
-                await self._collect([bill for bills in self._bills.values() for bill in bills])
+                slots = {name: {usage.slot for usage in usages} for name, usages in self._active.items()}
+                await self._store.renew(slots)
+                await self._charge_tokens([usage for usages in self._active.values() for usage in usages])
                 await asyncio.sleep(LEASE_S / 5)
         finally:
             self._stopped = True
 
     async def count_request(self, tenant: Tenant) -> None:
-        """Or refuses it."""
+        """Counts a request against the tenant's limits, or refuses it."""
         await self._spend(tenant, "requests", 1)
 
     @contextlib.asynccontextmanager
-    async def admitting(self, tenant: Tenant, resuming: bool) -> AsyncIterator[Bill]:
-        """For a generation. Anyone can claim to resume, so only a lapsed slot makes that count."""
-        bill = Bill(tenant)
+    async def admitting(self, tenant: Tenant, resuming: bool) -> AsyncIterator[RequestUsage]:
+        """Admits a generation request, and holds its slot for as long as the block lasts.
+
+        Any client can claim to be resuming, so the claim is believed only if the tenant has a lapsed slot.
+        """
+        usage = RequestUsage(tenant)
         try:
             if tenant.limits != Limits():
-                await self._admit(bill, resuming)
-            yield bill
+                await self._admit(usage, resuming)
+            yield usage
         except RequestError as error:
-            if error.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE) and not bill.completion_tokens:
-                bill.prompt_tokens = 0
+            if error.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE) and not usage.completion_tokens:
+                usage.prompt_tokens = 0  # The server turned the request away, so its prompt is refunded.
             raise
         finally:
-            self._settle(bill)
+            self._release(usage)
 
-    async def charge_prompt(self, bill: Bill, tokens: int) -> None:
-        """Or refuses it, if others have used up the tokens meanwhile."""
-        if bill.slot and not bill.inherited:
-            await self._spend(bill.tenant, "tokens", tokens)
-            bill.prompt_tokens = bill.paid_tokens = tokens
+    async def charge_prompt(self, usage: RequestUsage, tokens: int) -> None:
+        """Charges the prompt's tokens, or refuses the request if others have used up the limit since its admission."""
+        if usage.slot and not usage.inherited:
+            await self._spend(usage.tenant, "tokens", tokens)
+            usage.prompt_tokens = usage.charged_tokens = tokens
 
-    async def close(self, bill: Bill) -> None:
-        """Before the answer's end is sent, so that its client's next request finds it paid and its slot free."""
-        if settling := self._settle(bill):
-            await asyncio.shield(settling)
+    async def close(self, usage: RequestUsage) -> None:
+        """Call this before the answer's end is sent, so that the client's next request finds the slot free."""
+        if releasing := self._release(usage):
+            await asyncio.shield(releasing)
 
-    async def _admit(self, bill: Bill, resuming: bool) -> None:
-        tenant, most = bill.tenant, bill.tenant.limits.concurrency
+    async def _admit(self, usage: RequestUsage, resuming: bool) -> None:
+        tenant = usage.tenant
+        limit = tenant.limits.concurrency
         slot = uuid.uuid4().hex
         if resuming:
-            bill.slot = slot
-            bill.inherited = await self._counts.inherit_slot(tenant.name, slot)
-        # One that is being refused must never be among the bills while it awaits, or it has the next one refused too.
-        full = 0 < most <= len(self._bills.get(tenant.name, ()))
-        if bill.inherited or not full:
-            bill.slot = slot
-            self._bills.setdefault(tenant.name, set()).add(bill)
-        if bill.inherited:
+            usage.slot = slot
+            usage.inherited = await self._store.inherit_slot(tenant.name, slot)
+        # A request that is being refused must not be active while it awaits, or the next one would be refused too.
+        full = 0 < limit <= len(self._active.get(tenant.name, ()))
+        if usage.inherited or not full:
+            usage.slot = slot
+            self._active.setdefault(tenant.name, set()).add(usage)
+        if usage.inherited:
             return
-        if full or not await self._counts.take_slot(tenant.name, slot, most):
-            self._settle(bill)
-            raise await self._refusal(tenant, f"{most} requests at once")
+        if full or not await self._store.take_slot(tenant.name, slot, limit):
+            self._release(usage)
+            raise await self._refusal(tenant, f"{limit} requests at once")
         for window in _windows(tenant, "tokens"):
             if await self._is_spent(window):
-                raise await self._refusal(tenant, _spell(window))
+                raise await self._refusal(tenant, _describe(window))
         await self.count_request(tenant)
 
     async def _spend(self, tenant: Tenant, kind: str, amount: int) -> None:
-        """Whatever is left of a limit is enough, so that no prompt is too large ever to be let in."""
+        """Any amount is accepted while some of a limit is left, so that no prompt is too large ever to be admitted."""
         windows = _windows(tenant, kind)
         for index, window in enumerate(windows):
-            if await self._add(window, amount) - amount >= window.rate.amount:
-                for each in windows[: index + 1]:
-                    await self._add(each, -amount)
-                raise await self._refusal(tenant, _spell(window))
+            used_before = await self._add(window, amount) - amount
+            if used_before >= window.rate.amount:
+                for charged in windows[: index + 1]:
+                    await self._add(charged, -amount)
+                raise await self._refusal(tenant, _describe(window))
 
     async def _refusal(self, tenant: Tenant, limit: str) -> RequestError:
-        """It names the limit that will hold for longest."""
+        """If several limits have been reached, the error names the one that resets last."""
         wait_s = 1
         for window in (*_windows(tenant, "requests"), *_windows(tenant, "tokens")):
-            if await self._is_spent(window) and (left_s := await self._counts.left_s(window.counter)) > wait_s:
-                wait_s, limit = math.ceil(left_s), _spell(window)
+            if not await self._is_spent(window):
+                continue
+            left_s = await self._store.left_s(window.counter)
+            if left_s > wait_s:
+                wait_s = math.ceil(left_s)
+                limit = _describe(window)
         message = f"the tenant {tenant.name!r} has reached its limit of {limit}; try again in {wait_s} s"
         return RequestError(Code.RESOURCE_EXHAUSTED, message, "", "RATE_LIMITED", wait_s)
 
-    def _settle(self, bill: Bill) -> asyncio.Task[None] | None:
-        """In a task, which outlives a request that is cancelled."""
-        if not (slot := bill.slot):
+    def _release(self, usage: RequestUsage) -> asyncio.Task[None] | None:
+        """Charges the last tokens and frees the slot. A task does so, because it must outlive a cancelled request."""
+        slot = usage.slot
+        if not slot:
             return None
-        bill.slot, name = "", bill.tenant.name
-        (bills := self._bills.get(name, set())).discard(bill)
-        if not bills:
-            self._bills.pop(name, None)
+        usage.slot = ""
+        name = usage.tenant.name
+        active = self._active.get(name, set())
+        active.discard(usage)
+        if not active:
+            self._active.pop(name, None)
 
-        async def settle() -> None:
-            await self._collect([bill])
-            if not self._stopped:  # or it is left to lapse, for the client to inherit at another router
-                await self._counts.free_slot(name, slot)
+        async def release() -> None:
+            await self._charge_tokens([usage])
+            # A router that is stopping lets the slot lapse, so that the client can inherit it at another router.
+            if not self._stopped:
+                await self._store.free_slot(name, slot)
 
-        self._settling.add(task := asyncio.create_task(settle()))
-        task.add_done_callback(self._settling.remove)
+        task = asyncio.create_task(release())
+        self._releasing.add(task)
+        task.add_done_callback(self._releasing.remove)
         return task
 
-    async def _collect(self, bills: Sequence[Bill]) -> None:
-        owed: Counter[Tenant] = Counter()
-        for bill in bills:
-            owed[bill.tenant] += (tokens := bill.prompt_tokens + bill.completion_tokens) - bill.paid_tokens
-            bill.paid_tokens = tokens
-        for tenant, tokens in owed.items():
-            for window in _windows(tenant, "tokens") if tokens else ():
-                await self._add(window, tokens)
+    async def _charge_tokens(self, usages: Sequence[RequestUsage]) -> None:
+        uncharged: Counter[Tenant] = Counter()
+        for usage in usages:
+            tokens = usage.prompt_tokens + usage.completion_tokens
+            uncharged[usage.tenant] += tokens - usage.charged_tokens
+            usage.charged_tokens = tokens
+        for tenant, tokens in uncharged.items():
+            if tokens:
+                for window in _windows(tenant, "tokens"):
+                    await self._add(window, tokens)
 
     async def _add(self, window: _Window, amount: int) -> int:
-        return await self._counts.add(window.counter, window.rate.seconds, amount)
+        return await self._store.add(window.counter, window.rate.seconds, amount)
 
     async def _is_spent(self, window: _Window) -> bool:
-        return await self._counts.get(window.counter) >= window.rate.amount
+        return await self._store.get(window.counter) >= window.rate.amount
 
 
-def _spell(window: _Window) -> str:
+def _describe(window: _Window) -> str:
     return f"{window.rate.amount} {window.kind} per {window.rate.unit}"

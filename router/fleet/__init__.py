@@ -1,1 +1,1 @@
-"""The workers that a router knows, its links to them, and failover between them."""
+"""Finds the workers, keeps a link to each, places sequences on them, and fails over between them."""

@@ -1,4 +1,4 @@
-"""One choice's tokens so far: all that it takes to go on from them on any worker."""
+"""Keeps one choice's tokens so far, which is all that any worker needs in order to continue it."""
 
 import math
 import time
@@ -9,63 +9,86 @@ from baton.core.errors import RequestError
 from baton.router.text.prompts import Prompt
 from baton.v1.worker_pb2 import SequenceToken, StartSequence
 
-DEATHS_TO_SUSPECT = 2
-# A worker may have run a few tokens past the log when it died. It doubles with each further death.
-_ALONE_TOKENS = 16
-_TOGETHER_S = 0.1  # deaths this close are taken for one
+_CRASHES_TO_SUSPECT = 2
+# A suspect is isolated for this many tokens, since its worker may have run a few tokens past the log when it crashed.
+# The number doubles with each further crash.
+_ISOLATED_TOKENS = 16
+_SAME_CRASH_S = 0.1  # Workers that are lost within this time of each other count as one crash.
 
 
 @dataclass(eq=False)
 class Continuation:
-    """`receiver` gets each token once, up to one with a finish reason, or an error."""
+    """One choice's token log. `receiver` gets each token once, until one has a finish reason or an error comes.
+
+    It also counts the workers that crashed while they ran it. After two, it is suspected of causing the crashes, and
+    its next worker runs it in isolation. It is cleared if that worker survives.
+    """
 
     prompt: Prompt
-    common: StartSequence  # what the request's sequences share
+    common: StartSequence  # the fields that all of the request's sequences share
     receiver: Callable[[SequenceToken | RequestError], None]
-    max_tokens: int  # those generated included
+    max_tokens: int  # counts the tokens in `generated` too
     choice: int = 0
     generated: list[int] = field(default_factory=list)
-    unscored: int = 0  # the next position of the prompt to score; 0 if there is none
-    deaths: int = 0  # of workers that it was on
-    suspect: bool = False
-    alone_until: int = 0  # while it has a worker to itself, the number of generated tokens that will clear it
+    unscored: int = 0  # the next position of the prompt to score, or 0 if there is none
+    _crashes: int = 0
+    _suspect: bool = False
+    _isolated_until: int = 0  # the length of `generated` at which its isolation ends
     _sent_at: float = 0
-    _died_at: float = -math.inf
-    _doubtful: bool = False
+    _sent_to_overdue_worker: bool = False
+    _crashed_at: float = -math.inf
 
     @property
-    def alone_tokens(self) -> int:
-        return _ALONE_TOKENS << min(16, self.deaths - DEATHS_TO_SUSPECT) if self.suspect else 0
+    def is_isolated(self) -> bool:
+        """Whether its worker is running nothing else just now."""
+        return len(self.generated) < self._isolated_until
 
-    @property
-    def is_alone(self) -> bool:
-        return len(self.generated) < self.alone_until
-
-    def message(self) -> StartSequence:
+    def start_message(self) -> StartSequence:
         start = StartSequence()
         start.CopyFrom(self.common)
         start.tokens.extend(self.prompt.tokens)
         start.tokens.extend(self.generated)
-        start.generated, start.max_tokens = len(self.generated), self.max_tokens - len(self.generated)
-        start.choice, start.score_from, start.alone_tokens = self.choice, self.unscored, self.alone_tokens
+        start.generated = len(self.generated)
+        start.max_tokens = self.max_tokens - len(self.generated)
+        start.choice = self.choice
+        start.score_from = self.unscored
+        start.alone_tokens = self._tokens_to_isolate()
         return start
 
-    def log(self, token: SequenceToken) -> None:
+    def record_sent(self, worker_is_overdue: bool) -> None:
+        self._isolated_until = 0
+        self._sent_at = time.monotonic()
+        self._sent_to_overdue_worker = worker_is_overdue
+
+    def record_isolation(self) -> None:
+        self._isolated_until = len(self.generated) + self._tokens_to_isolate()
+
+    def record_token(self, token: SequenceToken) -> None:
         if token.position < len(self.prompt.tokens):
             self.unscored = token.position + 1
-        else:
-            self.unscored = 0
-            self.generated.append(token.token)
-            self.suspect &= len(self.generated) != self.alone_until
+            return
+        self.unscored = 0
+        self.generated.append(token.token)
+        if len(self.generated) == self._isolated_until:
+            self._suspect = False
 
-    def depart(self, overdue: bool) -> None:
-        """It is being sent to a worker, which may be `overdue` with its heartbeat."""
-        self.alone_until, self._sent_at, self._doubtful = 0, time.monotonic(), overdue
+    def record_crash(self, worker_heard_at: float) -> None:
+        """Counts its worker's crash against it, unless that worker was probably dead before it was sent there.
 
-    def survive(self, death: bool, last_heard_at: float) -> None:
-        """Its worker has died, or only left. When a host fails, it may go from one dead worker to another unread."""
+        When a whole host fails, a sequence may be moved from one dead worker to the next.
+        """
         now = time.monotonic()
-        unread = last_heard_at < self._sent_at and (self._doubtful or now - self._died_at < _TOGETHER_S)
-        if death and not unread:
-            self.deaths, self._died_at = self.deaths + 1, now
-            self.suspect |= self.deaths >= DEATHS_TO_SUSPECT
+        silent_since_sent = worker_heard_at < self._sent_at
+        follows_another_crash = now - self._crashed_at < _SAME_CRASH_S
+        if silent_since_sent and (self._sent_to_overdue_worker or follows_another_crash):
+            return
+        self._crashes += 1
+        self._crashed_at = now
+        if self._crashes >= _CRASHES_TO_SUSPECT:
+            self._suspect = True
+
+    def _tokens_to_isolate(self) -> int:
+        if not self._suspect:
+            return 0
+        doublings = min(16, self._crashes - _CRASHES_TO_SUSPECT)
+        return _ISOLATED_TOKENS << doublings

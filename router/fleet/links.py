@@ -30,7 +30,10 @@ _SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 8 <
 
 
 class Link:
-    """`worker` is set while there is one to use, and `problem` says why there is not."""
+    """The connection to one address. `worker` is set while one is usable there; otherwise `problem` says why not.
+
+    `check_worker` returns the reason to refuse a worker that has just answered, or "" to accept it.
+    """
 
     def __init__(
         self,
@@ -39,20 +42,20 @@ class Link:
         name: str,
         timeout_s: float,
         cluster: Cluster,
-        ledger: AdapterRegistry,
-        object_to: Callable[[WorkerInfo], str],
+        registry: AdapterRegistry,
+        check_worker: Callable[[WorkerInfo], str],
         on_change: Callable[[], None],
     ) -> None:
         self.role = role
         self.address = address
         self.worker: Worker | None = None
         self.problem = "it has not answered yet"
-        self.last_identity: ModelIdentity | None = None  # which outlasts its worker
+        self.last_identity: ModelIdentity | None = None  # kept after the worker is lost
         self._cluster = cluster
-        self._ledger = ledger
-        self._name = name  # which resolved to the address
+        self._registry = registry
+        self._name = name  # the name that resolved to the address
         self._timeout_s = timeout_s
-        self._object_to = object_to
+        self._check_worker = check_worker
         self._on_change = on_change
         self._retired = False
 
@@ -65,7 +68,7 @@ class Link:
     async def run(self) -> None:
         try:
             while not self._retired:
-                # A channel for each call: that of a frozen worker may never learn that it is dead.
+                # Each call gets a new channel, because a channel to a frozen worker may never notice that it is dead.
                 async with self._cluster.channel(self.address, self._name, _SMALL_WINDOW) as channel:
                     problem = await self._call(channel)
                     if self.worker or problem != self.problem:
@@ -99,11 +102,13 @@ class Link:
     async def _wait_until_drained(self) -> str:
         while True:
             await asyncio.sleep(_DRAIN_POLL_S)
-            if self.worker and self.worker.leaving and not self.worker.holds:
+            if self.worker and self.worker.leaving and not self.worker.attempts:
                 return "it has drained"
 
     async def _follow(self, channel: grpc.aio.Channel, silence: SilenceTimer) -> str:
-        outbox, heartbeat_ms = SendQueue(DecodeRequest), round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
+        """Opens the call and reads it. Returns why it is over."""
+        outbox = SendQueue(DecodeRequest)
+        heartbeat_ms = round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
         call: Any
         sending = None
         if self.role == "decode":
@@ -130,29 +135,40 @@ class Link:
                 sending.cancel()
 
     def _receive(self, response: Any, outbox: SendQueue[DecodeRequest]) -> str:
+        """Returns a reason to end the call, or "" to go on."""
         report = response.report
-        if not (worker := self.worker):
-            if objection := self._object_to(info := report.worker):
-                return objection
-            decodes = self.role == "decode"
-            worker = DecodeWorker(self.address, info, outbox, self._ledger) if decodes else Worker(self.address, info)
-            if self._name != self.address:
-                worker.kv_authority = worker.kv_authority or self._name
-            self.worker, self.last_identity, worker.retired = worker, worker.identity, self._retired
-            log.info("the %s worker at %s is connected", self.role, self.address)
-            self._on_change()
+        worker = self.worker
+        if not worker:
+            if problem := self._check_worker(report.worker):
+                return problem
+            worker = self._connect(report.worker, outbox)
         if report.draining and not worker.draining:
             log.info("the %s worker at %s is draining", self.role, self.address)
             self._on_change()
-        if not worker.hear(report):
+        if not worker.apply_report(report):
             return "some of its cache events are missing"
         if isinstance(worker, DecodeWorker):
             worker.deliver(response)
         return ""
 
+    def _connect(self, info: WorkerInfo, outbox: SendQueue[DecodeRequest]) -> Worker:
+        worker: Worker
+        if self.role == "decode":
+            worker = DecodeWorker(self.address, info, outbox, self._registry)
+        else:
+            worker = Worker(self.address, info)
+        if self._name != self.address:
+            worker.kv_authority = worker.kv_authority or self._name
+        worker.retired = self._retired
+        self.worker = worker
+        self.last_identity = worker.identity
+        log.info("the %s worker at %s is connected", self.role, self.address)
+        self._on_change()
+        return worker
+
 
 async def _send(outbox: SendQueue[DecodeRequest], call: Any) -> None:
-    """Given an iterator instead, gRPC would leave its own task behind whenever the worker ends the call."""
-    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # reading will show that it ended
+    """Writes the outbox to the call. Given an iterator instead, gRPC would leak a task when the worker ends it."""
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The reader reports the call's end.
         while True:
             await call.write(await outbox.take())

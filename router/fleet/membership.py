@@ -1,4 +1,4 @@
-"""Which addresses a router should be linked to: those that it was given, and whatever its names resolve to."""
+"""Tracks the addresses that a router should link to: those that it was given, and whatever its names resolve to."""
 
 import asyncio
 import contextlib
@@ -17,29 +17,32 @@ _UNRESOLVED_RETRY_S = 1
 
 class Membership:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self.problems: dict[tuple[str, str], str] = {}  # by role and name, of those that lead nowhere
+        self.problems: dict[tuple[str, str], str] = {}  # by role and name, why that name does not resolve
         self._addresses: dict[tuple[str, str], Sequence[str]] = {}  # by role and name
         self._on_change = on_change
 
     def members(self) -> dict[tuple[str, str], str]:
-        """Each role and address, and a name that leads there."""
+        """Maps each role and address to a name that resolves to it."""
         return {(role, address): name for (role, name), found in self._addresses.items() for address in found}
 
     def set(self, role: str, name: str, addresses: Sequence[str]) -> None:
-        if addresses != self._addresses.get((role, name), ()):
+        if addresses == self._addresses.get((role, name), ()):
+            return
+        if addresses:
             self._addresses[role, name] = addresses
-            if not addresses:
-                del self._addresses[role, name]
-            self._on_change()
+        else:
+            self._addresses.pop((role, name), None)
+        self._on_change()
 
     async def follow(self, role: str, name: str, interval_s: float) -> None:
-        """A name that stops resolving keeps its last addresses: an outage of DNS is not one of the workers."""
+        """Resolves a name at each interval. If a lookup fails, the last addresses are kept: the workers may be fine."""
         name = name.removeprefix("dns:///")
         host, _, port = name.rpartition(":")
-        with contextlib.suppress(ValueError):
-            self.set(role, name, [join_address(str(ipaddress.ip_address(host.strip("[]"))), int(port))])
+        with contextlib.suppress(ValueError):  # An IP address needs no lookup.
+            ip = ipaddress.ip_address(host.strip("[]"))
+            self.set(role, name, [join_address(str(ip), int(port))])
             return
-        resolver = ThreadPoolExecutor(1, "baton-dns")  # a lookup can hang, and must hold up nothing else
+        resolver = ThreadPoolExecutor(1, "baton-dns")  # A lookup can hang, and must hold up nothing else.
         while True:
             try:
                 addresses = await asyncio.get_running_loop().run_in_executor(resolver, _resolve, host, int(port))
@@ -57,4 +60,4 @@ class Membership:
 
 def _resolve(host: str, port: int) -> list[str]:
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    return sorted({join_address(str(place[0]), port) for *_, place in found})
+    return sorted({join_address(str(socket_address[0]), port) for *_, socket_address in found})

@@ -1,4 +1,4 @@
-"""Tells what a router knows of its workers."""
+"""Describes a router's workers for ListWorkers and `baton status`."""
 
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.links import Link
@@ -8,10 +8,9 @@ ROLES = {"decode": pb.WORKER_ROLE_DECODE, "prefill": pb.WORKER_ROLE_PREFILL}
 
 
 def describe_workers(fleet: Fleet) -> pb.ListWorkersResponse:
-    """Safe on any thread."""
-    workers = [_describe(link) for link in list(fleet.links.values())] + [
-        _down(role, name, problem) for (role, name), problem in list(fleet.membership.problems.items())
-    ]
+    """This is safe on any thread, because it copies each dictionary before it iterates."""
+    workers = [_describe(link) for link in list(fleet.links.values())]
+    workers += [_down(role, name, problem) for (role, name), problem in list(fleet.membership.problems.items())]
     return pb.ListWorkersResponse(workers=sorted(workers, key=lambda worker: (worker.role, worker.address)))
 
 
@@ -20,7 +19,8 @@ def _down(role: str, address: str, problem: str) -> pb.WorkerStatus:
 
 
 def _describe(link: Link) -> pb.WorkerStatus:
-    if not (worker := link.worker):
+    worker = link.worker
+    if not worker:
         return _down(link.role, link.address, link.problem)
     return pb.WorkerStatus(
         role=ROLES[link.role],
@@ -34,7 +34,7 @@ def _describe(link: Link) -> pb.WorkerStatus:
         blocks=worker.capacity.blocks,
         held_blocks=worker.load.held_blocks,
         cached_blocks=len(worker.cached),
-        prompt_tokens_per_s=worker.pace.token_s and 1 / worker.pace.token_s,
+        prompt_tokens_per_s=1 / worker.pace.token_s if worker.pace.token_s else 0,
         guessed_tokens=worker.load.guessed_tokens,
         accepted_tokens=worker.load.accepted_tokens,
     )

@@ -1,4 +1,4 @@
-"""A worker as a router has it, for as long as one call to it lasts."""
+"""Holds a router's state for one worker, which lasts as long as one call to that worker."""
 
 import itertools
 import time
@@ -24,43 +24,47 @@ from baton.v1.worker_pb2 import (
 
 
 @dataclass(frozen=True)
-class Alone:
+class IsolationStarted:
     """From now on the worker computes nothing but this sequence."""
 
 
 @dataclass(frozen=True)
-class Lost:
+class WorkerLost:
     """The worker is gone, and the sequence with it."""
 
-    died: bool  # rather than left
+    crashed: bool  # False if the worker had said that it was draining
 
 
-News = SequenceToken | RequestError | Alone | Lost
+SequenceEvent = SequenceToken | RequestError | IsolationStarted | WorkerLost
 
 
 class Worker(WorkerView):
+    """A connected worker. A prefill worker needs no more state than this."""
+
     def __init__(self, address: str, info: WorkerInfo) -> None:
         super().__init__(info.fingerprint, Capacity(info.blocks, info.max_sequences, info.max_adapters))
         self.address = address
-        self.kv_address = info.advertised_address or address  # with kv_authority, how other workers call it
+        # Other workers call it by this address and authority.
+        self.kv_address = info.advertised_address or address
         self.kv_authority = info.authority
         self.boot_id = info.boot_id
         self.identity = wire.decode_identity(info)
         self.connected = True
-        self.draining = False  # by its own account
-        self.retired = False  # its name no longer leads to it
+        self.draining = False  # whether it has reported that it is draining
+        self.retired = False  # whether its DNS name has stopped resolving to it
         self.heard_at = time.monotonic()
-        self.holds = 0  # trips that may yet need it
+        self.attempts = 0  # the placements that may still need it; its link stays open until there are none
         self._cache_number: int | None = None
 
     @property
     def leaving(self) -> bool:
         return self.draining or self.retired
 
-    def hear(self, report: WorkerReport) -> bool:
-        """False if a cache event is missing."""
+    def apply_report(self, report: WorkerReport) -> bool:
+        """Returns False if a cache event is missing, after which this view of the worker's cache cannot be trusted."""
         self.report(wire.decode_values(Load, report.load), wire.decode_values(Pace, report.pace))
-        self.draining, self.heard_at = report.draining, time.monotonic()
+        self.draining = report.draining
+        self.heard_at = time.monotonic()
         for event in report.cache:
             if self._cache_number not in (None, event.number - 1):
                 return False
@@ -73,18 +77,20 @@ class Worker(WorkerView):
 
 
 class DecodeWorker(Worker):
+    """Starts and cancels sequences on a decode worker, and passes each one's events to its receiver."""
+
     def __init__(
-        self, address: str, info: WorkerInfo, outbox: SendQueue[DecodeRequest], ledger: AdapterRegistry
+        self, address: str, info: WorkerInfo, outbox: SendQueue[DecodeRequest], registry: AdapterRegistry
     ) -> None:
         super().__init__(address, info)
         self._outbox = outbox
-        self._receivers: dict[int, Callable[[News], None]] = {}
+        self._receivers: dict[int, Callable[[SequenceEvent], None]] = {}
         self._sequence_ids = itertools.count()
-        self._ledger = ledger
-        ledger.subscribe(self._tell)
+        self._registry = registry
+        registry.subscribe(self._send_namings)
 
-    def start(self, start: StartSequence, receiver: Callable[[News], None]) -> int:
-        """Returns the sequence's id. `receiver` hears of it until it finishes, fails or is lost."""
+    def start(self, start: StartSequence, receiver: Callable[[SequenceEvent], None]) -> int:
+        """Returns the sequence's id. `receiver` gets its events until it finishes, fails or is lost."""
         start.id = next(self._sequence_ids)
         self._receivers[start.id] = receiver
         self._outbox.edit(start.ByteSize()).starts.append(start)
@@ -96,13 +102,14 @@ class DecodeWorker(Worker):
 
     def deliver(self, response: DecodeResponse) -> None:
         if namings := response.report.namings:
-            self._ledger.merge(namings)
+            self._registry.merge(namings)
         receivers = self._receivers
         for sequence_id in response.alone:
             if receiver := receivers.get(sequence_id):
-                receiver(Alone())
+                receiver(IsolationStarted())
         for token in response.tokens:
-            if receiver := receivers.pop(token.id, None) if token.finish_reason else receivers.get(token.id):
+            receiver = receivers.pop(token.id, None) if token.finish_reason else receivers.get(token.id)
+            if receiver:
                 receiver(token)
         for failure in response.failures:
             if receiver := receivers.pop(failure.id, None):
@@ -110,10 +117,11 @@ class DecodeWorker(Worker):
 
     def disconnect(self) -> None:
         super().disconnect()
-        self._ledger.unsubscribe(self._tell)
+        self._registry.unsubscribe(self._send_namings)
         for sequence_id in list(self._receivers):
             if receiver := self._receivers.pop(sequence_id, None):
-                receiver(Lost(died=not self.draining))
+                receiver(WorkerLost(crashed=not self.draining))
 
-    def _tell(self, namings: Sequence[Naming]) -> None:
+    def _send_namings(self, namings: Sequence[Naming]) -> None:
+        """Sends adapter loads and unloads to the worker, which passes them on to other routers."""
         self._outbox.edit(sum(naming.ByteSize() for naming in namings)).namings.extend(namings)

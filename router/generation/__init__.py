@@ -1,1 +1,1 @@
-"""One request, from its validation to its stream."""
+"""Takes one generation request from its validation to its stream of responses."""

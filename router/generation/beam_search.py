@@ -1,4 +1,4 @@
-"""Beam search, as a loop of one-token continuations. The worker's prefix cache does the sharing between beams."""
+"""Runs beam search as a loop of one-token continuations. Beams share their KV through the worker's prefix cache."""
 
 import asyncio
 import copy
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from baton.core.errors import RequestError
 from baton.core.request import MAX_TOP_LOGPROBS
 from baton.router.fleet.continuation import Continuation
-from baton.router.fleet.trip import Trip
-from baton.router.generation.token_log import Tokens
+from baton.router.fleet.sequence_group import SequenceGroup
+from baton.router.generation.parallel_sampling import ChoiceTokens
 from baton.router.generation.validation import Beams, ValidRequest
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceToken
@@ -17,98 +17,129 @@ from baton.v1.worker_pb2 import SequenceToken
 
 @dataclass(frozen=True)
 class _Beam:
-    steps: tuple[tuple[SequenceToken, int], ...] = ()  # a worker's answer, and the place in its logprobs that was taken
+    # For each token: the worker's answer at that position, and the index in its logprobs that this beam took.
+    # Index 0 is the token that the worker sampled, and the likeliest tokens follow it.
+    steps: tuple[tuple[SequenceToken, int], ...] = ()
     logprob: float = 0
 
     @property
     def tokens(self) -> list[int]:
-        return [answer.logprob_tokens[place] for answer, place in self.steps]
+        return [answer.logprob_tokens[index] for answer, index in self.steps]
 
 
 class BeamSearch:
     """Ranks and stops as transformers does by default."""
 
-    def __init__(self, request: ValidRequest, beams: Beams, trip_for: Callable[[int], Trip]) -> None:
+    def __init__(self, request: ValidRequest, beams: Beams, group_for: Callable[[int], SequenceGroup]) -> None:
         self._request = request
         self._beams = beams
-        self._trip_for = trip_for
+        self._group_for = group_for
         self._stop_tokens = frozenset(request.start.stop_tokens)
-        # Enough candidates that `width` of them go on, whichever are stop tokens.
+        # Each step needs enough candidates that `width` of them can go on, even if every stop token is among them.
+        candidates = beams.width + len(self._stop_tokens)
         self._common = copy.copy(request.start)
-        self._common.logprobs = min(MAX_TOP_LOGPROBS, max(beams.width + len(self._stop_tokens), request.start.logprobs))
+        self._common.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start.logprobs))
         self._ended: set[int] = set()
 
-    async def tokens(self) -> AsyncGenerator[Tokens, None]:
+    async def tokens(self) -> AsyncGenerator[ChoiceTokens, None]:
         n = self._request.n
         for prompt in range(len(self._request.prompts)):
             if self._ended.issuperset(range(prompt * n, prompt * n + n)):
-                continue  # the client had it before it resumed
-            trip = self._trip_for(prompt)
-            *scored, first = await self._continue(trip, [], score_from=self._request.unscored(prompt))
-            best = await self._search(trip, first)
-            yield [(prompt * n, token) for token in scored] + [
-                (prompt * n + rank, token) for rank, beam in enumerate(best[:n]) for token in self._spell_out(beam)
-            ]
+                continue  # The client already had this prompt's choices when it resumed.
+            group = self._group_for(prompt)
+            *scored, first = await self._continue(group, [], score_from=self._request.unscored(prompt))
+            best = await self._search(group, first)
+            tokens = [(prompt * n, token) for token in scored]
+            for rank, beam in enumerate(best[:n]):
+                tokens += [(prompt * n + rank, token) for token in self._as_sampled(beam)]
+            yield tokens
 
     def end(self, index: int) -> None:
         self._ended.add(index)
 
-    async def _search(self, trip: Trip, first: SequenceToken) -> list[_Beam]:
-        width, running, answers, finished = self._beams.width, [_Beam()], [first], list[_Beam]()
+    async def _search(self, group: SequenceGroup, first: SequenceToken) -> list[_Beam]:
+        """Returns the finished beams, best first."""
+        width = self._beams.width
+        running = [_Beam()]
+        answers = [first]
+        finished: list[_Beam] = []
         while True:
-            options = [
-                (beam.logprob + answer.logprobs[place], beam, answer, place)
-                for beam, answer in zip(running, answers, strict=True)
-                for place in range(1, len(answer.logprobs))
-            ]
-            last, running = len(running[0].steps) + 1 == trip.prompt.max_tokens, []
-            for rank, (logprob, beam, answer, place) in enumerate(sorted(options, key=lambda option: -option[0])):
-                ends = last or answer.logprob_tokens[place] in self._stop_tokens
-                if rank < width if ends else len(running) < width:
-                    (finished if ends else running).append(_Beam((*beam.steps, (answer, place)), logprob))
-            finished = sorted(finished, key=self._score, reverse=True)[:width]
-            if not running or (len(finished) == width and self._score(running[0]) <= self._score(finished[-1])):
+            is_last_step = len(running[0].steps) + 1 == group.prompt.max_tokens
+            running, ended = self._extend(running, answers, is_last_step)
+            finished = sorted(finished + ended, key=self._score, reverse=True)[:width]
+            if not running:
                 return finished
-            answers = await self._continue_all(trip, running)
+            if len(finished) == width and self._score(running[0]) <= self._score(finished[-1]):
+                return finished
+            answers = await self._continue_all(group, running)
+
+    def _extend(
+        self, beams: list[_Beam], answers: list[SequenceToken], is_last_step: bool
+    ) -> tuple[list[_Beam], list[_Beam]]:
+        """Returns the best `width` extensions that go on, and those among the best `width` of all that end."""
+        width = self._beams.width
+        candidates = [
+            (beam.logprob + answer.logprobs[index], beam, answer, index)
+            for beam, answer in zip(beams, answers, strict=True)
+            for index in range(1, len(answer.logprobs))
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        running: list[_Beam] = []
+        ended: list[_Beam] = []
+        for rank, (logprob, beam, answer, index) in enumerate(candidates):
+            ends = is_last_step or answer.logprob_tokens[index] in self._stop_tokens
+            if ends and rank < width:
+                ended.append(_Beam((*beam.steps, (answer, index)), logprob))
+            elif not ends and len(running) < width:
+                running.append(_Beam((*beam.steps, (answer, index)), logprob))
+        return running, ended
 
     def _score(self, beam: _Beam) -> float:
         return float(beam.logprob / len(beam.steps) ** self._beams.length_penalty)
 
-    async def _continue_all(self, trip: Trip, beams: list[_Beam]) -> list[SequenceToken]:
-        tasks = [asyncio.create_task(self._continue(trip, beam.tokens)) for beam in beams]
+    async def _continue_all(self, group: SequenceGroup, beams: list[_Beam]) -> list[SequenceToken]:
+        tasks = [asyncio.create_task(self._continue(group, beam.tokens)) for beam in beams]
         try:
             return [answer for (answer,) in await asyncio.gather(*tasks)]
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _continue(self, trip: Trip, generated: list[int], score_from: int = 0) -> list[SequenceToken]:
-        """Any scored tokens, then the next one."""
+    async def _continue(self, group: SequenceGroup, generated: list[int], score_from: int = 0) -> list[SequenceToken]:
+        """Returns any scored tokens of the prompt, followed by the one token that comes after `generated`."""
         events: asyncio.Queue[SequenceToken | RequestError] = asyncio.Queue()
-        one_more = len(generated) + 1
-        continuation = Continuation(trip.prompt, self._common, events.put_nowait, one_more, 0, generated, score_from)
-        trip.start(continuation)
+        continuation = Continuation(
+            group.prompt,
+            self._common,
+            events.put_nowait,
+            max_tokens=len(generated) + 1,
+            generated=generated,
+            unscored=score_from,
+        )
+        group.start(continuation)
         tokens = []
         try:
-            while not isinstance(event := await events.get(), RequestError):
+            while True:
+                event = await events.get()
+                if isinstance(event, RequestError):
+                    raise event
                 tokens.append(event)
                 if event.finish_reason:
                     return tokens
-            raise event
         finally:
-            trip.cancel(continuation)
+            group.cancel(continuation)
 
-    def _spell_out(self, beam: _Beam) -> list[SequenceToken]:
-        """The tokens that a worker would have sent, had it sampled this beam."""
+    def _as_sampled(self, beam: _Beam) -> list[SequenceToken]:
+        """Returns the tokens that a worker would have sent, had it sampled this beam."""
         top = range(1, 1 + self._request.start.logprobs)
         tokens = [
             SequenceToken(
                 position=answer.position,
-                token=answer.logprob_tokens[place],
-                logprob_tokens=[answer.logprob_tokens[i] for i in (place, *top)],
-                logprobs=[answer.logprobs[i] for i in (place, *top)],
+                token=answer.logprob_tokens[taken],
+                logprob_tokens=[answer.logprob_tokens[i] for i in (taken, *top)],
+                logprobs=[answer.logprobs[i] for i in (taken, *top)],
             )
-            for answer, place in beam.steps
+            for answer, taken in beam.steps
         ]
         stopped = tokens[-1].token in self._stop_tokens
         tokens[-1].finish_reason = pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH

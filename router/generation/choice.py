@@ -1,61 +1,71 @@
-"""One choice's tokens, turned into the pieces that a client gets."""
+"""Turns one choice's tokens into the pieces that its client gets."""
 
 from baton.models.vocabulary import Vocabulary
 from baton.router.generation.validation import ValidRequest
 from baton.router.text.detokenizer import Detokenizer
-from baton.router.text.parser import Parser
+from baton.router.text.parser import OutputParser
 from baton.router.text.stops import StopStrings
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceToken
 
 
 class ChoiceWriter:
-    """Token by token: bytes become characters, stop strings are cut off, and the rest is parsed."""
+    """Detokenizes each token, cuts the text at a stop string, and parses it into reasoning, content and tool calls."""
 
     def __init__(self, request: ValidRequest, index: int, vocabulary: Vocabulary) -> None:
-        self.tokens = self.reasoning_tokens = 0
+        self.tokens = 0
+        self.reasoning_tokens = 0
         self.finished = False
         self._request = request
         self._vocabulary = vocabulary
-        continues = not request.new_turn and not request.skipped_tokens.issuperset(
-            request.prompts[index // request.n].tokens
-        )
-        # A grammar has matched every byte, a leading space included.
-        self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, not (continues or request.start.grammar))
+        prompt = request.prompts[index // request.n]
+        continues_prompt = not request.new_turn and not request.skipped_tokens.issuperset(prompt.tokens)
+        # A grammar has matched every byte, so under one even a leading space must be kept.
+        opens_text = not continues_prompt and not request.start.grammar
+        self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, opens_text)
         self._stops = StopStrings(request.stop_strings, request.include_stop)
         key = b"%b %d" % (request.call_key, index)
-        self._parser = Parser(request.syntax, key, pb.Choice()) if request.syntax else None
+        self._parser = OutputParser(request.syntax, key, pb.Choice()) if request.syntax else None
 
     def add(self, token: SequenceToken, piece: pb.Choice) -> None:
-        request, parser, reason = self._request, self._parser, token.finish_reason
-        if request.prompt_only:  # the token was generated only so that the prompt would be run
-            piece.finish_reason, self.finished = pb.FINISH_REASON_LENGTH, True
+        request = self._request
+        if request.prompt_only:  # The token was generated only so that the prompt would be computed.
+            piece.finish_reason = pb.FINISH_REASON_LENGTH
+            self.finished = True
             return
         self.tokens += 1
         piece.token_ids.append(token.token)
         if request.start.HasField("logprobs"):
             piece.logprobs.append(describe_logprobs(token, self._vocabulary))
 
+        reason = token.finish_reason
         hidden = reason == pb.FINISH_REASON_STOP and not request.include_stop
         text = "" if hidden else self._detokenizer.add(token.token)
-        text += self._detokenizer.flush() if reason else ""
+        if reason:
+            text += self._detokenizer.flush()
         text = self._stops.add(text, may_stop=self.tokens > request.start.min_tokens)
         if self._stops.matched is not None:
-            reason, piece.stop_string = pb.FINISH_REASON_STOP, self._stops.matched
+            reason = pb.FINISH_REASON_STOP
+            piece.stop_string = self._stops.matched
         elif reason == pb.FINISH_REASON_STOP and token.token in request.own_stop_tokens:
             piece.stop_token_id = token.token
-        text += self._stops.held if reason else ""
+        if reason:
+            text += self._stops.held
 
-        if parser:
-            reason = self._parse(parser, text, piece, reason)
+        if self._parser:
+            reason = self._parse(self._parser, text, piece, reason)
         else:
             piece.text += text
-        piece.finish_reason, self.finished = reason, bool(reason)
+        piece.finish_reason = reason
+        self.finished = bool(reason)
 
-    def _parse(self, parser: Parser, text: str, piece: pb.Choice, reason: pb.FinishReason) -> pb.FinishReason:
-        parser.piece, was_thinking = piece, parser.thinking
+    def _parse(self, parser: OutputParser, text: str, piece: pb.Choice, reason: pb.FinishReason) -> pb.FinishReason:
+        """Parses the text into `piece`, and returns the finish reason, which tool calls may have changed."""
+        was_thinking = parser.thinking
+        parser.piece = piece
         parser.feed(text)
-        self.reasoning_tokens += was_thinking or parser.thinking
+        if was_thinking or parser.thinking:
+            self.reasoning_tokens += 1
         if parser.done:
             piece.ClearField("stopped_by")
             return pb.FINISH_REASON_TOOL_CALLS

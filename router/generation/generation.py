@@ -1,4 +1,4 @@
-"""One request's life in the router: from placement to its last token."""
+"""Runs one valid request's sequences, and turns their tokens into its stream of responses."""
 
 import asyncio
 import time
@@ -7,50 +7,55 @@ from contextlib import ExitStack, aclosing, suppress
 
 from baton.core.errors import RequestError, expired, invalid
 from baton.models.vocabulary import Vocabulary
-from baton.router.fleet.terms import Terms
-from baton.router.fleet.trip import Trip
+from baton.router.fleet.routing_context import RoutingContext
+from baton.router.fleet.sequence_group import SequenceGroup
 from baton.router.generation.beam_search import BeamSearch
 from baton.router.generation.choice import ChoiceWriter, describe_logprobs
+from baton.router.generation.parallel_sampling import ChoiceTokens, ParallelSampling
 from baton.router.generation.resumption import replay
-from baton.router.generation.token_log import TokenLog, Tokens
 from baton.router.generation.validation import ValidRequest
-from baton.router.text.grammar import blame
+from baton.router.text.grammar import attribute_grammar_error
 from baton.rpc.config import TIMER_SLACK_S
 from baton.v1 import inference_pb2 as pb
+from baton.v1.worker_pb2 import SequenceToken
 
 
-class Trips(ExitStack):
-    """A prompt is placed when its turn comes, so that the load of those before it counts."""
+class _SequenceGroups(ExitStack):
+    """A request's groups. Each is made when it is first needed, so that its placement sees the earlier ones' load."""
 
-    def __init__(self, request: ValidRequest, terms: Terms) -> None:
+    def __init__(self, request: ValidRequest, routing: RoutingContext) -> None:
         super().__init__()
         self._request = request
-        self._terms = terms
-        self._trips: dict[int, Trip] = {}
+        self._routing = routing
+        self._groups: dict[int, SequenceGroup] = {}
 
-    def get(self, prompt: int) -> Trip:
-        if prompt not in self._trips:
-            trip = Trip(self._terms, self._request.prompts[prompt], self._request.demands[prompt])
-            self._trips[prompt] = self.enter_context(trip)
-        return self._trips[prompt]
+    def get(self, prompt: int) -> SequenceGroup:
+        if prompt not in self._groups:
+            group = SequenceGroup(self._routing, self._request.prompts[prompt], self._request.demands[prompt])
+            self._groups[prompt] = self.enter_context(group)
+        return self._groups[prompt]
 
     def routes(self) -> list[pb.Route]:
-        """That of a prompt which was finished before the request was resumed is empty."""
-        trips = map(self._trips.get, range(len(self._request.prompts)))
-        return [trip.account.route() if trip else pb.Route() for trip in trips]
+        """A prompt that had finished before the request was resumed gets an empty route."""
+        groups = map(self._groups.get, range(len(self._request.prompts)))
+        return [group.recorder.route() if group else pb.Route() for group in groups]
 
 
 class Generation:
-    def __init__(self, request: ValidRequest, terms: Terms, vocabulary: Vocabulary) -> None:
-        """Slow if it resumes a long answer, and safe on any thread."""
+    def __init__(self, request: ValidRequest, routing: RoutingContext, vocabulary: Vocabulary) -> None:
+        """This is slow if it resumes a long answer, and is safe on any thread."""
         self._request = request
-        self._terms = terms
+        self._routing = routing
         self._vocabulary = vocabulary
-        self._trips = Trips(request, terms)
-        trip_for = self._trips.get
-        self._source = BeamSearch(request, request.beams, trip_for) if request.beams else TokenLog(request, trip_for)
+        self._groups = _SequenceGroups(request, routing)
+        self._source: BeamSearch | ParallelSampling
+        if request.beams:
+            self._source = BeamSearch(request, request.beams, self._groups.get)
+        else:
+            self._source = ParallelSampling(request, self._groups.get)
         self._writers: dict[int, ChoiceWriter] = {}  # by choice
         self._unfinished = len(request.prompts) * request.n
+        # These prompts' echoes have begun, in this call or in the one that it resumes.
         self._echoed = {*request.resumed.echoed_tokens, *(index // request.n for index in request.resumed.choices)}
         for index, generated in request.resumed.choices.items():
             self._catch_up(index, generated)
@@ -58,35 +63,42 @@ class Generation:
     async def stream(self) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Each response holds all the tokens that were waiting."""
         try:
-            with self._trips:
-                if deadline := self._terms.deadline:  # for a client that has stopped reading
-                    timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._trips.close)
-                    self._trips.callback(timer.cancel)
+            with self._groups:
+                if deadline := self._routing.deadline:
+                    # The timer frees the workers even if the client has stopped reading, so that this never resumes.
+                    timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._groups.close)
+                    self._groups.callback(timer.cancel)
                 async with aclosing(self._source.tokens()) as batches:
                     if not self._unfinished:
                         yield self._respond([])
                     while self._unfinished:
-                        yield self._respond(await self._in_time(batches))
+                        yield self._respond(await self._next_batch(batches))
         except RequestError as error:
             if error.field != "grammar":
                 raise
-            raise blame(error, self._request.grammar_field, self._request.syntax) from error
+            raise attribute_grammar_error(error, self._request.grammar_field, self._request.syntax) from error
 
-    async def _in_time(self, batches: AsyncGenerator[Tokens, None]) -> Tokens:
-        if not (deadline := self._terms.deadline):
+    async def _next_batch(self, batches: AsyncGenerator[ChoiceTokens, None]) -> ChoiceTokens:
+        deadline = self._routing.deadline
+        if not deadline:
             return await anext(batches)
-        if (left_s := deadline - time.monotonic()) > TIMER_SLACK_S:  # no trip may start once the timer has closed them
+        left_s = deadline - time.monotonic()
+        # The timer may fire slightly early, and no group may be started once it has closed them.
+        if left_s > TIMER_SLACK_S:
             with suppress(TimeoutError):
                 async with asyncio.timeout(left_s):
                     return await anext(batches)
         raise expired()
 
     def _catch_up(self, index: int, generated: Sequence[int]) -> None:
-        """Write what the client has again, and throw it away: that leaves the same text held back."""
+        """Replays the client's tokens and discards the output, so that the same text is held back as before."""
         request = self._request
-        writer = self._writers[index] = ChoiceWriter(request, index, self._vocabulary)
-        prompt, stop_tokens = request.prompts[index // request.n], frozenset(request.start.stop_tokens)
-        for token in replay(generated or [0] * request.prompt_only, prompt, stop_tokens):
+        writer = ChoiceWriter(request, index, self._vocabulary)
+        self._writers[index] = writer
+        if request.prompt_only and not generated:
+            generated = [0]  # Such a choice is finished by one token that the client never sees.
+        prompt = request.prompts[index // request.n]
+        for token in replay(generated, prompt, frozenset(request.start.stop_tokens)):
             if writer.finished:
                 raise invalid("resume.choices", f"has tokens after the end of choice {index}")
             writer.add(token, pb.Choice())
@@ -96,23 +108,22 @@ class Generation:
         elif request.beams:
             raise invalid("resume.choices", f"has only part of choice {index}, but beams come whole")
 
-    def _respond(self, tokens: Tokens) -> pb.GenerateResponse:
-        request, response = self._request, pb.GenerateResponse()
+    def _respond(self, tokens: ChoiceTokens) -> pb.GenerateResponse:
+        request = self._request
+        response = pb.GenerateResponse()
         pieces: dict[int, pb.Choice] = {}
         for index, token in tokens:
             prompt = index // request.n
             if request.echo and prompt not in self._echoed:
                 response.prompts.append(self._begin_echo(prompt))
             if token.position < len(request.prompts[prompt].tokens):
-                if not response.prompts or response.prompts[-1].index != prompt:
-                    response.prompts.add(index=prompt)
-                response.prompts[-1].token_ids.append(token.token)
-                response.prompts[-1].logprobs.append(describe_logprobs(token, self._vocabulary))
+                self._add_scored_token(response, prompt, token)
                 continue
             if index not in self._writers:
                 self._writers[index] = ChoiceWriter(request, index, self._vocabulary)
-            if (writer := self._writers[index]).finished:
-                continue  # the worker had not yet heard of its stop string
+            writer = self._writers[index]
+            if writer.finished:
+                continue  # The worker sent this token before it learned that a stop string had ended the choice.
             if index not in pieces:
                 pieces[index] = response.choices.add(index=index)
             writer.add(token, pieces[index])
@@ -120,19 +131,27 @@ class Generation:
                 self._source.end(index)
                 self._unfinished -= 1
         if not self._unfinished:
-            self._summarise(response)
+            self._add_routes_and_usage(response)
         return response
+
+    def _add_scored_token(self, response: pb.GenerateResponse, prompt: int, token: SequenceToken) -> None:
+        if not response.prompts or response.prompts[-1].index != prompt:
+            response.prompts.add(index=prompt)
+        echo = response.prompts[-1]
+        echo.token_ids.append(token.token)
+        echo.logprobs.append(describe_logprobs(token, self._vocabulary))
 
     def _begin_echo(self, index: int) -> pb.Echo:
         self._echoed.add(index)
         prompt = self._request.prompts[index]
         if not self._request.scores_prompt:
             return pb.Echo(index=index, text=prompt.echo, token_ids=prompt.tokens)
+        # The first token has no logprob. The others are echoed as the worker scores them.
         first = pb.Logprob(token_id=prompt.tokens[0], token=self._vocabulary.bytes_of(prompt.tokens[0]))
         return pb.Echo(index=index, text=prompt.echo, token_ids=prompt.tokens[:1], logprobs=[{"chosen": first}])
 
-    def _summarise(self, response: pb.GenerateResponse) -> None:
-        response.routes.extend(self._trips.routes())
+    def _add_routes_and_usage(self, response: pb.GenerateResponse) -> None:
+        response.routes.extend(self._groups.routes())
         usage = pb.Usage(
             prompt_tokens=sum(len(prompt.tokens) for prompt in self._request.prompts),
             completion_tokens=sum(writer.tokens for writer in self._writers.values()),

@@ -1,4 +1,4 @@
-"""What a client says that it already has of an answer, checked against its request."""
+"""Checks what a resuming client says that it already has of an answer, and replays those tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +13,8 @@ from baton.v1.worker_pb2 import SequenceToken
 
 @dataclass(frozen=True)
 class Resumed:
-    choices: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    choices: Mapping[int, Sequence[int]] = field(default_factory=dict)  # each choice's tokens so far
     echoed_tokens: Mapping[int, int] = field(default_factory=dict)  # by prompt
-    fingerprint: str = ""
 
 
 def read_resume(request: pb.GenerateRequest, prompts: Sequence[Prompt], n: int, identity: ModelIdentity) -> Resumed:
@@ -36,14 +35,17 @@ def read_resume(request: pb.GenerateRequest, prompts: Sequence[Prompt], n: int, 
             raise invalid("resume.echoed_tokens", f"has a prompt {index}, but the request has {len(prompts)} prompts")
         check_range("resume.echoed_tokens", count, 0, len(prompts[index].tokens))
     choices = {index: list(tokens.ids) for index, tokens in resume.choices.items()}
-    return Resumed(
-        choices, {index: count for index, count in resume.echoed_tokens.items() if count}, resume.fingerprint
-    )
+    echoed_tokens = {index: count for index, count in resume.echoed_tokens.items() if count}
+    return Resumed(choices, echoed_tokens)
 
 
 def replay(generated: Sequence[int], prompt: Prompt, stop_tokens: frozenset[int]) -> Iterator[SequenceToken]:
-    """The tokens as a worker once sent them, but for their logprobs, which the client has."""
+    """Yields the tokens as a worker once sent them, but with placeholders for the logprobs, which the client has."""
     for count, token in enumerate(generated, 1):
-        reason = pb.FINISH_REASON_LENGTH if count == prompt.max_tokens else pb.FINISH_REASON_UNSPECIFIED
-        reason = pb.FINISH_REASON_STOP if token in stop_tokens else reason
+        if token in stop_tokens:
+            reason = pb.FINISH_REASON_STOP
+        elif count == prompt.max_tokens:
+            reason = pb.FINISH_REASON_LENGTH
+        else:
+            reason = pb.FINISH_REASON_UNSPECIFIED
         yield SequenceToken(token=token, logprob_tokens=[token], logprobs=[0], finish_reason=reason)

@@ -10,6 +10,7 @@ from baton.core.errors import check_range, check_size, invalid
 from baton.core.identity import ModelIdentity
 from baton.core.placement import Demand
 from baton.core.request import MAX_STOP_TOKENS
+from baton.models.vocabulary import Vocabulary
 from baton.router import limits
 from baton.router.generation.resumption import Resumed, read_resume
 from baton.router.text.grammar import write_grammar
@@ -33,24 +34,24 @@ class Beams:
 class ValidRequest:
     prompts: Sequence[Prompt]
     n: int
-    start: StartSequence  # what all its sequences have in common
+    start: StartSequence  # the fields that all its sequences share
     beams: Beams | None
-    grammar_field: str  # the field to blame if a worker refuses the grammar, and names no tool
+    grammar_field: str  # the field that an error names if a worker refuses the grammar without naming a tool
     syntax: Syntax | None  # None if all the text is content
-    call_key: bytes  # from which call ids follow: they repeat with the answer, but never within a conversation
+    call_key: bytes  # Tool call ids derive from this, so they repeat with the answer but never within a conversation.
     stop_strings: Sequence[str]
-    own_stop_tokens: frozenset[int]
+    own_stop_tokens: frozenset[int]  # the client's stop tokens, without the model's
     include_stop: bool
-    skipped_tokens: frozenset[int]
-    new_turn: bool  # the answer is a chat message of its own
+    skipped_tokens: frozenset[int]  # the tokens that are left out of the text
+    new_turn: bool  # whether the answer is a chat message of its own
     echo: bool
     scores_prompt: bool
-    prompt_only: bool
+    prompt_only: bool  # whether the request wants its prompt echoed or scored, and nothing generated
     demands: Sequence[Demand]  # by prompt
     resumed: Resumed
 
     def unscored(self, prompt: int) -> int:
-        """The first position of a prompt that is still to be scored, or 0. Its scores come before its choices."""
+        """Returns a prompt's first position that is still to be scored, or 0. Scores come before any choice's token."""
         if not self.scores_prompt or prompt * self.n in self.resumed.choices:
             return 0
         return self.resumed.echoed_tokens.get(prompt, 1)
@@ -59,9 +60,11 @@ class ValidRequest:
 def validate(
     request: pb.GenerateRequest, text: ModelText, identity: ModelIdentity, adapter: AdapterRef, tenant: Tenant
 ) -> ValidRequest:
-    """Slow for a long prompt, and safe on any thread. The base model's `adapter` is empty."""
-    stopping, output, vocabulary = request.stopping, request.output, text.vocabulary
-    n, scores_prompt = request.n if request.HasField("n") else 1, output.HasField("prompt_logprobs")
+    """This is slow for a long prompt, and is safe on any thread. For the base model, `adapter` is empty."""
+    stopping = request.stopping
+    output = request.output
+    n = request.n if request.HasField("n") else 1
+    scores_prompt = output.HasField("prompt_logprobs")
     prompt_only = stopping.HasField("max_tokens") and not stopping.max_tokens
     if prompt_only and not (output.echo or scores_prompt):
         raise invalid("stopping.max_tokens", "must be at least 1, unless the prompt is echoed")
@@ -74,28 +77,36 @@ def validate(
     sampling = read_sampling(request.sampling, replace(text.sampling, seed=text.seeds.getrandbits(53)))
     identity.check_ids("sampling.logit_bias", sampling.logit_bias)
 
-    prompts, syntax = text.prompts.read(request, identity, text.most_tokens)
-    grammar = write_grammar(request.constraint, syntax, vocabulary.added)
-    eos_tokens = () if stopping.ignore_eos and not grammar else text.eos_tokens
+    prompts, syntax = text.prompts.read(request, identity, text.max_new_tokens)
+    grammar = write_grammar(request.constraint, syntax, text.vocabulary.added)
+    eos_tokens = () if stopping.ignore_eos and not grammar else text.eos_tokens  # A grammar can only end with one.
+    stop_tokens = {*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}
     start = StartSequence(
         sampling=pb.Sampling(**vars(sampling)),
-        stop_tokens=sorted({*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}),
+        stop_tokens=sorted(stop_tokens),
         logprobs=output.logprobs if output.HasField("logprobs") else None,
         min_tokens=stopping.min_tokens,
         grammar=grammar,
         priority=request.priority,
-        # A salt that nobody else has leaves a request only its own blocks to share.
+        # Prefix caching is turned off by a random salt, which lets a request share only its own blocks.
         cache_salt=_salt(request, tenant) if text.config.enable_prefix_caching else secrets.token_hex(16),
         score_logprobs=output.prompt_logprobs,
         adapter=adapter if adapter.digest else None,
         claim=Claim(tenant=tenant.name, weight=tenant.weight) if tenant.name else None,
     )
     check_size("stopping.stop_token_ids", len(start.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own")
-    kind, skipped = request.constraint.WhichOneof("kind"), vocabulary.special
-    if output.HasField("skip_special_tokens") and not output.skip_special_tokens:
-        skipped = frozenset()
+    kind = request.constraint.WhichOneof("kind")
     beams = _read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None
-    demand = Demand(0, (), beams.width if beams else n, request.priority, adapter=adapter.digest)
+    demands = [
+        Demand(
+            tokens=len(prompt.tokens),
+            keys=prompt_keys(prompt.tokens, start.cache_salt, adapter.digest),
+            sequences=beams.width if beams else n,
+            priority=request.priority,
+            adapter=adapter.digest,
+        )
+        for prompt in prompts
+    ]
     return ValidRequest(
         prompts=prompts,
         n=n,
@@ -107,23 +118,27 @@ def validate(
         stop_strings=list(stopping.stop),
         own_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
         include_stop=output.include_stop_str_in_output,
-        skipped_tokens=skipped - {vocabulary.added.get(marker) for marker in syntax.markers} if syntax else skipped,
+        skipped_tokens=_skipped_tokens(output, text.vocabulary, syntax),
         new_turn=request.HasField("chat") and not request.chat.continue_final_message,
         echo=output.echo or scores_prompt,
         scores_prompt=scores_prompt,
         prompt_only=prompt_only,
-        demands=[
-            replace(
-                demand, tokens=len(prompt.tokens), keys=prompt_keys(prompt.tokens, start.cache_salt, adapter.digest)
-            )
-            for prompt in prompts
-        ],
+        demands=demands,
         resumed=read_resume(request, prompts, n, identity),
     )
 
 
+def _skipped_tokens(output: pb.Output, vocabulary: Vocabulary, syntax: Syntax | None) -> frozenset[int]:
+    if output.HasField("skip_special_tokens") and not output.skip_special_tokens:
+        return frozenset()
+    if not syntax:
+        return vocabulary.special
+    # The parser must see its markers, even those that are special tokens.
+    return vocabulary.special - {vocabulary.added.get(marker) for marker in syntax.markers}
+
+
 def _salt(request: pb.GenerateRequest, tenant: Tenant) -> str:
-    """No name holds a slash, so no salt can pose as another tenant's, even through a router that asks for no key."""
+    """No tenant's name has a slash, so no salt can pose as another tenant's, even through a router without keys."""
     return f"{tenant.name}/{request.cache_salt}" if tenant.name or request.cache_salt else ""
 
 
@@ -140,21 +155,22 @@ def _check_stopping(stopping: pb.Stopping, identity: ModelIdentity) -> None:
 
 
 def _read_beams(request: pb.GenerateRequest, n: int, has_grammar: bool) -> Beams:
-    search, sampling = request.beam_search, request.sampling
+    search = request.beam_search
+    sampling = request.sampling
     width = search.width if search.HasField("width") else n
     length_penalty = search.length_penalty if search.HasField("length_penalty") else 1
     check_range("n", n, 1, limits.MAX_BEAMS)
     check_range("beam_search.width", width, n, limits.MAX_BEAMS)
     check_range("beam_search.length_penalty", length_penalty, -10, 10)
-    # Beams are ranked by the model's own logprobs, which none of these would touch.
+    penalizes_repetition = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
+    # Beams are ranked by the model's own logprobs, on which none of these would have any effect.
     unusable = {
         "a constraint or a forced tool call": has_grammar,
         "logit_bias": sampling.logit_bias,
-        "penalties": sampling.presence_penalty
-        or sampling.frequency_penalty
-        or (sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1),
+        "penalties": sampling.presence_penalty or sampling.frequency_penalty or penalizes_repetition,
         "min_tokens": request.stopping.min_tokens,
     }
-    if name := next((name for name, given in unusable.items() if given), None):
-        raise invalid("beam_search", f"cannot be combined with {name}")
+    for name, given in unusable.items():
+        if given:
+            raise invalid("beam_search", f"cannot be combined with {name}")
     return Beams(width, length_penalty)

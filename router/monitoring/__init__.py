@@ -1,1 +1,1 @@
-"""The metrics, trace and log line of each call."""
+"""Records each call in the metrics, a trace and the log."""

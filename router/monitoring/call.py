@@ -1,4 +1,4 @@
-"""What is known of one call of the public API. Its metrics, its span and its line in each log are made of this."""
+"""Collects the facts about one call of the public API, from which its metrics, span and log lines are made."""
 
 import time
 
@@ -14,15 +14,17 @@ class Call:
         self.headers = self.span.outgoing_headers
         self.began = time.monotonic()
         self.tenant = ""  # empty while the caller is unknown
-        self.code, self.reason = "", ""  # once it has ended: a gRPC status code's name, and any ErrorInfo.reason
+        self.code = ""  # the name of its gRPC status code, once it has ended
+        self.reason = ""  # its ErrorInfo.reason, if it failed with one
 
-        # The rest is of a request for generation. The router sets these three when it lets the request in.
+        # The rest applies only to generation. The router sets these three when it admits the request.
         self.model = ""
         self.prompt_tokens = 0
         self.max_tokens = 0
+
         self.resumed = False  # whether another call delivered its beginning
         self.completion_tokens = 0  # so far, in this call
         self.first_token_at = 0.0
         self.choices: dict[int, tuple[int, float]] = {}  # by index: how many tokens it has had, and when the last came
-        self.finishes: list[str] = []
-        self.last = pb.GenerateResponse()  # the one with the routes, if it comes to that
+        self.finish_reasons: list[str] = []
+        self.last = pb.GenerateResponse()  # the response with the routes and usage, or an empty one until that is sent

@@ -1,4 +1,4 @@
-"""A router's metrics. Only routers count requests and their tokens, so that a sum over a fleet counts each once."""
+"""Declares a router's metrics. Only routers count requests and tokens, so a sum over a fleet counts each once."""
 
 import time
 from collections import Counter
@@ -11,7 +11,7 @@ from baton.rpc.enums import ROUTE_REASONS, WORKER_HEALTHS
 from baton.telemetry.instruments import COUNTS, Instruments, Observations
 from baton.v1 import inference_pb2 as pb
 
-FINISHES = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_TOOL_CALLS: "stop", pb.FINISH_REASON_LENGTH: "length"}
+FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_TOOL_CALLS: "stop", pb.FINISH_REASON_LENGTH: "length"}
 _CODES = "OK CANCELLED INVALID_ARGUMENT DEADLINE_EXCEEDED RESOURCE_EXHAUSTED INTERNAL UNAVAILABLE"
 _REFUSALS = ("OVERLOADED", "RATE_LIMITED", "MISSING_API_KEY", "INVALID_API_KEY", "NO_WORKER")
 
@@ -19,7 +19,9 @@ _REFUSALS = ("OVERLOADED", "RATE_LIMITED", "MISSING_API_KEY", "INVALID_API_KEY",
 class RouterMetrics(Instruments):
     def __init__(self, fleet: Fleet, model: str, in_flight: Collection[Call]) -> None:
         super().__init__()
-        self._fleet, self._model, self._in_flight = fleet, model, in_flight
+        self._fleet = fleet
+        self._model = model
+        self._in_flight = in_flight
         self._declare_tokens()
         self._declare_times()
         self._calls = self.counter("baton_calls", "Calls that have ended, by their gRPC status.", method=(), code=())
@@ -61,34 +63,34 @@ class RouterMetrics(Instruments):
         self._decode_s = self.histogram("vllm:request_decode_time_seconds", "From its first token to its last.")
         self._inference_s = self.histogram("vllm:request_inference_time_seconds", "Prefill and decode together.")
 
-    def first_token(self, call: Call) -> None:
+    def record_first_token(self, call: Call) -> None:
         if call.resumed:
             self._resumed.inc()
         else:
             self._prompt_tokens.inc(call.prompt_tokens)
             self._first_token_s.observe(call.first_token_at - call.began)
 
-    def piece(self, tokens: int, gap_s: float | None, finish: str | None) -> None:
+    def record_piece(self, tokens: int, gap_s: float | None, finish: str | None) -> None:
         self._generation_tokens.inc(tokens)
         if gap_s is not None:
             self._gap_s.observe(gap_s)
         if finish:
             self._finished.labels(finish).inc()
 
-    def ended(self, call: Call) -> None:
+    def record_end(self, call: Call) -> None:
         self._calls.labels(call.method, call.code).inc()
         if call.last.routes:
-            self._answered(call)
-        elif call.code != "CANCELLED" and call.code != "OK" and not call.first_token_at:
+            self._record_answer(call)
+        elif call.code not in ("OK", "CANCELLED") and not call.first_token_at:
             self._refusals.labels(call.reason or call.code).inc()
         elif call.model:
             self._finished.labels("abort" if call.code == "CANCELLED" else "error").inc()
         if call.tenant and call.first_token_at:
-            # The prompt counts also if the request was resumed, which anyone can claim.
+            # The prompt counts even for a resumed request, since any client can claim to be resuming.
             self._tenants.labels(call.tenant, "prompt").inc(call.prompt_tokens)
             self._tenants.labels(call.tenant, "generation").inc(call.completion_tokens)
 
-    def _answered(self, call: Call) -> None:
+    def _record_answer(self, call: Call) -> None:
         routes = [route for route in call.last.routes if route.reason]
         for route in routes:
             self._placements.labels(ROUTE_REASONS[route.reason]).inc()
@@ -97,28 +99,33 @@ class RouterMetrics(Instruments):
         self._answer_sizes.observe(call.last.usage.completion_tokens)
         self._max_tokens.observe(call.max_tokens)
         if call.resumed:
-            return  # the rest would be of a part of it
-        now, longest = time.monotonic(), max((tokens for tokens, _ in call.choices.values()), default=0)
+            return  # The remaining metrics would describe only a part of the request.
+        now = time.monotonic()
+        longest = max((tokens for tokens, _ in call.choices.values()), default=0)
         self._n.observe(len(call.choices) / len(call.last.routes))
         self._longest.observe(longest)
         self._request_s.observe(now - call.began)
         if longest > 1:
             self._token_s.observe((now - call.first_token_at) / (longest - 1))
         for timing in (route.timing for route in routes):
-            prefill_s, decode_s = (timing.prefill_ms + timing.transfer_ms) / 1000, timing.decode_ms / 1000
+            prefill_s = (timing.prefill_ms + timing.transfer_ms) / 1000
+            decode_s = timing.decode_ms / 1000
             self._queue_s.observe(timing.queue_ms / 1000)
             self._prefill_s.observe(prefill_s)
             self._decode_s.observe(decode_s)
             self._inference_s.observe(prefill_s + decode_s)
 
     def _workers(self) -> Observations:
-        counts = Counter((w.role, WORKER_HEALTHS[w.health]) for w in describe_workers(self._fleet).workers)
+        workers = describe_workers(self._fleet).workers
+        counts = Counter((worker.role, WORKER_HEALTHS[worker.health]) for worker in workers)
         return {(role, each): counts[ROLES[role], each] for role in ROLES for each in WORKER_HEALTHS.values()}
 
     def _adapters(self) -> Observations:
         workers = [link.worker for link in list(self._fleet.links.values()) if link.role == "decode"]
-        if not (slots := max((worker.capacity.adapters for worker in workers if worker), default=0)):
+        slots = max((worker.capacity.adapters for worker in workers if worker), default=0)
+        if not slots:
             return {}
         calls = [call for call in list(self._in_flight) if call.model not in ("", self._model)]
-        running, waiting = ({c.model for c in calls if bool(c.first_token_at) is begun} for begun in (True, False))
+        running = {call.model for call in calls if call.first_token_at}
+        waiting = {call.model for call in calls if not call.first_token_at}
         return {(str(slots), ",".join(sorted(running)), ",".join(sorted(waiting))): time.time()}

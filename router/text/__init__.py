@@ -1,1 +1,1 @@
-"""Templates, tools, grammars and detokenizing: everything that needs the tokenizer."""
+"""Turns requests into tokens and tokens into answers: templates, tools, grammars, detokenizing and parsing."""

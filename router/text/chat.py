@@ -24,10 +24,10 @@ Message = dict[str, Any]
 
 # Template variables share a namespace with these functions' own options, one of which replaces the template.
 _RESERVED = {
-    name
-    for function in (PreTrainedTokenizerFast.apply_chat_template, render_jinja_template)
-    for name in inspect.signature(function).parameters
-} - {"documents"} | {"messages"}
+    "messages",
+    *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
+    *inspect.signature(render_jinja_template).parameters,
+} - {"documents"}
 
 _TOOL_GUIDE = """You can call these functions:
 {tools}
@@ -43,6 +43,8 @@ class RenderedChat:
 
 
 class ChatTemplate:
+    """A model's chat template, with the formats of tool calls and reasoning that its source reveals."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast, config: RouterConfig) -> None:
         if config.chat_template:
             tokenizer.chat_template = _read_template(config.chat_template)
@@ -54,8 +56,10 @@ class ChatTemplate:
         source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         name = detect_dialect(source) if config.tool_call_parser == "auto" else config.tool_call_parser
         self._dialect = dialect_for(name or "hermes", source)
-        mentioned = next((tags for tags in THINK_TAGS.values() if tags.end in source), None)
-        self._tags = mentioned if config.reasoning_parser == "auto" else THINK_TAGS.get(config.reasoning_parser)
+        if config.reasoning_parser == "auto":
+            self._tags = next((tags for tags in THINK_TAGS.values() if tags.end in source), None)
+        else:
+            self._tags = THINK_TAGS.get(config.reasoning_parser)
         try:
             self._takes_tools = bool(source) and self._shows_tools() and name is not None
         except jinja2.TemplateSyntaxError as error:
@@ -69,26 +73,30 @@ class ChatTemplate:
         check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("chat.continue_final_message", "cannot be set together with add_generation_prompt")
-        tools, variables = read_tools(chat), self._read_variables(chat.template_kwargs)
+        tools = read_tools(chat)
+        variables = self._read_variables(chat.template_kwargs)
         messages = list(map(self._message, chat.messages))
-        opens_turn = chat.add_generation_prompt or not (
-            chat.HasField("add_generation_prompt") or chat.continue_final_message
-        )
+        if chat.HasField("add_generation_prompt"):
+            add_generation_prompt = chat.add_generation_prompt
+        else:
+            add_generation_prompt = not chat.continue_final_message
         try:
             text = self._tokenizer.apply_chat_template(
                 messages if self._takes_tools else self._in_plain_turns(messages, tools),
                 tools=[tool.describe() for tool in tools.offered.values()] if tools and self._takes_tools else None,
-                add_generation_prompt=opens_turn,
+                add_generation_prompt=add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,
                 **variables,
             )
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise invalid("chat.messages", f"are refused by the chat template: {first_line(error)[:300]}") from error
-        thinking, tags = self._thinking(str(text), chat), self._tags or THINK_TAGS["think"]
+        thinking = self._thinking(str(text), chat)
+        tags = self._tags or THINK_TAGS["think"]
         return RenderedChat(str(text), Syntax(thinking, tags, self._dialect, tools, constrained))
 
     def _shows_tools(self) -> bool:
+        """Whether the template writes the tools that it is given into the prompt."""
         tool = Tool("a_tool_to_look_for", "", None, strict=False)
         try:
             messages = [{"role": "user", "content": "Hi"}]
@@ -106,7 +114,7 @@ class ChatTemplate:
         return {**self._variables, **given}
 
     def _message(self, message: pb.ChatMessage) -> Message:
-        """Templates test for keys, so one without a value is left out."""
+        """Templates test whether a key is present, so keys without a value are left out."""
         calls = [
             {
                 "id": self._id_for(call.id),
@@ -126,25 +134,28 @@ class ChatTemplate:
         return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
     def _id_for(self, given: str) -> str:
-        suits = not self._dialect.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given)
-        return given if suits else call_id(given.encode(), short=True)
+        """Replaces a client's call id with its hash if the template would refuse it."""
+        if self._dialect.short_ids and not re.fullmatch("[A-Za-z0-9]{9}", given):
+            return call_id(given.encode(), short=True)
+        return given
 
     def _in_plain_turns(self, messages: list[Message], tools: Toolset | None) -> list[Message]:
-        """For a template that knows no tools: they, their calls and their results become ordinary text."""
+        """Writes tools, calls and results as ordinary text, for a template that does not support tools."""
         turns: list[Message] = []
         for previous, message in zip([{}, *messages], messages, strict=False):
             if message["role"] == "tool":
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"
                 before = turns.pop()["content"] + "\n" if previous.get("role") == "tool" else ""
                 turns.append({"role": "user", "content": before + result})
-            elif functions := [call["function"] for call in message.get("tool_calls", ())]:
+            elif "tool_calls" in message:
+                functions = [call["function"] for call in message["tool_calls"]]
                 calls = self._dialect.write(
                     (f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions
                 )
                 turns.append({"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()})
             else:
                 turns.append(message)
-        if tools:  # in the first turn, whatever its role: not every template takes a system message
+        if tools:  # They go in the first turn, whatever its role, because not every template takes a system message.
             listed = (json.dumps(tool.describe()["function"], ensure_ascii=False) for tool in tools.offered.values())
             example = self._dialect.write([("function_name", '{"argument": "value"}')])
             guide = _TOOL_GUIDE.format(tools="\n".join(listed), example=example)
@@ -152,15 +163,18 @@ class ChatTemplate:
         return turns
 
     def _thinking(self, prompt: str, chat: pb.Chat) -> Thinking:
-        if not (tags := self._tags) or prompt.rstrip().endswith(tags.end):
+        tags = self._tags
+        if not tags or prompt.rstrip().endswith(tags.end):
             return Thinking.OFF
-        if chat.continue_final_message and (begun := chat.messages[-1].content):
-            return Thinking.OPEN if begun.rfind(tags.begin) > begun.rfind(tags.end) else Thinking.OFF
+        continued = chat.messages[-1].content if chat.continue_final_message else ""
+        if continued:
+            is_open = continued.rfind(tags.begin) > continued.rfind(tags.end)
+            return Thinking.OPEN if is_open else Thinking.OFF
         return Thinking.OPEN if prompt.rstrip().endswith(tags.begin) else Thinking.POSSIBLE
 
 
 def _decoded(arguments: str) -> dict[str, Any] | str:
-    """A model's own call may be cut short or malformed, and its client must be able to tell it so."""
+    """Arguments that are not valid JSON stay text, since a client must be able to send back a model's broken call."""
     try:
         return limits.read_json_object("arguments", arguments.strip() or "{}")
     except RequestError:

@@ -17,7 +17,7 @@ SPACE = " \t\r\n"
 
 
 def possible_start(text: str, markers: Sequence[str], least: int = 0) -> int:
-    """Where the longest end of `text` that begins some marker starts; the text's length if there is none."""
+    """Returns where the longest suffix of `text[least:]` that begins a marker starts, or the text's length."""
     start = len(text)
     for marker in markers:
         at = text.find(marker[0], max(least, len(text) - len(marker) + 1), start)
@@ -33,11 +33,15 @@ def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
 
 
 class Cursor:
-    """Reading costs what is read, however much text is waiting: a model can be made to write anything."""
+    """A position in text that is still arriving.
+
+    A read takes time in proportion to what it reads, not to all that is waiting. Otherwise a client could make
+    a model write text that takes the router quadratic time to parse.
+    """
 
     def __init__(self) -> None:
         self._text = ""
-        self._at = 0  # where its unread part begins
+        self._at = 0  # where the unread part of the text begins
         self._mark: int | None = None
         self._earlier: list[str] = []  # what was read since the mark, and is no longer in the text
         self.ended = False
@@ -47,26 +51,32 @@ class Cursor:
         if self._mark is not None:
             self._earlier.append(self._text[self._mark : self._at])
             self._mark = 0
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text = self._text[self._at :] + text
+        self._at = 0
 
     def end(self, cut: bool) -> None:
         """If the text was `cut` short, the beginning of a marker at its end is dropped rather than read as text."""
-        self.ended, self.cut = True, cut
+        self.ended = True
+        self.cut = cut
 
     @property
     def at_cut(self) -> bool:
+        """Whether the text was cut short and all of it has been read."""
         return self.cut and self._at == len(self._text)
 
     def mark(self) -> None:
-        self._mark, self._earlier = self._at, []
+        self._mark = self._at
+        self._earlier = []
 
     def unmark(self) -> None:
-        self._mark, self._earlier = None, []
+        self._mark = None
+        self._earlier = []
 
     def rewind(self) -> None:
-        """To the mark, if there is one."""
+        """Goes back to the mark, if there is one, and removes it."""
         if self._mark is not None:
-            self._text, self._at = "".join(self._earlier) + self._text, self._mark
+            self._text = "".join(self._earlier) + self._text
+            self._at = self._mark
         self.unmark()
 
     def take(self, count: int) -> str:
@@ -75,43 +85,56 @@ class Cursor:
         return taken
 
     def peek(self, count: int = 1) -> Reader[str]:
-        """The next characters, or fewer at the end."""
+        """Returns the next `count` characters without taking them, or fewer at the end of the text."""
         while len(self._text) < self._at + count and not self.ended:
             yield
         return self._text[self._at : self._at + count]
 
     def skip(self, characters: str = SPACE) -> Reader[None]:
-        while (character := (yield from self.peek())) and character in characters:
+        while True:
+            character = yield from self.peek()
+            if not character or character not in characters:
+                return
             self.take(1)
 
     def sees(self, literal: str) -> Reader[bool]:
         """Whether `literal` comes next."""
-        while (ahead := self._text[self._at : self._at + len(literal)]) != literal and literal.startswith(ahead):
+        while True:
+            ahead = self._text[self._at : self._at + len(literal)]
+            if ahead == literal:
+                return True
+            if not literal.startswith(ahead):
+                return False
             if self.ended:
-                self._text = self._text[: self._at] if self.cut else self._text
+                if self.cut:
+                    self._drop_unread()
                 return False
             yield
-        return ahead == literal
 
     def accept(self, literal: str) -> Reader[bool]:
-        """Take `literal` if it comes next."""
+        """Takes `literal` if it comes next."""
         return (yield from self.sees(literal)) and bool(self.take(len(literal)))
 
     def until(self, markers: tuple[str, ...], emit: Emit) -> Reader[str | None]:
-        """Pass text on up to the first marker, which is returned but not taken. None at the end."""
+        """Emits the text before the first marker, and returns that marker without taking it, or None at the end."""
         while True:
             unsure = possible_start(self._text, markers, self._at)
             found = _any_of(markers).search(self._text, self._at)
             if found and (found.start() <= unsure or self.ended):
                 emit(self.take(found.start() - self._at))
                 return found[0]
-            emit(self.take((len(self._text) if self.ended and not self.cut else unsure) - self._at))
+            sure_until = len(self._text) if self.ended and not self.cut else unsure
+            emit(self.take(sure_until - self._at))
             if self.ended:
-                self._text = self._text[: self._at]
+                self._drop_unread()
                 return None
             yield
 
     def text_until(self, *markers: str) -> Reader[str | None]:
-        """The text before the first marker; None if there is no marker."""
+        """Returns the text before the first marker, or None if no marker comes."""
         pieces: list[str] = []
-        return "".join(pieces) if (yield from self.until(markers, pieces.append)) else None
+        marker = yield from self.until(markers, pieces.append)
+        return "".join(pieces) if marker else None
+
+    def _drop_unread(self) -> None:
+        self._text = self._text[: self._at]

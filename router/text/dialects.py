@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls: how to read each, and how to write it."""
+"""Reads and writes tool calls in each model family's format, which is called its dialect."""
 
 import json
 import re
@@ -9,44 +9,50 @@ from typing import Any
 
 from baton.router.text.cursor import SPACE, Cursor, Emit, Reader
 from baton.router.text.json_reader import pass_json, read_json
-from baton.router.text.tools import TOOL_NAME, Toolset
+from baton.router.text.tools import TOOL_NAME, Tool, Toolset
 
 _ARGUMENTS = ("arguments", "parameters")
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
-class Calls:
-    """What a reader looks for, and where it puts what it finds."""
+class CallSink:
+    """Tells a dialect's reader which tools exist, and receives the calls that it finds."""
 
     tools: Toolset
     dialect: "Dialect"
     begin: Emit  # takes the tool's name
     arguments: Emit
-    text: Emit  # what lies within the markup and belongs to no call; never between the pieces of arguments
+    text: Emit  # takes stray text from within the markup, but never between two pieces of one call's arguments
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Calls are written: openers[0], begin, then `head` + JSON + `tail` for each with `separator` between, and end."""
+    """One format of tool calls.
 
-    read: Callable[[Cursor, Calls], Reader[None]]  # starts at an opener, and stops at the first sign of no call
+    A run of calls is `openers[0]`, `begin`, the calls with `separator` between them, and `end`. Each call is `head`,
+    its arguments as JSON, and `tail`.
+    """
+
+    read: Callable[[Cursor, CallSink], Reader[None]]  # starts at an opener, and stops where no call can follow
     openers: tuple[str, ...]
-    markers: tuple[str, ...]  # those that may be tokens of their own
+    markers: tuple[str, ...]  # the markup that a vocabulary may have single tokens for
     head: str  # with NAME for the tool's name
     tail: str
     separator: str
     begin: str = ""
     end: str = ""
-    bare: bool = False  # calls at the start of an answer need no opener
-    short_ids: bool = False  # the template wants call ids of nine letters and digits
+    bare: bool = False  # whether calls at the start of an answer need no opener
+    short_ids: bool = False  # whether the template requires call ids of nine letters and digits
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         written = (self.head.replace("NAME", name) + arguments + self.tail for name, arguments in calls)
-        return ("" if self.bare else self.openers[0]) + self.begin + self.separator.join(written) + self.end
+        opener = "" if self.bare else self.openers[0]
+        return opener + self.begin + self.separator.join(written) + self.end
 
 
-def _read_json_call(cursor: Cursor, calls: Calls, bare: bool = False) -> Reader[bool]:
-    """{"name": ..., "arguments": {...}}. False if that is not what comes.
+def _read_json_call(cursor: Cursor, sink: CallSink, bare: bool = False) -> Reader[bool]:
+    """Reads {"name": ..., "arguments": {...}}. Returns False if something else comes.
 
     A `bare` call has no marker, so only an offered tool's name, ahead of the arguments, tells it from other JSON.
     """
@@ -54,43 +60,47 @@ def _read_json_call(cursor: Cursor, calls: Calls, bare: bool = False) -> Reader[
     if not (yield from cursor.accept("{")):
         return False
     while (yield from _has_key(cursor)):
-        key = yield from _read_value(cursor, calls, ("name", "type") if bare else None)
+        key = yield from _read_value(cursor, sink, ("name", "type") if bare else None)
         if key not in ("name", "type", "id", *_ARGUMENTS):
             break
         yield from cursor.skip(SPACE + ":")
         if key in _ARGUMENTS and not early:
-            yield from _read_arguments(cursor, calls, early.append)
+            yield from _read_arguments(cursor, sink, early.append)
             continue
-        expected = calls.tools.offered if key == "name" else ("function",)
-        value = yield from _read_value(cursor, calls, expected if bare else None)
-        if (bare or key == "name") and not (isinstance(value, str) and TOOL_NAME.fullmatch(value)):
+        expected = sink.tools.offered if key == "name" else ("function",)
+        value = yield from _read_value(cursor, sink, expected if bare else None)
+        is_name = isinstance(value, str) and TOOL_NAME.fullmatch(value)
+        if (bare or key == "name") and not is_name:
             break
         if key == "name":
-            calls.begin(value)
-            calls.arguments("".join(early))
-            yield from _read_after_name(cursor, calls, has_arguments=bool(early))
+            sink.begin(value)
+            sink.arguments("".join(early))
+            yield from _read_after_name(cursor, sink, has_arguments=bool(early))
             return True
     return False
 
 
-def _read_after_name(cursor: Cursor, calls: Calls, has_arguments: bool) -> Reader[None]:
-    """Other fields are passed over, but not a broken one: it may have run on into the text after the call."""
+def _read_after_name(cursor: Cursor, sink: CallSink, has_arguments: bool) -> Reader[None]:
+    """Reads the rest of a call. Other fields are skipped, but a malformed one is kept, as it may hold later text."""
     broken = ""
     while not broken and (yield from _has_key(cursor)):
-        key, text = yield from read_json(cursor, calls.dialect.markers)
+        key, text = yield from read_json(cursor, sink.dialect.markers)
         if key is None:
             broken = text
             continue
         yield from cursor.skip(SPACE + ":")
         if key in _ARGUMENTS and not has_arguments:
             has_arguments = True
-            yield from _read_arguments(cursor, calls, calls.arguments)
+            yield from _read_arguments(cursor, sink, sink.arguments)
             continue
-        value, text = yield from read_json(cursor, calls.dialect.markers)
+        value, text = yield from read_json(cursor, sink.dialect.markers)
         broken = text if value is None and text.strip() != "null" else ""
     if cursor.at_cut:
         return
-    calls.text(broken) if has_arguments else calls.arguments(broken or "{}")
+    if has_arguments:
+        sink.text(broken)
+    else:
+        sink.arguments(broken or "{}")
     yield from cursor.accept("}")
 
 
@@ -99,97 +109,100 @@ def _has_key(cursor: Cursor) -> Reader[bool]:
     return (yield from cursor.peek()) == '"'
 
 
-def _read_value(cursor: Cursor, calls: Calls, options: Iterable[str] | None) -> Reader[Any]:
-    """With `options`, only one of those strings is taken, so that other text is known for what it is at once."""
+def _read_value(cursor: Cursor, sink: CallSink, options: Iterable[str] | None) -> Reader[Any]:
+    """With `options`, only those strings are accepted, so any other text is rejected without waiting for its end."""
     if options is None:
-        return (yield from read_json(cursor, calls.dialect.markers))[0]
+        value, _ = yield from read_json(cursor, sink.dialect.markers)
+        return value
     for option in options:
         if (yield from cursor.accept(f'"{option}"')):
             return option
     return None
 
 
-def _read_arguments(cursor: Cursor, calls: Calls, emit: Emit) -> Reader[None]:
+def _read_arguments(cursor: Cursor, sink: CallSink, emit: Emit) -> Reader[None]:
     if (yield from cursor.peek()) == "{":
-        yield from pass_json(cursor, calls.dialect.markers, emit)
+        yield from pass_json(cursor, sink.dialect.markers, emit)
         return
-    value, text = yield from read_json(cursor, calls.dialect.markers)
-    if isinstance(value, str):  # JSON within a string
+    value, text = yield from read_json(cursor, sink.dialect.markers)
+    if isinstance(value, str):  # The model wrote the arguments' JSON within a string.
         emit(value.encode(errors="replace").decode() or "{}")
     elif not cursor.at_cut:
         emit("{}" if text.strip() in ("", "null") else text)
 
 
-def _read_tagged(cursor: Cursor, calls: Calls) -> Reader[None]:
-    """Hermes' JSON or Qwen3-Coder's XML, between tags."""
+def _read_tagged(cursor: Cursor, sink: CallSink) -> Reader[None]:
+    """Reads Hermes' JSON or Qwen3-Coder's XML between <tool_call> tags."""
     tagged = yield from cursor.accept("<tool_call>")
     yield from cursor.skip()
     read = _read_json_call if (yield from cursor.peek()) == "{" else _read_function
-    if not (yield from read(cursor, calls)):
+    if not (yield from read(cursor, sink)):
         return
     cursor.mark()
-    yield from cursor.skip(SPACE + "}")  # models often close one brace too many
+    yield from cursor.skip(SPACE + "}")  # Models often close one brace too many.
     if not (yield from cursor.sees("</tool_call>")) and not cursor.at_cut:
         cursor.rewind()
-        if tagged and calls.tools.parallel:
-            yield from cursor.until(("</tool_call>", *calls.dialect.openers), calls.text)
+        if tagged and sink.tools.parallel:
+            yield from cursor.until(("</tool_call>", *sink.dialect.openers), sink.text)
     cursor.unmark()
     yield from cursor.accept("</tool_call>")
 
 
-def _read_function(cursor: Cursor, calls: Calls) -> Reader[bool]:
-    """<function=NAME> <parameter=KEY> VALUE </parameter> ... </function>"""
+def _read_function(cursor: Cursor, sink: CallSink) -> Reader[bool]:
+    """Reads <function=NAME> <parameter=KEY> VALUE </parameter> ... </function>, and emits the arguments as JSON."""
     if not (yield from cursor.accept("<function=")):
         return False
-    if not TOOL_NAME.fullmatch(name := (yield from cursor.text_until(">", " ", "\n", "<")) or ""):
+    name = yield from cursor.text_until(">", " ", "\n", "<")
+    if not name or not TOOL_NAME.fullmatch(name):
         return False
     if not (yield from cursor.accept(">")):
         return False
-    calls.begin(name)
-    calls.arguments("{")
-    tool, comma, stray = calls.tools.offered.get(name), "", list[str]()
-    properties = (tool.parameters or {}).get("properties") if tool else None
-    tags = ("<parameter=", "</function>", "</tool_call>", *calls.dialect.openers)
+    sink.begin(name)
+    sink.arguments("{")
+    comma = ""
+    stray: list[str] = []
+    tags = ("<parameter=", "</function>", "</tool_call>", *sink.dialect.openers)
     while (yield from cursor.until(tags, stray.append)) == "<parameter=":
         cursor.take(len("<parameter="))
-        if (key := (yield from cursor.text_until(">", "\n", "<"))) is None:
+        key = yield from cursor.text_until(">", "\n", "<")
+        if key is None:
             break
         yield from cursor.accept(">")
-        calls.arguments(f"{comma}{_dump(key)}: ")
-        yield from _read_parameter(cursor, calls, _types(properties.get(key) if isinstance(properties, dict) else None))
+        sink.arguments(f"{comma}{_dump(key)}: ")
+        yield from _read_parameter(cursor, sink, _parameter_types(sink.tools.offered.get(name), key))
         yield from cursor.accept("\n")
         yield from cursor.accept("</parameter>")
         comma = ", "
     if not cursor.at_cut:
-        calls.arguments("}")
+        sink.arguments("}")
     if "".join(stray).strip():
-        calls.text("".join(stray))
+        sink.text("".join(stray))
     yield from cursor.accept("</function>")
     return True
 
 
-def _read_parameter(cursor: Cursor, calls: Calls, types: set[str]) -> Reader[None]:
+def _read_parameter(cursor: Cursor, sink: CallSink, types: set[str]) -> Reader[None]:
     """A value is written without quotes, so only its schema can tell 5 from "5"."""
     ends = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>", "\n</tool_call>")
     yield from cursor.accept("\n")
     if types == {"string"}:
-        calls.arguments('"')
-        yield from cursor.until(ends, lambda piece: calls.arguments(_dump(piece)[1:-1]))
-        calls.arguments("" if cursor.at_cut else '"')
+        sink.arguments('"')
+        yield from cursor.until(ends, lambda piece: sink.arguments(_dump(piece)[1:-1]))
+        sink.arguments("" if cursor.at_cut else '"')
         return
     pieces: list[str] = []
     yield from cursor.until(ends, pieces.append)
     text = "".join(pieces)
     try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+        value = json.loads(_PYTHON_LITERALS.get(text.strip(), text))
         written = _dump(value)
-        written.encode()
+        written.encode()  # This raises for a lone surrogate, which protobuf could not send.
     except (ValueError, RecursionError):
         written = _dump(text)
     else:
         if "string" in types and not types & _JSON_TYPES[type(value)]:
             written = _dump(text)
-    calls.arguments("" if cursor.at_cut else written)
+    sink.arguments("" if cursor.at_cut else written)
 
 
 _JSON_TYPES: Mapping[type, set[str]] = {
@@ -203,47 +216,58 @@ _JSON_TYPES: Mapping[type, set[str]] = {
 }
 
 
-def _types(schema: Any) -> set[str]:
+def _parameter_types(tool: Tool | None, key: str) -> set[str]:
+    properties = tool.parameters.get("properties") if tool and tool.parameters else None
+    return _schema_types(properties.get(key)) if isinstance(properties, dict) else set()
+
+
+def _schema_types(schema: Any) -> set[str]:
+    """Returns the JSON types that a schema names. The schema is a client's, so any part of it may be malformed."""
     if not isinstance(schema, dict):
         return set()
-    declared, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
-    own = {kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)}
-    return own.union(*map(_types, options if isinstance(options, list) else ()))
+    declared = schema.get("type")
+    names = declared if isinstance(declared, list) else [declared]
+    types = {name for name in names if isinstance(name, str)}
+    options = schema.get("anyOf") or schema.get("oneOf")
+    if isinstance(options, list):
+        types.update(*map(_schema_types, options))
+    return types
 
 
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def _read_llama(cursor: Cursor, calls: Calls) -> Reader[None]:
+def _read_llama(cursor: Cursor, sink: CallSink) -> Reader[None]:
     yield from cursor.accept("<|python_tag|>")
     yield from cursor.skip()
-    while (yield from _read_json_call(cursor, calls, bare=True)) and calls.tools.parallel:
+    while (yield from _read_json_call(cursor, sink, bare=True)) and sink.tools.parallel:
         yield from cursor.skip(SPACE + ";,")
         cursor.mark()
 
 
-def _read_mistral(cursor: Cursor, calls: Calls) -> Reader[None]:
-    """A JSON array of calls, or in newer models NAME[ARGS]{...}."""
+def _read_mistral(cursor: Cursor, sink: CallSink) -> Reader[None]:
+    """Reads a JSON array of calls, or NAME[ARGS]{...} as newer models write it."""
     yield from cursor.accept("[TOOL_CALLS]")
     yield from cursor.skip()
     if (yield from cursor.accept("[")):
         yield from cursor.skip()
-        while (yield from _read_json_call(cursor, calls)):
+        while (yield from _read_json_call(cursor, sink)):
             yield from cursor.skip(SPACE + ",")
-            if (yield from cursor.accept("]")) or not calls.tools.parallel:
+            if (yield from cursor.accept("]")) or not sink.tools.parallel:
                 return
             cursor.mark()
         return
-    name = ((yield from cursor.text_until("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "{")) or "").strip()
+    name = yield from cursor.text_until("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "{")
+    name = (name or "").strip()
     if not TOOL_NAME.fullmatch(name) or (yield from cursor.sees("[TOOL_CALLS]")):
         return
-    calls.begin(name)
+    sink.begin(name)
     if (yield from cursor.accept("[CALL_ID]")):
         yield from cursor.skip(SPACE + string.ascii_letters + string.digits + "_-")
     yield from cursor.accept("[ARGS]")
     yield from cursor.skip()
-    yield from _read_arguments(cursor, calls, calls.arguments)
+    yield from _read_arguments(cursor, sink, sink.arguments)
 
 
 _JSON_HEAD = '{"name": "NAME", "arguments": '
@@ -281,16 +305,17 @@ DIALECTS = {
     ),
     "mistral": _MISTRAL,
 }
-_SIGNS = {
+# A chat template that matches one of these patterns uses that dialect. The first match wins.
+_TEMPLATE_PATTERNS = {
     "qwen3_coder": r"<function=",
-    "hermes": r'(?s)<tool_call>.*"arguments\\?":',  # others use the same tag around something that is not JSON
+    "hermes": r'(?s)<tool_call>.*"arguments\\?":',  # Other families use the same tag around text that is not JSON.
     "mistral": r"\[TOOL_CALLS\]",
     "llama3_json": r"<\|python_tag\|>|<\|start_header_id\|>ipython",
 }
 
 
 def detect_dialect(template: str) -> str | None:
-    return next((name for name, sign in _SIGNS.items() if re.search(sign, template)), None)
+    return next((name for name, pattern in _TEMPLATE_PATTERNS.items() if re.search(pattern, template)), None)
 
 
 def dialect_for(name: str, template: str) -> Dialect:

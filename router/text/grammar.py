@@ -15,23 +15,23 @@ from baton.router.text.tools import Tool, Toolset
 from baton.v1 import inference_pb2 as pb
 
 _ANY_TEXT = "/(?s:.*)/"
-# Lark's strings, comments and regular expressions, and the names of tokens that stand between them.
+# This matches a token's <name>. It also matches Lark's strings, comments and regexes, to skip any names in them.
 _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*+"?|(?:#|//).*|/(?:\\.|[^/\\])++/?|<[^<>\s]++>')
 
 
 def write_grammar(constraint: pb.Constraint, syntax: Syntax | None, added_tokens: Mapping[str, int]) -> str:
-    """In llguidance's format, whose schemas the worker translates. Empty if the answer is free."""
-    content, tools = _read_constraint(constraint, added_tokens), syntax.tools if syntax else None
+    """Returns the grammar in llguidance's format, or "" if the answer is free. The worker translates its schemas."""
+    content = _read_constraint(constraint, added_tokens)
+    tools = syntax.tools if syntax else None
     if not content and not (tools and tools.needs_grammar):
         return ""
-    if content and not (syntax and (tools or syntax.thinking is not Thinking.OFF)):
+    if not syntax or (not tools and syntax.thinking is Thinking.OFF):
         return json.dumps({"grammars": [content]}, ensure_ascii=False)
-    assert syntax
-    return _Writer(syntax, added_tokens).write(content)
+    return _LarkWriter(syntax, added_tokens).write(content)
 
 
-def blame(refusal: RequestError, field: str, syntax: Syntax | None) -> RequestError:
-    """A worker's refusal of the grammar, as one of the tool that it names, or else of `field`."""
+def attribute_grammar_error(refusal: RequestError, field: str, syntax: Syntax | None) -> RequestError:
+    """Turns a worker's refusal of the grammar into an error about the tool that it names, or else about `field`."""
     part = re.fullmatch(r"grammar (cannot be enforced: )in (?:tool_(\d+)|content): (.*)", refusal.message)
     if not part:
         return refusal.about(field)
@@ -60,7 +60,7 @@ def _read_constraint(constraint: pb.Constraint, added_tokens: Mapping[str, int])
         case "grammar":
             try:
                 return {"lark_grammar": _with_token_ids(gbnf_to_lark.any_to_lark(constraint.grammar), added_tokens)}
-            except Exception as error:  # its parser raises bare Exceptions
+            except Exception as error:  # The GBNF parser raises bare Exceptions.
                 raise invalid(field, f"is neither Lark nor GBNF: {first_line(error)[:300]}") from error
     return None
 
@@ -72,10 +72,13 @@ def _json(schema: Mapping[str, Any], lenient: bool = False) -> dict[str, Any]:
 
 def _with_token_ids(lark: str, added_tokens: Mapping[str, int]) -> str:
     """llguidance finds only special tokens by name, but a grammar may name any that was added, such as <think>."""
-    return _LARK_PIECE.sub(
-        lambda piece: f"<[{added_tokens[piece[0]]}]>" if piece[0][0] == "<" and piece[0] in added_tokens else piece[0],
-        lark,
-    )
+
+    def replace(match: re.Match[str]) -> str:
+        piece = match[0]
+        is_added_token = piece.startswith("<") and piece in added_tokens
+        return f"<[{added_tokens[piece]}]>" if is_added_token else piece
+
+    return _LARK_PIECE.sub(replace, lark)
 
 
 def _literal(text: str) -> str:
@@ -86,18 +89,20 @@ def _text_without(markers: Sequence[str]) -> str:
     return f"{_ANY_TEXT} & ~({_ANY_TEXT} ({' | '.join(map(_literal, markers))}) {_ANY_TEXT})"
 
 
-def _arguments(tool: Tool) -> dict[str, Any]:
-    """A function takes the arguments that it lists, and no others unless it says so."""
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """A tool takes only the arguments that its schema lists, unless the schema allows or needs others."""
     schema = tool.parameters or {"properties": {}}
-    listed, required = schema.get("properties"), schema.get("required")
-    complete = isinstance(listed, dict) and all(
-        str(key) in listed for key in (required if isinstance(required, list) else ())
-    )
-    closed = complete and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    return {"type": "object", **({"additionalProperties": False} if closed else {}), **schema}
+    listed = schema.get("properties")
+    required = schema.get("required")
+    required_keys = required if isinstance(required, list) else ()
+    lists_all_required = isinstance(listed, dict) and all(str(key) in listed for key in required_keys)
+    is_composed = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    if lists_all_required and not is_composed:
+        return {"type": "object", "additionalProperties": False, **schema}
+    return {"type": "object", **schema}
 
 
-class _Writer:
+class _LarkWriter:
     """Collects the rules of a Lark grammar, and the grammars that it refers to."""
 
     def __init__(self, syntax: Syntax, added_tokens: Mapping[str, int]) -> None:
@@ -107,63 +112,77 @@ class _Writer:
         self._inner: list[dict[str, Any]] = []
 
     def write(self, content: dict[str, Any] | None) -> str:
-        tools, thinking, tags = self._syntax.tools, self._syntax.thinking, self._syntax.tags
+        tools = self._syntax.tools
+        thinking = self._syntax.thinking
+        tags = self._syntax.tags
         if tools:
             answer = self._answer_with(tools, content)
         else:
             assert content
             answer = self._refer("content", content)
-        thought = ""
+        reasoning = ""
         if thinking is not Thinking.OFF:
-            thought = f"{self._free_until(tags.end, [tags.end])} {self._spell(tags.gap)}"
-            thought = thought if thinking is Thinking.OPEN else f"({self._spell(tags.begin)} {thought})?"
-        lark = "\n".join([f"start: {thought} ({answer})", *self._rules])
+            reasoning = f"{self._free_until(tags.end, [tags.end])} {self._exactly(tags.gap)}"
+        if thinking is Thinking.POSSIBLE:
+            reasoning = f"({self._exactly(tags.begin)} {reasoning})?"
+        lark = "\n".join([f"start: {reasoning} ({answer})", *self._rules])
         return json.dumps({"grammars": [{"lark_grammar": lark}, *self._inner]}, ensure_ascii=False)
 
-    def _answer_with(self, tools: Toolset, content: dict[str, Any] | None) -> str:
+    def _add_call_rule(self, tools: Toolset, has_content: bool) -> None:
+        """Adds the rule `call`, which matches one call of any tool that may be called."""
         dialect = self._syntax.dialect
         options = []
         for index, (name, tool) in enumerate(tools.offered.items()):
             if name not in tools.callable:
                 continue
-            schema = _arguments(tool) if tools.required or tool.strict else {"type": "object"}
+            schema = _arguments_schema(tool) if tools.required or tool.strict else {"type": "object"}
             arguments = self._refer(f"tool_{index}", _json(schema, lenient=not tool.strict))
             head = dialect.head.replace("NAME", name)
             # A bare call begins as JSON content does, and the lexer never backtracks, so both need the same lexemes.
-            pieces = re.findall(r'"[^"]*"|.', head) if dialect.bare and content else [head]
-            options.append(f"{' '.join(map(self._spell, pieces))} {arguments} {self._spell(dialect.tail)}")
+            pieces = re.findall(r'"[^"]*"|.', head) if dialect.bare and has_content else [head]
+            options.append(f"{' '.join(map(self._exactly, pieces))} {arguments} {self._exactly(dialect.tail)}")
         self._rules.append(f"call: {' | '.join(options)}")
-        more = f"({self._spell(dialect.separator)} call)*" if tools.parallel else ""
-        begin = f'" "? {self._spell(dialect.begin)}' if dialect.begin else ""
-        calls = f"{begin} call {more} {self._spell(dialect.end)}"
-        opener = "" if dialect.bare else self._spell(dialect.openers[0])
+
+    def _answer_with(self, tools: Toolset, content: dict[str, Any] | None) -> str:
+        """Returns the expression for all that follows the reasoning: calls, content, or either."""
+        dialect = self._syntax.dialect
+        self._add_call_rule(tools, has_content=bool(content))
+        more = f"({self._exactly(dialect.separator)} call)*" if tools.parallel else ""
+        begin = f'" "? {self._exactly(dialect.begin)}' if dialect.begin else ""
+        calls = f"{begin} call {more} {self._exactly(dialect.end)}"
+        opener = "" if dialect.bare else self._exactly(dialect.openers[0])
         if tools.required:
             return f"{opener} {calls}"
         if content:
             return f"{opener} {calls} | {self._refer('content', content)}"
         if dialect.bare:
             self._rules.append(rf"CONTENT: /[^{{\s](?s:.*)/ & {_text_without(dialect.openers)}")
-            return f"({self._spell(dialect.openers[0])})? {calls} | CONTENT"
+            return f"({self._exactly(dialect.openers[0])})? {calls} | CONTENT"
         self._rules.append(f"CONTENT: {_text_without(dialect.openers)}")
         if dialect.openers[0] in self._tokens:
             return f"CONTENT ({opener} {calls})?"
         return f"{self._free_until(dialect.openers[0], dialect.openers)} {calls} | CONTENT"
 
     def _free_until(self, marker: str, forbidden: Sequence[str]) -> str:
-        """Any text without what is `forbidden`, then the marker."""
+        """Returns an expression for any text that holds nothing `forbidden`, followed by the marker."""
         name = f"FREE_{len(self._rules)}"
         self._rules.append(f"{name}: {_text_without(forbidden)}")
         if marker in self._tokens:
-            return f"{name} {self._spell(marker)}"
-        self._rules.append(f"{name.lower()}[lazy]: {name} {_literal(marker)}")  # the lexer never backtracks
+            return f"{name} {self._exactly(marker)}"
+        # The lexer never backtracks, so the text and the marker must be one lazy lexeme.
+        self._rules.append(f"{name.lower()}[lazy]: {name} {_literal(marker)}")
         return name.lower()
 
     def _refer(self, name: str, grammar: dict[str, Any]) -> str:
-        """The name is for `blame`."""
+        """Adds an inner grammar. A worker's error gives its name, which `attribute_grammar_error` reads."""
         self._inner.append({"name": name, **grammar})
         return f"@{name}"
 
-    def _spell(self, text: str) -> str:
-        """A marker that is a token of its own is written as that token."""
-        parts = re.split(f"({'|'.join(map(re.escape, self._tokens))})", text) if self._tokens else [text]
-        return " ".join(f"<[{self._tokens[p]}]>" if p in self._tokens else _literal(p) for p in parts if p)
+    def _exactly(self, text: str) -> str:
+        """Returns an expression for exactly this text. A marker that has a token of its own is written as its id."""
+        parts = [text]
+        if self._tokens:
+            any_marker = "|".join(map(re.escape, self._tokens))
+            parts = re.split(f"({any_marker})", text)
+        terms = [f"<[{self._tokens[part]}]>" if part in self._tokens else _literal(part) for part in parts if part]
+        return " ".join(terms)

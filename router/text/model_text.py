@@ -1,4 +1,4 @@
-"""All that a router needs of a model. It is slow to load, so that can happen while workers start."""
+"""Loads what a router needs of a model: its tokenizer, chat template and sampling defaults."""
 
 import logging
 import random
@@ -13,7 +13,7 @@ from baton.models.tokenizer import load_tokenizer, read_eos_tokens, vocabulary_d
 from baton.models.vocabulary import Vocabulary
 from baton.router.config import RouterConfig
 from baton.router.text.chat import ChatTemplate
-from baton.router.text.prompts import Prompts
+from baton.router.text.prompts import PromptReader
 from baton.rpc.wire import read_sampling
 from baton.v1 import inference_pb2 as pb
 
@@ -23,23 +23,24 @@ _DEFAULTABLE = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "f
 
 
 class ModelText:
+    """Loading takes seconds, so it is apart from `Router` and can happen while the workers start."""
+
     def __init__(self, folder: ModelFolder, config: RouterConfig) -> None:
-        tokenizer = load_tokenizer(folder, model := read_config(folder))
+        model = read_config(folder)
+        tokenizer = load_tokenizer(folder, model)
         self.config = config
         self.model = model
         self.names = list(config.served_model_name) or [folder.name]
         self.commit = folder.path.name if folder.on_hub else None
         self.vocabulary = Vocabulary(tokenizer)
         self.vocabulary_digest = vocabulary_digest(tokenizer.get_vocab())
-        self.prompts = Prompts(tokenizer, ChatTemplate(tokenizer, config), self.vocabulary.longest_token_bytes)
+        self.prompts = PromptReader(tokenizer, ChatTemplate(tokenizer, config), self.vocabulary.longest_token_bytes)
         self.chats = bool(tokenizer.chat_template)
         self.eos_tokens = read_eos_tokens(folder, model, tokenizer)
         settings = _generation_settings(folder, config)
         self.sampling = _default_sampling(settings)
         self.seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
-        self.most_tokens: int | None = settings.get("max_new_tokens")
-        if self.most_tokens is not None and not (isinstance(self.most_tokens, int) and self.most_tokens > 0):
-            raise StartupError(f"max_new_tokens must be a positive whole number, not {self.most_tokens!r}")
+        self.max_new_tokens = _max_new_tokens(settings)
 
 
 def _generation_settings(folder: ModelFolder, config: RouterConfig) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _generation_settings(folder: ModelFolder, config: RouterConfig) -> dict[str,
         known = f"{', '.join(_DEFAULTABLE)} and max_new_tokens"
         raise StartupError(f"--override-generation-config cannot set {min(unknown)}; it takes {known}")
     match config.generation_config:
-        case "auto":  # a model's own max_new_tokens is an example's setting, and would cut answers short
+        case "auto":  # A model's own max_new_tokens is meant for its examples, and would cut answers short.
             settings = folder.read_json("generation_config.json") | {"max_new_tokens": None}
         case "vllm" | "none":
             settings = {}
@@ -56,6 +57,13 @@ def _generation_settings(folder: ModelFolder, config: RouterConfig) -> dict[str,
             if not settings:
                 raise StartupError(f"--generation-config {name} is not auto, vllm or a generation_config.json's folder")
     return settings | dict(config.override_generation_config)
+
+
+def _max_new_tokens(settings: dict[str, Any]) -> int | None:
+    limit = settings.get("max_new_tokens")
+    if limit is None or (isinstance(limit, int) and limit > 0):
+        return limit
+    raise StartupError(f"max_new_tokens must be a positive whole number, not {limit!r}")
 
 
 def _default_sampling(settings: dict[str, Any]) -> Sampling:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.router.text.cursor import Cursor, Reader
-from baton.router.text.dialects import Calls, Dialect
+from baton.router.text.dialects import CallSink, Dialect
 from baton.router.text.tools import Toolset
 from baton.v1 import inference_pb2 as pb
 
@@ -25,11 +25,11 @@ THINK_TAGS = {"think": ThinkTags("<think>", "</think>", "\n\n"), "mistral": Thin
 
 
 class Thinking(enum.Enum):
-    """Where a prompt leaves a model that reasons."""
+    """Whether the answer can begin with reasoning, given how the prompt ends."""
 
     OFF = enum.auto()
-    POSSIBLE = enum.auto()  # it may open a think-tag
-    OPEN = enum.auto()  # the prompt has opened one
+    POSSIBLE = enum.auto()  # The model may open a think tag.
+    OPEN = enum.auto()  # The prompt has opened a think tag.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Syntax:
     tags: ThinkTags
     dialect: Dialect
     tools: Toolset | None
-    constrained: bool = False  # content follows a grammar, so a marker within it is only text
+    constrained: bool = False  # whether content follows a grammar, so a marker within it is only text
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -64,22 +64,23 @@ class _Trimmed:
     def add(self, text: str) -> None:
         if kept := text.rstrip():
             self._emit(self.held + kept)
-            self.held, self.emitted = "", self.emitted + len(self.held) + len(kept)
+            self.emitted += len(self.held) + len(kept)
+            self.held = ""
         self.held += text[len(kept) :]
 
 
-class Parser:
-    """Writes to `piece`, which its owner replaces as it likes. Call ids follow from `key`."""
+class OutputParser:
+    """Parses one choice's text into `piece`, which the caller may replace between calls. Call ids derive from `key`."""
 
     def __init__(self, syntax: Syntax, key: bytes, piece: pb.Choice) -> None:
         self.piece = piece
         self.calls = 0
         self.thinking = False
-        self.done = False  # all that was wanted has been read
+        self.done = False  # whether parsing is over, which is before the text's end if only one call is allowed
         self._syntax = syntax
         self._key = key
         self._cursor = Cursor()
-        # Not yet in the piece. Each `+=` on a message keeps another copy for as long as the message lives.
+        # Text is gathered in these lists, because each `+=` on a protobuf keeps another copy for the message's life.
         self._content: list[str] = []
         self._arguments: list[str] = []
         self._around_calls = _Trimmed(self._content.append)
@@ -102,18 +103,25 @@ class Parser:
     def _read(self) -> Reader[None]:
         yield from self._read_reasoning()
         if tools := self._syntax.tools:
-            calls = Calls(tools, self._syntax.dialect, self._begin_call, self._arguments.append, self._around_calls.add)
-            yield from self._read_with_calls(calls)
+            sink = CallSink(
+                tools, self._syntax.dialect, self._begin_call, self._arguments.append, self._around_calls.add
+            )
+            yield from self._read_with_calls(sink)
         else:
             yield from self._cursor.until((), self._content.append)
 
     def _read_reasoning(self) -> Reader[None]:
-        cursor, tags, self.thinking = self._cursor, self._syntax.tags, self._syntax.thinking is Thinking.OPEN
+        cursor = self._cursor
+        tags = self._syntax.tags
+        self.thinking = self._syntax.thinking is Thinking.OPEN
         if self._syntax.thinking is Thinking.POSSIBLE:
             cursor.mark()
             yield from cursor.skip()
             self.thinking = yield from cursor.accept(tags.begin)
-            cursor.unmark() if self.thinking else cursor.rewind()
+            if self.thinking:
+                cursor.unmark()
+            else:
+                cursor.rewind()
         if self.thinking:
             yield from cursor.skip("\n")
             yield from cursor.until((tags.end,), _Trimmed(self._reasoning).add)
@@ -121,29 +129,33 @@ class Parser:
             for character in tags.gap:
                 yield from cursor.accept(character)
 
-    def _read_with_calls(self, calls: Calls) -> Reader[None]:
-        cursor, dialect, content = self._cursor, self._syntax.dialect, self._around_calls
+    def _read_with_calls(self, sink: CallSink) -> Reader[None]:
+        cursor = self._cursor
+        dialect = self._syntax.dialect
+        content = self._around_calls
         if dialect.bare or self._syntax.constrained:
             cursor.mark()
             yield from cursor.skip()
             if dialect.bare or (yield from cursor.sees(dialect.openers[0])):
-                yield from self._try_calls(calls)
+                yield from self._try_calls(sink)
             else:
                 cursor.rewind()
         openers = () if self._syntax.constrained and not self.calls else dialect.openers
-        while calls.tools.parallel or not self.calls:
-            if not (opener := (yield from cursor.until(openers, content.add))):
+        while sink.tools.parallel or not self.calls:
+            opener = yield from cursor.until(openers, content.add)
+            if not opener:
                 break
             cursor.mark()
-            if not (yield from self._try_calls(calls)) and not cursor.at_cut:
-                content.add(cursor.take(len(opener)))  # no call after all, and nothing is lost
+            if not (yield from self._try_calls(sink)) and not cursor.at_cut:
+                content.add(cursor.take(len(opener)))  # The opener began no call, so it is ordinary text.
         if not self.calls:
             self._content.append(content.held)
 
-    def _try_calls(self, calls: Calls) -> Reader[bool]:
-        """Whatever turns out to be no call is put back, unless it was cut short."""
-        cursor, before = self._cursor, self.calls
-        yield from self._syntax.dialect.read(cursor, calls)
+    def _try_calls(self, sink: CallSink) -> Reader[bool]:
+        """Returns whether a call was read. Text that turns out not to be one is put back, unless it was cut short."""
+        cursor = self._cursor
+        before = self.calls
+        yield from self._syntax.dialect.read(cursor, sink)
         if not cursor.at_cut:
             cursor.rewind()
         return self.calls > before
@@ -153,13 +165,15 @@ class Parser:
 
     def _begin_call(self, name: str) -> None:
         self._write_arguments()
-        identity = call_id(b"%b %d" % (self._key, self.calls), self._syntax.dialect.short_ids)
-        self.piece.tool_calls.add(index=self.calls, id=identity, name=name, text_offset=self._around_calls.emitted)
+        new_id = call_id(b"%b %d" % (self._key, self.calls), self._syntax.dialect.short_ids)
+        self.piece.tool_calls.add(index=self.calls, id=new_id, name=name, text_offset=self._around_calls.emitted)
         self.calls += 1
         self._cursor.unmark()
 
     def _write_arguments(self) -> None:
         if arguments := "".join(self._arguments):
             calls = self.piece.tool_calls
-            (calls[-1] if calls else calls.add(index=self.calls - 1)).arguments += arguments
+            if not calls:  # The call began in an earlier piece.
+                calls.add(index=self.calls - 1)
+            calls[-1].arguments += arguments
         self._arguments.clear()

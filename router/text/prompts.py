@@ -20,14 +20,14 @@ class Prompt:
     echo: str  # its text, if that is to be reported
 
 
-class Prompts:
-    """The tokenizer's batch calls are the ones that release the GIL."""
+class PromptReader:
+    """Renders, tokenizes and truncates prompts. Only the tokenizer's batch calls release the GIL, so it uses those."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, template: ChatTemplate, longest_token_bytes: int) -> None:
         self._template = template
         self._longest_token_bytes = longest_token_bytes
         self._backend = tokenizer.backend_tokenizer
-        self._backend.no_truncation()  # a tokenizer.json may carry these from training
+        self._backend.no_truncation()  # A tokenizer.json may keep truncation and padding from training.
         self._backend.no_padding()
 
     def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
@@ -42,9 +42,9 @@ class Prompts:
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def read(
-        self, request: pb.GenerateRequest, identity: ModelIdentity, most_tokens: int | None
+        self, request: pb.GenerateRequest, identity: ModelIdentity, max_new_tokens: int | None
     ) -> tuple[list[Prompt], Syntax | None]:
-        """`most_tokens` is the server's own limit on an answer."""
+        """Returns the prompts, and any markup to expect in the answer. `max_new_tokens` is the server's own limit."""
         sources: Sequence[str | pb.TokenIds]
         syntax = None
         match request.WhichOneof("prompt"):
@@ -56,7 +56,8 @@ class Prompts:
                 kind = request.constraint.WhichOneof("kind")
                 constrained = request.constraint.json_object if kind == "json_object" else bool(kind)
                 rendered = self._template.render(request.chat, constrained=constrained)
-                sources, syntax = [rendered.text], rendered.syntax if rendered.syntax.markers else None
+                sources = [rendered.text]
+                syntax = rendered.syntax if rendered.syntax.markers else None
             case "prompts" if bool(request.prompts.texts) != bool(request.prompts.tokens):
                 sources = request.prompts.texts or request.prompts.tokens
             case _:
@@ -64,7 +65,7 @@ class Prompts:
         n = request.n or 1
         check_size("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
         check_size("prompt", len(sources) * n, limits.MAX_CHOICES, "choices, counting n for each prompt")
-        prompts = [self._fit(source, request, identity, most_tokens) for source in sources]
+        prompts = [self._fit(source, request, identity, max_new_tokens) for source in sources]
         tokens = n * sum(len(prompt.tokens) for prompt in prompts)
         check_size("prompt", tokens, limits.MAX_PROMPT_TOKENS, "tokens, counted once for each choice")
         if request.output.HasField("prompt_logprobs"):
@@ -73,24 +74,31 @@ class Prompts:
         return prompts, syntax
 
     def _fit(
-        self, source: str | pb.TokenIds, request: pb.GenerateRequest, identity: ModelIdentity, most_tokens: int | None
+        self,
+        source: str | pb.TokenIds,
+        request: pb.GenerateRequest,
+        identity: ModelIdentity,
+        max_new_tokens: int | None,
     ) -> Prompt:
         asked = request.stopping.max_tokens if request.stopping.HasField("max_tokens") else None
-        room = max(1, request.stopping.min_tokens) if asked is None else asked
+        reserved = max(1, request.stopping.min_tokens) if asked is None else asked  # of the context, for the answer
         keep = request.truncate_prompt_tokens
         if request.HasField("truncate_prompt_tokens") and keep < 1 and keep != -1:
             raise invalid("truncate_prompt_tokens", f"must be at least 1, or -1 for as many as fit, not {keep}")
         if isinstance(source, str) and not keep and len(source) > identity.max_model_len * self._longest_token_bytes:
+            # No tokenization of this text could fit, so it is refused without paying for one.
             raise identity.too_long(f"the prompt has {len(source)} characters")
         whole = self._encode(source, request) if isinstance(source, str) else source.ids
-        tokens = whole[-(max(1, identity.max_model_len - room) if keep == -1 else keep) :]
-        identity.check_fits(tokens, room)
+        if keep == -1:
+            keep = max(1, identity.max_model_len - reserved)
+        tokens = whole[-keep:]  # A `keep` of 0 keeps them all.
+        identity.check_fits(tokens, reserved)
 
         echo = ""
         if request.output.echo or request.output.HasField("prompt_logprobs"):
             echo = source if isinstance(source, str) and len(tokens) == len(whole) else self.decode(tokens)
         max_tokens = identity.max_model_len - len(tokens) if asked is None else max(1, asked)
-        return Prompt(tokens, min(max_tokens, most_tokens or max_tokens), echo)
+        return Prompt(tokens, min(max_tokens, max_new_tokens or max_tokens), echo)
 
     def _encode(self, text: str, request: pb.GenerateRequest | pb.TokenizeRequest) -> list[int]:
         # A template writes its own special tokens.

@@ -19,11 +19,13 @@ class StopStrings:
         if not self._stops:
             return piece
         text = self.held + piece
-        found = [
-            (at + len(stop), at, stop)
-            for stop in self._stops
-            if may_stop and (at := text.find(stop, max(0, len(self.held) - len(stop) + 1))) >= 0
-        ]
+        found = []
+        if may_stop:
+            for stop in self._stops:
+                # A match must end in the new piece. One within the held text came while stopping was not allowed.
+                start = text.find(stop, max(0, len(self.held) - len(stop) + 1))
+                if start >= 0:
+                    found.append((start + len(stop), start, stop))
         if found:
             end, start, self.matched = min(found)
             self.held = ""

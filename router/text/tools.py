@@ -1,4 +1,4 @@
-"""A chat's tools, checked."""
+"""Validates a chat's tools and its choice among them."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Tool:
     strict: bool
 
     def describe(self) -> dict[str, Any]:
-        """In the form that chat templates expect. Some of them fail without all three keys."""
+        """Returns the tool in the form that chat templates expect. Some templates fail without all three keys."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
@@ -28,6 +28,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolset:
+    """The prompt shows all `offered` tools, but the model may call only the `callable` ones."""
+
     offered: Mapping[str, Tool]  # by name
     callable: Mapping[str, Tool]
     required: bool
@@ -40,7 +42,7 @@ class Toolset:
 
 
 def read_tools(chat: pb.Chat) -> Toolset | None:
-    """None if the model is to call none."""
+    """Returns None if the model is to call no tool."""
     check_size("chat.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
     characters = sum(len(tool.parameters) for tool in chat.tools)
     check_size("chat.tools", characters, limits.MAX_SCHEMA_CHARACTERS, "characters of schemas")
@@ -67,4 +69,5 @@ def read_tools(chat: pb.Chat) -> Toolset | None:
         raise invalid("chat.tool_choice", "requires a call, but there are no tools")
     if not tools or chat.tool_choice == pb.TOOL_CHOICE_NONE:
         return None
-    return Toolset(tools, allowed, required, chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"))
+    parallel = chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else True
+    return Toolset(tools, allowed, required, parallel)

@@ -3,7 +3,7 @@
 import json
 
 from baton.router.text.dialects import dialect_for
-from baton.router.text.parser import THINK_TAGS, Parser, Syntax, Thinking
+from baton.router.text.parser import THINK_TAGS, OutputParser, Syntax, Thinking
 from baton.router.text.tools import read_tools
 from baton.rpc.whole_response import Whole
 from baton.v1 import inference_pb2 as pb
@@ -33,7 +33,7 @@ def syntax_for(dialect, thinking=Thinking.OFF, constrained=False, strict=False, 
 
 
 def parse(syntax, pieces, cut=False):
-    parser, whole = Parser(syntax, b"key", pb.Choice()), Whole()
+    parser, whole = OutputParser(syntax, b"key", pb.Choice()), Whole()
     for text in [*pieces, None]:
         parser.piece = pb.Choice()
         parser.end(cut) if text is None else parser.feed(text)

@@ -52,8 +52,8 @@ def test_a_burst_is_spread_and_evictions_are_followed(fleet):
 
 def test_a_missing_cache_event_is_noticed():
     worker = Worker("", WorkerInfo())
-    assert worker.hear(WorkerReport(cache=[{"number": 7, "stored": [1, 2]}, {"number": 8, "removed": [1]}]))
-    assert worker.cached == {2} and not worker.hear(WorkerReport(cache=[{"number": 10}]))
+    assert worker.apply_report(WorkerReport(cache=[{"number": 7, "stored": [1, 2]}, {"number": 8, "removed": [1]}]))
+    assert worker.cached == {2} and not worker.apply_report(WorkerReport(cache=[{"number": 10}]))
 
 
 def test_status_shows_each_worker_once_and_why_one_is_not_used(fleet, tiny_model):
@@ -94,11 +94,11 @@ def test_a_name_is_followed_as_its_addresses_come_and_go(tiny_model, monkeypatch
         await asyncio.to_thread(wait_until, lambda: fleet.membership.problems, "the lookup to fail")
         hosts[:] = ["127.0.0.2"]
         await expect(2)
-        (in_use := fleet.place(Demand(1), routing.Requirements()).decode).holds += 1
+        (in_use := fleet.place(Demand(1), routing.Requirements()).decode).attempts += 1
         hosts[:] = ["127.0.0.3"]
         await expect(3)
         assert in_use.connected and fleet.place(Demand(1), routing.Requirements()).decode is not in_use
-        in_use.holds -= 1
+        in_use.attempts -= 1
         await asyncio.to_thread(wait_until, lambda: len(fleet.links) == 1, "the old link to end")
         hosts.clear()
         await asyncio.to_thread(wait_until, lambda: fleet.membership.problems, "the lookup to fail")

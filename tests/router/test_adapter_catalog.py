@@ -6,7 +6,7 @@ import pytest
 
 from baton.core.errors import RequestError
 from baton.models.folder import open_model
-from baton.router import catalog, limits
+from baton.router import adapter_catalog, limits
 from baton.router.config import RouterConfig
 from baton.router.text.model_text import ModelText
 from baton.v1.inference_pb2 import LoadAdapterRequest
@@ -27,7 +27,7 @@ def load(adapters, name):
 
 def test_at_the_limit_a_name_can_be_replaced_but_not_added(text, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ADAPTERS", 2)
-    adapters = catalog.Catalog(text)
+    adapters = adapter_catalog.AdapterCatalog(text)
     for name in "aba":
         load(adapters, name)
     with pytest.raises(RequestError, match="the limit is 2 adapters"):
@@ -38,19 +38,19 @@ def test_at_the_limit_a_name_can_be_replaced_but_not_added(text, monkeypatch):
 
 
 def test_a_change_holds_over_an_earlier_one_from_a_clock_that_is_ahead(text):
-    adapters = catalog.Catalog(text)
-    adapters.ledger.merge([Naming(name="a", stamp_ns=2 * time.time_ns())])
+    adapters = adapter_catalog.AdapterCatalog(text)
+    adapters.registry.merge([Naming(name="a", stamp_ns=2 * time.time_ns())])
     load(adapters, "a")
     assert "a" in adapters.adapters
 
 
 def test_files_are_not_read_on_the_event_loop(text, monkeypatch):
-    threads, real = [], catalog.open_adapter
+    threads, real = [], adapter_catalog.open_adapter
 
     def open_adapter(*arguments, **options):
         threads.append(threading.current_thread())
         return real(*arguments, **options)
 
-    monkeypatch.setattr(catalog, "open_adapter", open_adapter)
-    load(catalog.Catalog(text), "a")
+    monkeypatch.setattr(adapter_catalog, "open_adapter", open_adapter)
+    load(adapter_catalog.AdapterCatalog(text), "a")
     assert threads and threading.current_thread() not in threads

@@ -1,4 +1,4 @@
-"""The adapters that a router serves, by name: those of its flags, and those loaded since, here or on another router."""
+"""Tracks the adapters that a router serves: those from its flags, and those loaded since through any router."""
 
 import asyncio
 import functools
@@ -21,26 +21,29 @@ from baton.v1.worker_pb2 import Naming
 log = logging.getLogger(__name__)
 
 
-class Catalog:
+class AdapterCatalog:
+    """A load or an unload goes into `registry`, which routers share. `adapters` holds those that this one may serve."""
+
     def __init__(self, text: ModelText) -> None:
         config = text.config
         self.adapters: dict[str, Naming] = {}
         self.folder = config.lora_folder and Path(os.path.realpath(config.lora_folder))
         if self.folder and not os.path.isdir(self.folder):  # noqa: PTH112 (pathlib raises for some paths)
             raise StartupError(f"--lora-folder {config.lora_folder} is not a folder")
-        self.ledger = AdapterRegistry()
+        self.registry = AdapterRegistry()
         if self.folder:
-            self.ledger.subscribe(self._apply)
+            self.registry.subscribe(self._apply)
         self._base_names = text.names
         self._open = functools.partial(
             open_adapter, model=text.model, base=config.model, max_rank=config.max_lora_rank or MAX_RANK
         )
-        self._reader = ThreadPoolExecutor(1, "baton-adapters")  # taking turns leaves the other threads to requests
+        self._reader = ThreadPoolExecutor(1, "baton-adapters")  # Loads take turns, and leave threads for requests.
         for module in config.lora_modules:
             self._add_module(module)
 
     async def read(self, request: LoadAdapterRequest) -> Naming:
-        self._check_vacancy(request.name, request.replace)
+        """Checks the request and reads the adapter's files on a thread. The result is served only once it is added."""
+        self._check_can_add(request.name, request.replace)
         check_size("path", len(request.path), limits.MAX_PATH_CHARACTERS, "characters")
         if not request.path or not request.path.isprintable():
             raise invalid("path", "is empty, or has control characters")
@@ -48,7 +51,7 @@ class Catalog:
         return _naming(request.name, files)
 
     def add(self, naming: Naming, replace: bool) -> None:
-        self._check_vacancy(naming.name, replace)  # again, since others went on while it was read
+        self._check_can_add(naming.name, replace)  # Another load may have taken the name during the read.
         self._record(naming)
 
     def remove(self, name: str) -> None:
@@ -61,7 +64,7 @@ class Catalog:
         if module.name in self.adapters:
             raise StartupError(f"--lora-modules has the name {module.name!r} twice")
         try:
-            self._check_vacancy(module.name, replace=False)
+            self._check_can_add(module.name, replace=False)
             self._serve(_naming(module.name, self._open(module.path, revision=module.revision)))
         except (RequestError, StartupError) as error:
             raise StartupError(f"--lora-modules: {error}") from error
@@ -71,9 +74,9 @@ class Catalog:
         try:
             return self._open(path, within=self.folder)
         except StartupError as error:
-            place = Path(os.path.realpath(self.folder / path))
-            # Outside the folder, the answer must not tell what exists.
-            if place.is_relative_to(self.folder) and not os.path.exists(place):  # noqa: PTH110 (likewise)
+            resolved = Path(os.path.realpath(self.folder / path))
+            # The error must not reveal whether a path outside the folder exists.
+            if resolved.is_relative_to(self.folder) and not os.path.exists(resolved):  # noqa: PTH110 (as above)
                 raise RequestError(Code.NOT_FOUND, str(error), "path", "ADAPTER_NOT_FOUND") from error
             raise RequestError(Code.INVALID_ARGUMENT, str(error), "path") from error
 
@@ -84,7 +87,7 @@ class Catalog:
         if name in self._base_names:
             raise invalid("name", f"{name!r} is the base model's")
 
-    def _check_vacancy(self, name: str, replace: bool) -> None:
+    def _check_can_add(self, name: str, replace: bool) -> None:
         self._check_name(name)
         if name not in self.adapters and len(self.adapters) >= limits.MAX_ADAPTERS:
             message = f"there is no room for {name!r}: the limit is {limits.MAX_ADAPTERS} adapters"
@@ -95,18 +98,19 @@ class Catalog:
             raise RequestError(Code.INVALID_ARGUMENT, message, "name", "ADAPTER_ALREADY_LOADED")
 
     def _record(self, naming: Naming) -> None:
-        """It follows what it replaces, even if that came from a router whose clock is ahead."""
-        naming.stamp_ns = max(time.time_ns(), self.ledger.namings.get(naming.name, Naming()).stamp_ns + 1)
-        self.ledger.merge([naming])
+        """The stamp is later than the one that it replaces, even if that came from a router whose clock is ahead."""
+        previous = self.registry.namings.get(naming.name, Naming())
+        naming.stamp_ns = max(time.time_ns(), previous.stamp_ns + 1)
+        self.registry.merge([naming])
 
     def _apply(self, namings: Sequence[Naming]) -> None:
-        """The router that made a naming has read its files and followed its links, so its path is enough here."""
+        """The router that loaded an adapter has read its files and resolved its links, so only its path is checked."""
         assert self.folder
         for naming in namings:
             inside = Path(os.path.normpath(naming.adapter.source)).is_relative_to(self.folder)
             if inside and naming.name not in self._base_names:
                 self._serve(naming)
-            elif self.adapters.pop(naming.name, None):  # also if it was replaced by one that we may not serve
+            elif self.adapters.pop(naming.name, None):  # It was unloaded, or replaced by one outside our folder.
                 log.info("the adapter %r is unloaded", naming.name)
 
     def _serve(self, naming: Naming) -> None:

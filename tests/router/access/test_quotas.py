@@ -3,14 +3,14 @@ import asyncio
 import pytest
 
 from baton.core.errors import RequestError
-from baton.router.access.counts import Counts
+from baton.router.access.limit_store import LimitStore
 from baton.router.access.quotas import Quotas
 from baton.rpc.keys import Limits, Rate, Tenant
 
 TENANT = Tenant("single", limits=Limits(requests=(Rate(100, "day", 86_400),), concurrency=1))
 
 
-class SlowCounts(Counts):
+class SlowStore(LimitStore):
     """Like a Redis that other routers share, and that keeps the caller of one method waiting."""
 
     def __init__(self):
@@ -31,26 +31,26 @@ class SlowCounts(Counts):
         await self._pause("inherit_slot")
         return False
 
-    async def take_slot(self, tenant, slot, most):
+    async def take_slot(self, tenant, slot, limit):
         return not self.full_elsewhere
 
 
 @pytest.mark.parametrize(("slow", "elsewhere"), [("get", False), ("get", True), ("inherit_slot", False)])
 def test_a_request_that_is_being_refused_holds_no_slot(slow, elsewhere):
     async def scenario():
-        quotas = Quotas(counts := SlowCounts())
+        quotas = Quotas(store := SlowStore())
 
         async def latecomer():
             async with quotas.admitting(TENANT, resuming=slow == "inherit_slot"):
                 pass
 
         async with quotas.admitting(Tenant() if elsewhere else TENANT, resuming=False):
-            counts.slow, counts.full_elsewhere = slow, elsewhere
+            store.slow, store.full_elsewhere = slow, elsewhere
             late = asyncio.create_task(latecomer())
-            await counts.asked.wait()
-        counts.full_elsewhere = False
+            await store.asked.wait()
+        store.full_elsewhere = False
         async with quotas.admitting(TENANT, resuming=False):
-            counts.answer.set()
+            store.answer.set()
             with pytest.raises(RequestError, match="1 requests at once"):
                 await late
 

@@ -1,0 +1,98 @@
+"""Places a request's prompts under the conditions that they all share: the same weights, deadline and admission."""
+
+import asyncio
+import math
+import time
+
+from baton.core.errors import Code, RequestError, overloaded
+from baton.core.placement import Demand
+from baton.router.fleet.fleet import Fleet, FleetPlacement, Requirements
+from baton.router.fleet.workers import DecodeWorker
+from baton.v1.inference_pb2 import Resume
+from baton.v1.worker_pb2 import Naming, StartSequence
+
+
+class RoutingContext:
+    """One request's routing state. Its first token fixes its weights, and after that no full queue may refuse it."""
+
+    def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume, model: Naming) -> None:
+        fingerprint, _, adapter_digest = resume.fingerprint.partition("+")
+        if resume.fingerprint and adapter_digest != model.adapter.digest:
+            message = f"resume.fingerprint is of an answer that began with other weights than {model.name!r} has now"
+            raise RequestError(Code.FAILED_PRECONDITION, message, "resume.fingerprint", "ADAPTER_CHANGED")
+        self.fleet = fleet
+        self.deadline = deadline  # on the clock of time.monotonic
+        self.has_tokens = bool(resume.choices or resume.echoed_tokens)
+        self.queue_fraction = 1.0  # the part of a worker's queue that it waits for; it passes other tenants' work
+        self._model = model
+        self._fingerprint = fingerprint  # of the workers' weights, or empty until the first token
+        self._numerics = ""
+        self._workers: dict[DecodeWorker, None] = {}  # those that its prompts were placed on, in order
+        self._refusal: RequestError | None = None
+        self._sent_a_sequence = False
+
+    @property
+    def client_fingerprint(self) -> str:
+        """The fingerprint that clients see, which includes any adapter's digest."""
+        digest = self._model.adapter.digest
+        return f"{self._fingerprint}+{digest}" if digest else self._fingerprint
+
+    def check_queue(self, placement: FleetPlacement) -> None:
+        """Refuses the request if its estimated wait is longer than --max-queue-time."""
+        wait_s = placement.wait_s * self.queue_fraction
+        limit_s = self.fleet.config.max_queue_time
+        if 0 < limit_s < wait_s:
+            cause = f"the request would wait about {wait_s:.1f} s, and the limit is {limit_s:g} s"
+            raise overloaded(cause, wait_s - limit_s)
+
+    def place(self, demand: Demand, length: int) -> FleetPlacement | None:
+        """Places one prompt, or returns None if no worker can take it now. Only the first prompt can be refused."""
+        if self._refusal:
+            raise self._refusal
+        requirements = Requirements(length, self._required_fingerprint(), self._numerics, self._model.rank)
+        placement = self.fleet.place(demand, requirements)
+        if not placement:
+            return None
+        if not self._workers and not self.has_tokens:
+            try:
+                self.check_queue(placement)
+            except RequestError as refusal:
+                self._refusal = refusal
+                raise
+        self._workers[placement.decode] = None
+        self.fleet.record_placement(placement)
+        return placement
+
+    async def wait_to_place(self, demand: Demand, length: int) -> FleetPlacement:
+        """Waits up to --failover-timeout for a worker that can take the prompt."""
+        timeout_s = self.fleet.config.failover_timeout
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not (placement := self.place(demand, length)):
+                    await self.fleet.changed()
+                return placement
+        except TimeoutError:
+            wanted = "decode worker with this answer's weights" if self._fingerprint else "decode worker"
+            if self._model.rank:
+                wanted += f" for the adapter {self._model.name!r}"
+            message = f"there has been no {wanted} for {timeout_s:g} s; try again"
+            raise RequestError(Code.UNAVAILABLE, message, reason="WORKER_LOST") from None
+
+    def set_timeouts(self, start: StartSequence) -> None:
+        """Only the first sequence gets a limit on its queue time, since the others may have to wait for it."""
+        if self.deadline:
+            start.timeout_ms = max(1, math.ceil((self.deadline - time.monotonic()) * 1000))
+        if not self._sent_a_sequence and not self.has_tokens:
+            start.max_queue_ms = math.ceil(self.fleet.config.max_queue_time * 1000)
+            self._sent_a_sequence = True
+
+    def record_token(self, worker: DecodeWorker) -> None:
+        self.has_tokens = True
+        self._fingerprint = worker.fingerprint
+        self._numerics = worker.identity.numerics
+
+    def _required_fingerprint(self) -> str:
+        """Before the first token the weights may still change, but only once no prompt is left on the old ones."""
+        if self._fingerprint:
+            return self._fingerprint
+        return next((worker.fingerprint for worker in self._workers if worker.connected), "")

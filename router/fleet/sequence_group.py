@@ -1,0 +1,200 @@
+"""Keeps one prompt's sequences on a decode worker, and fails over to another if that one is lost."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from baton.core.blocks import prompt_keys
+from baton.core.errors import Code, RequestError
+from baton.core.placement import Demand, Reservation, min_transfer_blocks
+from baton.router.fleet.continuation import Continuation
+from baton.router.fleet.fleet import FleetPlacement
+from baton.router.fleet.route_recorder import RouteRecorder
+from baton.router.fleet.routing_context import RoutingContext
+from baton.router.fleet.workers import IsolationStarted, SequenceEvent, WorkerLost
+from baton.router.text.prompts import Prompt
+from baton.v1.worker_pb2 import SequenceToken
+
+log = logging.getLogger(__name__)
+
+_FULL_QUEUE_RETRY_S = 1
+
+
+class _Attempt:
+    """One placement of a group. It counts toward its workers' load, and keeps them from finishing a drain."""
+
+    def __init__(self, demand: Demand, placement: FleetPlacement) -> None:
+        self.placement = placement
+        self.reservation = Reservation(demand, placement)
+        self._prefill = placement.prefill
+        placement.decode.attempts += 1
+        if self._prefill:
+            self._prefill.attempts += 1
+
+    def finish_prefill(self) -> None:
+        self.reservation.filled()
+        if self._prefill:
+            self._prefill.attempts -= 1
+            self._prefill = None
+
+    def end(self) -> None:
+        self.finish_prefill()
+        self.reservation.end()
+        self.placement.decode.attempts -= 1
+
+
+class SequenceGroup(AbstractContextManager["SequenceGroup"]):
+    """A prompt's sequences, which run on one worker so that they share its blocks. Receivers never see a failover."""
+
+    def __init__(self, routing: RoutingContext, prompt: Prompt, demand: Demand) -> None:
+        self.prompt = prompt
+        self.recorder = RouteRecorder(len(prompt.tokens))
+        self._routing = routing
+        self._demand = demand
+        self._length = len(prompt.tokens) + prompt.max_tokens - 1  # The last token's KV is never stored.
+        self._attempt: _Attempt | None = None
+        self._unsent: dict[Continuation, None] = {}
+        self._sent: dict[Continuation, Callable[[], None]] = {}  # each with the function that cancels it
+        self._retry: asyncio.Task[None] | None = None  # sends the unsent ones once a worker can take them
+
+    def __exit__(self, *_: object) -> None:
+        for continuation in [*self._unsent, *self._sent]:
+            self.cancel(continuation)
+        if self._retry:
+            self._retry.cancel()
+        self._end_attempt()
+
+    def start(self, continuation: Continuation) -> None:
+        """Sends it to the group's worker. If the group has none, it is placed first."""
+        self._unsent[continuation] = None
+        if self._retry:
+            return
+        if self._attempt and not self._attempt.placement.decode.connected:
+            self.recorder.failovers += 1
+            self._end_attempt()
+        if not self._attempt:
+            demand = self._demand_of(continuation)
+            try:
+                placement = self._routing.place(demand, self._length)
+            except RequestError as error:
+                self._fail_unsent(error)
+                return
+            if not placement:
+                self._retry = asyncio.create_task(self._wait_for_worker(demand))
+                return
+            self._attempt = _Attempt(demand, placement)
+        self._send_unsent(self._attempt)
+
+    def cancel(self, continuation: Continuation) -> None:
+        self._unsent.pop(continuation, None)
+        if cancel := self._sent.pop(continuation, None):
+            cancel()
+        if self._attempt:
+            self._attempt.reservation.shrink(len(self._sent) + len(self._unsent))
+
+    def _demand_of(self, continuation: Continuation) -> Demand:
+        if continuation.generated:
+            tokens = [*self.prompt.tokens, *continuation.generated]
+            keys = prompt_keys(tokens, continuation.common.cache_salt, self._demand.adapter)
+            return replace(self._demand, tokens=len(tokens), keys=keys)
+        if continuation.unscored:  # Cached KV yields no logits, so no cache helps a prompt that must be scored.
+            return replace(self._demand, keys=(), scored=True)
+        return self._demand
+
+    def _end_attempt(self) -> None:
+        if self._attempt:
+            self._attempt.end()
+            self._attempt = None
+
+    async def _wait_for_worker(self, demand: Demand) -> None:
+        try:
+            placement = await self._routing.wait_to_place(demand, self._length)
+        except RequestError as error:
+            self._retry = None
+            self._fail_unsent(error)
+        else:
+            self._retry = None
+            self._attempt = _Attempt(demand, placement)
+            self._send_unsent(self._attempt)
+
+    async def _retry_full_queue(self) -> None:
+        await asyncio.sleep(_FULL_QUEUE_RETRY_S)
+        self._retry = None
+        if self._unsent:
+            self.start(next(iter(self._unsent)))
+
+    def _send_unsent(self, attempt: _Attempt) -> None:
+        fleet = self._routing.fleet
+        decode = attempt.placement.decode
+        prefill = attempt.placement.prefill
+        unsent, self._unsent = self._unsent, {}
+        for continuation in unsent:
+            start = continuation.start_message()
+            self._routing.set_timeouts(start)
+            # A sequence that is suspected of crashing workers gets no prefill worker to crash as well.
+            if prefill and prefill.connected and not start.alone_tokens:
+                start.prefill_address = prefill.kv_address
+                start.prefill_authority = prefill.kv_authority
+                start.min_transfer_blocks = min_transfer_blocks(fleet.config.split)
+            continuation.record_sent(worker_is_overdue=fleet.is_overdue(decode))
+            sequence_id = decode.start(start, functools.partial(self._handle_event, attempt, continuation))
+            self._sent[continuation] = functools.partial(decode.cancel, sequence_id)
+
+    def _fail_unsent(self, error: RequestError) -> None:
+        unsent, self._unsent = self._unsent, {}
+        for continuation in unsent:
+            continuation.receiver(error)
+
+    def _handle_event(self, attempt: _Attempt, continuation: Continuation, event: SequenceEvent) -> None:
+        if isinstance(event, SequenceToken):
+            self._handle_token(attempt, continuation, event)
+        elif isinstance(event, IsolationStarted):
+            continuation.record_isolation()
+        elif isinstance(event, WorkerLost):
+            self._fail_over(attempt, continuation, event.crashed)
+        else:
+            self._handle_error(continuation, event)
+
+    def _handle_token(self, attempt: _Attempt, continuation: Continuation, token: SequenceToken) -> None:
+        self._routing.record_token(attempt.placement.decode)
+        if token.HasField("provenance"):
+            attempt.finish_prefill()
+        continuation.record_token(token)
+        self.recorder.record(token, attempt.placement)
+        if token.finish_reason:
+            self.cancel(continuation)
+        continuation.receiver(token)
+
+    def _fail_over(self, attempt: _Attempt, continuation: Continuation, crashed: bool) -> None:
+        del self._sent[continuation]
+        worker = attempt.placement.decode
+        if crashed and continuation.is_isolated:
+            log.error(
+                "a request has been failed, because the decode worker at %s died while running only that request,"
+                " and two other workers had died while running it before",
+                worker.address,
+            )
+            continuation.receiver(_kills_workers_error())
+            return
+        if crashed:
+            continuation.record_crash(worker.heard_at)
+        self.start(continuation)
+
+    def _handle_error(self, continuation: Continuation, error: RequestError) -> None:
+        del self._sent[continuation]
+        if error.code is Code.RESOURCE_EXHAUSTED and self._routing.has_tokens:
+            self._unsent[continuation] = None
+            self._retry = self._retry or asyncio.create_task(self._retry_full_queue())
+        else:
+            continuation.receiver(error)
+
+
+def _kills_workers_error() -> RequestError:
+    message = (
+        "the request killed a worker that was computing nothing else, and two other workers had died while running it;"
+        " do not send it again"
+    )
+    return RequestError(Code.FAILED_PRECONDITION, message, reason="KILLS_WORKERS")
