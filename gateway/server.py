@@ -24,7 +24,7 @@ class _Uvicorn(uvicorn.Server):
         yield  # The process handles signals itself, because it has more to stop than the HTTP server.
 
 
-class Http:
+class HttpServer:
     """A running HTTP server."""
 
     def __init__(self, app: FastAPI, api: Api, listener: socket.socket, tls: Certificates | None) -> None:
@@ -58,8 +58,8 @@ class Http:
 @contextlib.asynccontextmanager
 async def serving_http(
     api: Api, listener: socket.socket, exposition: Exposition, config: PortConfig, tls: Certificates | None
-) -> AsyncIterator[Http]:
-    http = Http(create_app(api, exposition, config), api, listener, tls)
+) -> AsyncIterator[HttpServer]:
+    http = HttpServer(create_app(api, exposition, config), api, listener, tls)
     try:
         yield http
     finally:

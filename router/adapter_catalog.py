@@ -16,7 +16,7 @@ from baton.router.config import LoraModule
 from baton.router.text.model_text import ModelText
 from baton.rpc.adapter_registry import AdapterRegistry
 from baton.v1.inference_pb2 import LoadAdapterRequest
-from baton.v1.worker_pb2 import Naming
+from baton.v1.worker_pb2 import Naming as AdapterRecord
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class AdapterCatalog:
 
     def __init__(self, text: ModelText) -> None:
         config = text.config
-        self.adapters: dict[str, Naming] = {}
+        self.adapters: dict[str, AdapterRecord] = {}
         self.folder = config.lora_folder and Path(os.path.realpath(config.lora_folder))
         if self.folder and not os.path.isdir(self.folder):  # noqa: PTH112 (pathlib raises for some paths)
             raise StartupError(f"--lora-folder {config.lora_folder} is not a folder")
@@ -41,31 +41,31 @@ class AdapterCatalog:
         for module in config.lora_modules:
             self._add_module(module)
 
-    async def read(self, request: LoadAdapterRequest) -> Naming:
+    async def read(self, request: LoadAdapterRequest) -> AdapterRecord:
         """Checks the request and reads the adapter's files on a thread. The result is served only once it is added."""
         self._check_can_add(request.name, request.replace)
         check_size("path", len(request.path), limits.MAX_PATH_CHARACTERS, "characters")
         if not request.path or not request.path.isprintable():
             raise invalid("path", "is empty, or has control characters")
         files = await asyncio.get_running_loop().run_in_executor(self._reader, self._open_within, request.path)
-        return _naming(request.name, files)
+        return _make_record(request.name, files)
 
-    def add(self, naming: Naming, replace: bool) -> None:
-        self._check_can_add(naming.name, replace)  # Another load may have taken the name during the read.
-        self._record(naming)
+    def add(self, record: AdapterRecord, replace: bool) -> None:
+        self._check_can_add(record.name, replace)  # Another load may have taken the name during the read.
+        self._publish(record)
 
     def remove(self, name: str) -> None:
         self._check_name(name)
         if name not in self.adapters:
             raise RequestError(Code.NOT_FOUND, f"The adapter {name!r} cannot be found.", "name", "MODEL_NOT_FOUND")
-        self._record(Naming(name=name))
+        self._publish(AdapterRecord(name=name))
 
     def _add_module(self, module: LoraModule) -> None:
         if module.name in self.adapters:
             raise StartupError(f"--lora-modules has the name {module.name!r} twice")
         try:
             self._check_can_add(module.name, replace=False)
-            self._serve(_naming(module.name, self._open(module.path, revision=module.revision)))
+            self._serve(_make_record(module.name, self._open(module.path, revision=module.revision)))
         except (RequestError, StartupError) as error:
             raise StartupError(f"--lora-modules: {error}") from error
 
@@ -97,26 +97,26 @@ class AdapterCatalog:
             message = f"name {name!r} has already been loaded; to replace it, set load_inplace (in gRPC, replace)"
             raise RequestError(Code.INVALID_ARGUMENT, message, "name", "ADAPTER_ALREADY_LOADED")
 
-    def _record(self, naming: Naming) -> None:
+    def _publish(self, record: AdapterRecord) -> None:
         """The stamp is later than the one that it replaces, even if that came from a router whose clock is ahead."""
-        previous = self.registry.namings.get(naming.name, Naming())
-        naming.stamp_ns = max(time.time_ns(), previous.stamp_ns + 1)
-        self.registry.merge([naming])
+        previous = self.registry.namings.get(record.name, AdapterRecord())
+        record.stamp_ns = max(time.time_ns(), previous.stamp_ns + 1)
+        self.registry.merge([record])
 
-    def _apply(self, namings: Sequence[Naming]) -> None:
+    def _apply(self, records: Sequence[AdapterRecord]) -> None:
         """The router that loaded an adapter has read its files and resolved its links, so only its path is checked."""
         assert self.folder
-        for naming in namings:
-            inside = Path(os.path.normpath(naming.adapter.source)).is_relative_to(self.folder)
-            if inside and naming.name not in self._base_names:
-                self._serve(naming)
-            elif self.adapters.pop(naming.name, None):  # It was unloaded, or replaced by one outside our folder.
-                log.info("the adapter %r is unloaded", naming.name)
+        for record in records:
+            inside = Path(os.path.normpath(record.adapter.source)).is_relative_to(self.folder)
+            if inside and record.name not in self._base_names:
+                self._serve(record)
+            elif self.adapters.pop(record.name, None):  # It was unloaded, or replaced by one outside our folder.
+                log.info("the adapter %r is unloaded", record.name)
 
-    def _serve(self, naming: Naming) -> None:
-        self.adapters[naming.name] = naming
-        log.info("serving the adapter %r, of rank %d, from %r", naming.name, naming.rank, naming.adapter.source)
+    def _serve(self, record: AdapterRecord) -> None:
+        self.adapters[record.name] = record
+        log.info("serving the adapter %r, of rank %d, from %r", record.name, record.rank, record.adapter.source)
 
 
-def _naming(name: str, files: AdapterFiles) -> Naming:
-    return Naming(name=name, adapter=vars(files.ref), rank=files.rank)
+def _make_record(name: str, files: AdapterFiles) -> AdapterRecord:
+    return AdapterRecord(name=name, adapter=vars(files.ref), rank=files.rank)

@@ -9,7 +9,7 @@ from baton.core.errors import RequestError
 from baton.router.access.control import AccessControl
 from baton.router.fleet.status import describe_workers
 from baton.router.limits import MAX_NAME_CHARACTERS
-from baton.router.monitoring.call import Call
+from baton.router.monitoring.call_record import CallRecord
 from baton.router.monitoring.monitor import Monitor
 from baton.router.router import Router
 from baton.rpc.headers import Headers
@@ -24,7 +24,7 @@ class CallerApi:
     """The `Api` of a router in this process, for calls with these `headers`."""
 
     router: Router
-    gate: AccessControl
+    access: AccessControl
     monitor: Monitor
     headers: Headers = field(default_factory=Headers)
 
@@ -37,14 +37,14 @@ class CallerApi:
     async def caller(self) -> pb.GetCallerResponse:
         """A gateway calls this before every request, so only a refusal is monitored and audited."""
         try:
-            key = self.gate.keys.identify(self.headers.key)
+            key = self.access.keys.identify(self.headers.key)
         except RequestError:
             with self._call("GetCaller"):
                 raise
         return pb.GetCallerResponse(tenant=key.tenant.name, admin=key.admin)
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        quotas = self.gate.quotas
+        quotas = self.access.quotas
         resumed = request.HasField("resume")
         with self._call("Generate", resumed=resumed) as (call, tenant):
             self.monitor.record_request(call, request)
@@ -67,12 +67,12 @@ class CallerApi:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._call("Tokenize") as (_, tenant):
-            await self.gate.quotas.count_request(tenant)
+            await self.access.quotas.count_request(tenant)
             return await self.router.tokenize(request)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         with self._call("Detokenize") as (_, tenant):
-            await self.gate.quotas.count_request(tenant)
+            await self.access.quotas.count_request(tenant)
             return await self.router.detokenize(request)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
@@ -92,17 +92,17 @@ class CallerApi:
             return describe_workers(self.router.fleet)
 
     @contextlib.contextmanager
-    def _call(self, method: str, admin: bool = False, **facts: object) -> Iterator[tuple[Call, Tenant]]:
+    def _call(self, method: str, admin: bool = False, **facts: object) -> Iterator[tuple[CallRecord, Tenant]]:
         """Checks the caller's key, and monitors the call. `facts` are added to its line in the audit log."""
         call = None
         try:
             with self.monitor.watching(method, self.headers) as call:
-                key = self.gate.keys.identify(self.headers.key)
+                key = self.access.keys.identify(self.headers.key)
                 call.tenant = key.tenant.name
                 facts["key"] = key.name
                 if admin:
                     key.check_admin()
                 yield call, key.tenant
         finally:
-            if call and self.gate.audit:
-                self.gate.audit.record(call, self.headers, facts)
+            if call and self.access.audit:
+                self.access.audit.record(call, self.headers, facts)

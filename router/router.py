@@ -10,17 +10,17 @@ from baton.core.placement import Demand
 from baton.router.access.admission import AdmissionControl
 from baton.router.adapter_catalog import AdapterCatalog
 from baton.router.config import FleetConfig
-from baton.router.fleet.fleet import Fleet, Requirements
+from baton.router.fleet.fleet import Fleet, WorkerRequirements
 from baton.router.fleet.routing_context import RoutingContext
 from baton.router.generation.generation import Generation
 from baton.router.generation.validation import ValidRequest, validate
 from baton.router.limits import MAX_TIMEOUT_S
-from baton.router.monitoring.call import Call
+from baton.router.monitoring.call_record import CallRecord
 from baton.router.text.model_text import ModelText
 from baton.rpc.keys import Tenant
 from baton.rpc.off_loop import run_off_loop
 from baton.v1 import inference_pb2 as pb
-from baton.v1.worker_pb2 import Naming
+from baton.v1.worker_pb2 import Naming as AdapterRecord
 
 
 class Router:
@@ -34,7 +34,7 @@ class Router:
         self._version = importlib.metadata.version("baton-llm")
 
     async def generate_stream(
-        self, request: pb.GenerateRequest, call: Call, tenant: Tenant, charge: Callable[[int], Awaitable[None]]
+        self, request: pb.GenerateRequest, call: CallRecord, tenant: Tenant, charge: Callable[[int], Awaitable[None]]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """`charge` is told how many tokens the request brings, and may refuse it by raising."""
         model = self._find_model(request.model)
@@ -95,15 +95,15 @@ class Router:
             decode_workers=decode_workers,
             aliases=self.text.names[1:],
             version=self._version,
-            adapters=[_describe(naming) for _, naming in sorted(self._catalog.adapters.items())],
+            adapters=[_describe(record) for _, record in sorted(self._catalog.adapters.items())],
         )
 
     async def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:
         self._check_adapter_loading()
-        naming = await self._catalog.read(request)
-        self.fleet.check_rank(naming.name, naming.rank, "path")
-        self._catalog.add(naming, request.replace)
-        return pb.LoadAdapterResponse(adapter=_describe(naming))
+        record = await self._catalog.read(request)
+        self.fleet.check_rank(record.name, record.rank, "path")
+        self._catalog.add(record, request.replace)
+        return pb.LoadAdapterResponse(adapter=_describe(record))
 
     async def unload_adapter(self, request: pb.UnloadAdapterRequest) -> pb.UnloadAdapterResponse:
         self._check_adapter_loading()
@@ -116,7 +116,7 @@ class Router:
             raise RequestError(Code.NOT_FOUND, message, reason="ADAPTER_LOADING_OFF")
         self.fleet.identity()  # This raises without a decode worker, through which routers share their changes.
 
-    def _admit(self, request: pb.GenerateRequest, model: Naming, tenant: Tenant) -> RoutingContext:
+    def _admit(self, request: pb.GenerateRequest, model: AdapterRecord, tenant: Tenant) -> RoutingContext:
         """Refuses what it can before the prompt is tokenized, which is most of what a request costs a router."""
         deadline = None
         if request.HasField("timeout_s"):
@@ -131,7 +131,7 @@ class Router:
             # If even a prompt of one token would wait too long, so would the real one.
             smallest = Demand(1, priority=request.priority, adapter=model.adapter.digest)
             routing.queue_fraction = self._queue_fraction(tenant)
-            if placement := self.fleet.place(smallest, Requirements(lora_rank=model.rank)):
+            if placement := self.fleet.place(smallest, WorkerRequirements(lora_rank=model.rank)):
                 routing.check_queue(placement)
         return routing
 
@@ -140,12 +140,12 @@ class Router:
             self._admission.queue_fraction(tenant, self.fleet.sequences_elsewhere()) if tenant.has_other_tenants else 1
         )
 
-    def _find_model(self, name: str) -> Naming:
-        """Looks up a model's or an adapter's name. The base model's `Naming` has no adapter."""
+    def _find_model(self, name: str) -> AdapterRecord:
+        """Looks up a model's or an adapter's name. The base model's `AdapterRecord` has no adapter."""
         if not name or name in self.text.names:
-            return Naming(name=self.text.names[0])
-        if naming := self._catalog.adapters.get(name):
-            return naming
+            return AdapterRecord(name=self.text.names[0])
+        if record := self._catalog.adapters.get(name):
+            return record
         if self._catalog.folder:
             # A router that has no worker yet cannot know what was loaded, so it answers UNAVAILABLE instead.
             self.fleet.identity(allow_stale=True)
@@ -154,5 +154,5 @@ class Router:
         raise RequestError(Code.NOT_FOUND, message, "model", "MODEL_NOT_FOUND")
 
 
-def _describe(naming: Naming) -> pb.AdapterInfo:
-    return pb.AdapterInfo(name=naming.name, digest=naming.adapter.digest, rank=naming.rank)
+def _describe(record: AdapterRecord) -> pb.AdapterInfo:
+    return pb.AdapterInfo(name=record.name, digest=record.adapter.digest, rank=record.rank)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator, model_validator
 
 from baton.core.errors import invalid
-from baton.gateway.bodies import Body, Items, Json, TextOrList, TextOrObject, if_set, json_text
+from baton.gateway.openai.bodies import Body, Items, Json, TextOrList, TextOrObject, if_set, json_text
 from baton.v1 import inference_pb2 as pb
 
 Named = TypeVar("Named")

@@ -6,8 +6,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from baton.core.errors import Code, RequestError
-from baton.gateway.errors import error_body, status_of
-from baton.gateway.exchange import ROUTES
+from baton.gateway.openai.errors import error_body, status_of
+from baton.gateway.openai.generation import ROUTES
 from baton.gateway.transport import json_response
 
 # The parts of OpenAI's API that Baton lacks, by the first segment of their path after any /v1.

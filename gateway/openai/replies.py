@@ -8,8 +8,8 @@ from typing import Protocol
 from pydantic_core import to_json
 
 from baton.core.errors import RequestError
-from baton.gateway.bodies import ChoicesBody, GenerationBody, Json
-from baton.gateway.errors import error_body
+from baton.gateway.openai.bodies import ChoicesBody, GenerationBody, Json
+from baton.gateway.openai.errors import error_body
 from baton.rpc.enums import ROUTE_REASONS
 from baton.v1 import inference_pb2 as pb
 

@@ -8,11 +8,11 @@ from pydantic import BaseModel
 from starlette.responses import PlainTextResponse
 
 from baton.core.errors import Code, RequestError
-from baton.gateway.bodies import Json, param_for
-from baton.gateway.errors import renaming_fields
-from baton.gateway.exchange import ROUTES, Exchange
 from baton.gateway.middleware import api_of
 from baton.gateway.openai.adapters import LoadAdapterBody, UnloadAdapterBody
+from baton.gateway.openai.bodies import Json, param_for
+from baton.gateway.openai.errors import renaming_fields
+from baton.gateway.openai.generation import ROUTES, GenerationHandler
 from baton.gateway.openai.tokenization import DetokenizeBody, TokenizeBody
 from baton.gateway.parsing import parse_body
 from baton.gateway.transport import DeferredJson, EventStream, json_response, read_body
@@ -41,7 +41,7 @@ def _add_generation_route(app: FastAPI, route: str, heartbeat_s: float) -> None:
     @app.post(route, name=route.removeprefix("/v1/").replace("/", " "))
     async def generate(request: Request) -> Response:
         api = api_of(request)
-        handler = await read_body(request, functools.partial(Exchange, route))
+        handler = await read_body(request, functools.partial(GenerationHandler, route))
         if handler.body.stream:
             return EventStream(handler.events(api), handler.error_events, heartbeat_s)
         return DeferredJson(lambda: handler.whole(api))

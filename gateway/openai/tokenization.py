@@ -1,7 +1,7 @@
 """Translates the bodies of /tokenize and /detokenize, which follow vLLM's."""
 
 from baton.core.errors import invalid
-from baton.gateway.bodies import Body, Count, Items, if_set
+from baton.gateway.openai.bodies import Body, Count, Items, if_set
 from baton.gateway.openai.conversation import Conversation, Message
 from baton.v1 import inference_pb2 as pb
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from baton.core.errors import StartupError
-from baton.router.monitoring.call import Call
+from baton.router.monitoring.call_record import CallRecord
 from baton.rpc.headers import Headers
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class AuditLog:
         except OSError as error:
             raise StartupError(f"cannot write the --audit-log {target}: {error.strerror}") from error
 
-    def record(self, call: Call, headers: Headers, facts: dict[str, object]) -> None:
+    def record(self, call: CallRecord, headers: Headers, facts: dict[str, object]) -> None:
         if self._submitted - self._done >= _MAX_UNWRITTEN:
             if not self._skipped:
                 log.error("the audit log is losing lines, since writes to %s are too slow", self._target)

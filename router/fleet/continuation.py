@@ -9,8 +9,8 @@ from baton.core.errors import RequestError
 from baton.router.text.prompts import Prompt
 from baton.v1.worker_pb2 import SequenceToken, StartSequence
 
-_CRASHES_TO_SUSPECT = 2
-# A suspect is isolated for this many tokens, since its worker may have run a few tokens past the log when it crashed.
+_CRASHES_BEFORE_ISOLATION = 2
+# Isolation lasts for this many tokens, because the crashed worker may have been a few tokens ahead of what it had sent.
 # The number doubles with each further crash.
 _ISOLATED_TOKENS = 16
 _SAME_CRASH_S = 0.1  # Workers that are lost within this time of each other count as one crash.
@@ -18,21 +18,21 @@ _SAME_CRASH_S = 0.1  # Workers that are lost within this time of each other coun
 
 @dataclass(eq=False)
 class Continuation:
-    """One choice's token log. `receiver` gets each token once, until one has a finish reason or an error comes.
+    """One choice's progress. `receiver` gets each token once, until one has a finish reason or an error comes.
 
-    It also counts the workers that crashed while they ran it. After two, it is suspected of causing the crashes, and
-    its next worker runs it in isolation. It is cleared if that worker survives.
+    It also counts the workers that crashed while they ran it. After two crashes it may be their cause, so its next
+    worker runs it in isolation. If that worker survives, it is batched with other sequences again.
     """
 
     prompt: Prompt
-    common: StartSequence  # the fields that all of the request's sequences share
+    shared_fields: StartSequence  # the fields that all of the request's sequences share
     receiver: Callable[[SequenceToken | RequestError], None]
     max_tokens: int  # counts the tokens in `generated` too
     choice: int = 0
     generated: list[int] = field(default_factory=list)
-    unscored: int = 0  # the next position of the prompt to score, or 0 if there is none
+    score_from: int = 0  # the next position of the prompt to score, or 0 if there is none
     _crashes: int = 0
-    _suspect: bool = False
+    _needs_isolation: bool = False
     _isolated_until: int = 0  # the length of `generated` at which its isolation ends
     _sent_at: float = 0
     _sent_to_overdue_worker: bool = False
@@ -45,13 +45,13 @@ class Continuation:
 
     def start_message(self) -> StartSequence:
         start = StartSequence()
-        start.CopyFrom(self.common)
+        start.CopyFrom(self.shared_fields)
         start.tokens.extend(self.prompt.tokens)
         start.tokens.extend(self.generated)
         start.generated = len(self.generated)
         start.max_tokens = self.max_tokens - len(self.generated)
         start.choice = self.choice
-        start.score_from = self.unscored
+        start.score_from = self.score_from
         start.alone_tokens = self._tokens_to_isolate()
         return start
 
@@ -65,12 +65,12 @@ class Continuation:
 
     def record_token(self, token: SequenceToken) -> None:
         if token.position < len(self.prompt.tokens):
-            self.unscored = token.position + 1
+            self.score_from = token.position + 1
             return
-        self.unscored = 0
+        self.score_from = 0
         self.generated.append(token.token)
         if len(self.generated) == self._isolated_until:
-            self._suspect = False
+            self._needs_isolation = False
 
     def record_crash(self, worker_heard_at: float) -> None:
         """Counts its worker's crash against it, unless that worker was probably dead before it was sent there.
@@ -84,11 +84,11 @@ class Continuation:
             return
         self._crashes += 1
         self._crashed_at = now
-        if self._crashes >= _CRASHES_TO_SUSPECT:
-            self._suspect = True
+        if self._crashes >= _CRASHES_BEFORE_ISOLATION:
+            self._needs_isolation = True
 
     def _tokens_to_isolate(self) -> int:
-        if not self._suspect:
+        if not self._needs_isolation:
             return 0
-        doublings = min(16, self._crashes - _CRASHES_TO_SUSPECT)
+        doublings = min(16, self._crashes - _CRASHES_BEFORE_ISOLATION)
         return _ISOLATED_TOKENS << doublings

@@ -22,7 +22,7 @@ FleetPlacement = Placement[DecodeWorker, Worker]
 
 
 @dataclass(frozen=True)
-class Requirements:
+class WorkerRequirements:
     """What a decode worker must have, to take a request or to take it over."""
 
     length: int = 0  # the least context length
@@ -55,7 +55,7 @@ class Fleet:
             try:
                 for role, names in (("decode", decode), ("prefill", prefill)):
                     for name in names:
-                        tasks.create_task(self.membership.follow(role, name, self.config.resolve_interval))
+                        tasks.create_task(self.membership.watch(role, name, self.config.resolve_interval))
                 while True:
                     changed = self._changed
                     self._update_links(tasks)
@@ -112,7 +112,7 @@ class Fleet:
             raise RequestError(Code.UNAVAILABLE, f"{message}; some have yet to answer", field, "NO_WORKER")
         raise RequestError(Code.FAILED_PRECONDITION, message, field, "ADAPTER_UNSUPPORTED")
 
-    def place(self, demand: Demand, requirements: Requirements) -> FleetPlacement | None:
+    def place(self, demand: Demand, requirements: WorkerRequirements) -> FleetPlacement | None:
         """Returns None if no decode worker meets the requirements."""
         self._check_open()
         decode = self._decode_candidates(requirements)
@@ -137,7 +137,7 @@ class Fleet:
         if placement.prefill:
             self._prefill[placement.prefill] = self._prefill.pop(placement.prefill)
 
-    def _decode_candidates(self, requirements: Requirements) -> list[DecodeWorker]:
+    def _decode_candidates(self, requirements: WorkerRequirements) -> list[DecodeWorker]:
         able = [
             worker
             for worker in self._decode

@@ -90,7 +90,7 @@ class Link:
         tasks = [asyncio.create_task(self._wait_until_drained())]
         try:
             async with silence_timeout(self._timeout_s) as silence:
-                tasks.append(asyncio.create_task(self._follow(channel, silence)))
+                tasks.append(asyncio.create_task(self._read_call(channel, silence)))
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except TimeoutError:
@@ -102,10 +102,10 @@ class Link:
     async def _wait_until_drained(self) -> str:
         while True:
             await asyncio.sleep(_DRAIN_POLL_S)
-            if self.worker and self.worker.leaving and not self.worker.attempts:
+            if self.worker and self.worker.leaving and not self.worker.active_placements:
                 return "it has drained"
 
-    async def _follow(self, channel: grpc.aio.Channel, silence: SilenceTimer) -> str:
+    async def _read_call(self, channel: grpc.aio.Channel, silence: SilenceTimer) -> str:
         """Opens the call and reads it. Returns why it is over."""
         outbox = SendQueue(DecodeRequest)
         heartbeat_ms = round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)

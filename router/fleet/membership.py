@@ -34,7 +34,7 @@ class Membership:
             self._addresses.pop((role, name), None)
         self._on_change()
 
-    async def follow(self, role: str, name: str, interval_s: float) -> None:
+    async def watch(self, role: str, name: str, interval_s: float) -> None:
         """Resolves a name at each interval. If a lookup fails, the last addresses are kept: the workers may be fine."""
         name = name.removeprefix("dns:///")
         host, _, port = name.rpartition(":")

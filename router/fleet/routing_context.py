@@ -6,16 +6,17 @@ import time
 
 from baton.core.errors import Code, RequestError, overloaded
 from baton.core.placement import Demand
-from baton.router.fleet.fleet import Fleet, FleetPlacement, Requirements
+from baton.router.fleet.fleet import Fleet, FleetPlacement, WorkerRequirements
 from baton.router.fleet.workers import DecodeWorker
 from baton.v1.inference_pb2 import Resume
-from baton.v1.worker_pb2 import Naming, StartSequence
+from baton.v1.worker_pb2 import Naming as AdapterRecord
+from baton.v1.worker_pb2 import StartSequence
 
 
 class RoutingContext:
     """One request's routing state. Its first token fixes its weights, and after that no full queue may refuse it."""
 
-    def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume, model: Naming) -> None:
+    def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume, model: AdapterRecord) -> None:
         fingerprint, _, adapter_digest = resume.fingerprint.partition("+")
         if resume.fingerprint and adapter_digest != model.adapter.digest:
             message = f"resume.fingerprint is of an answer that began with other weights than {model.name!r} has now"
@@ -49,7 +50,7 @@ class RoutingContext:
         """Places one prompt, or returns None if no worker can take it now. Only the first prompt can be refused."""
         if self._refusal:
             raise self._refusal
-        requirements = Requirements(length, self._required_fingerprint(), self._numerics, self._model.rank)
+        requirements = WorkerRequirements(length, self._required_fingerprint(), self._numerics, self._model.rank)
         placement = self.fleet.place(demand, requirements)
         if not placement:
             return None

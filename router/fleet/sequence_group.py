@@ -23,27 +23,27 @@ log = logging.getLogger(__name__)
 _FULL_QUEUE_RETRY_S = 1
 
 
-class _Attempt:
+class _ActivePlacement:
     """One placement of a group. It counts toward its workers' load, and keeps them from finishing a drain."""
 
     def __init__(self, demand: Demand, placement: FleetPlacement) -> None:
         self.placement = placement
         self.reservation = Reservation(demand, placement)
         self._prefill = placement.prefill
-        placement.decode.attempts += 1
+        placement.decode.active_placements += 1
         if self._prefill:
-            self._prefill.attempts += 1
+            self._prefill.active_placements += 1
 
     def finish_prefill(self) -> None:
         self.reservation.filled()
         if self._prefill:
-            self._prefill.attempts -= 1
+            self._prefill.active_placements -= 1
             self._prefill = None
 
     def end(self) -> None:
         self.finish_prefill()
         self.reservation.end()
-        self.placement.decode.attempts -= 1
+        self.placement.decode.active_placements -= 1
 
 
 class SequenceGroup(AbstractContextManager["SequenceGroup"]):
@@ -55,7 +55,7 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         self._routing = routing
         self._demand = demand
         self._length = len(prompt.tokens) + prompt.max_tokens - 1  # The last token's KV is never stored.
-        self._attempt: _Attempt | None = None
+        self._active: _ActivePlacement | None = None
         self._unsent: dict[Continuation, None] = {}
         self._sent: dict[Continuation, Callable[[], None]] = {}  # each with the function that cancels it
         self._retry: asyncio.Task[None] | None = None  # sends the unsent ones once a worker can take them
@@ -65,17 +65,17 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
             self.cancel(continuation)
         if self._retry:
             self._retry.cancel()
-        self._end_attempt()
+        self._end_placement()
 
     def start(self, continuation: Continuation) -> None:
-        """Sends it to the group's worker. If the group has none, it is placed first."""
+        """Sends a sequence to the group's worker. If the group has no worker, the group is placed first."""
         self._unsent[continuation] = None
         if self._retry:
             return
-        if self._attempt and not self._attempt.placement.decode.connected:
+        if self._active and not self._active.placement.decode.connected:
             self.recorder.failovers += 1
-            self._end_attempt()
-        if not self._attempt:
+            self._end_placement()
+        if not self._active:
             demand = self._demand_of(continuation)
             try:
                 placement = self._routing.place(demand, self._length)
@@ -85,29 +85,29 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
             if not placement:
                 self._retry = asyncio.create_task(self._wait_for_worker(demand))
                 return
-            self._attempt = _Attempt(demand, placement)
-        self._send_unsent(self._attempt)
+            self._active = _ActivePlacement(demand, placement)
+        self._send_unsent(self._active)
 
     def cancel(self, continuation: Continuation) -> None:
         self._unsent.pop(continuation, None)
         if cancel := self._sent.pop(continuation, None):
             cancel()
-        if self._attempt:
-            self._attempt.reservation.shrink(len(self._sent) + len(self._unsent))
+        if self._active:
+            self._active.reservation.shrink(len(self._sent) + len(self._unsent))
 
     def _demand_of(self, continuation: Continuation) -> Demand:
         if continuation.generated:
             tokens = [*self.prompt.tokens, *continuation.generated]
-            keys = prompt_keys(tokens, continuation.common.cache_salt, self._demand.adapter)
+            keys = prompt_keys(tokens, continuation.shared_fields.cache_salt, self._demand.adapter)
             return replace(self._demand, tokens=len(tokens), keys=keys)
-        if continuation.unscored:  # Cached KV yields no logits, so no cache helps a prompt that must be scored.
+        if continuation.score_from:  # Cached KV yields no logits, so no cache helps a prompt that must be scored.
             return replace(self._demand, keys=(), scored=True)
         return self._demand
 
-    def _end_attempt(self) -> None:
-        if self._attempt:
-            self._attempt.end()
-            self._attempt = None
+    def _end_placement(self) -> None:
+        if self._active:
+            self._active.end()
+            self._active = None
 
     async def _wait_for_worker(self, demand: Demand) -> None:
         try:
@@ -117,8 +117,8 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
             self._fail_unsent(error)
         else:
             self._retry = None
-            self._attempt = _Attempt(demand, placement)
-            self._send_unsent(self._attempt)
+            self._active = _ActivePlacement(demand, placement)
+            self._send_unsent(self._active)
 
     async def _retry_full_queue(self) -> None:
         await asyncio.sleep(_FULL_QUEUE_RETRY_S)
@@ -126,21 +126,21 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         if self._unsent:
             self.start(next(iter(self._unsent)))
 
-    def _send_unsent(self, attempt: _Attempt) -> None:
+    def _send_unsent(self, active: _ActivePlacement) -> None:
         fleet = self._routing.fleet
-        decode = attempt.placement.decode
-        prefill = attempt.placement.prefill
+        decode = active.placement.decode
+        prefill = active.placement.prefill
         unsent, self._unsent = self._unsent, {}
         for continuation in unsent:
             start = continuation.start_message()
             self._routing.set_timeouts(start)
-            # A sequence that is suspected of crashing workers gets no prefill worker to crash as well.
+            # A sequence that must be isolated is not split, since it could crash the prefill worker too.
             if prefill and prefill.connected and not start.alone_tokens:
                 start.prefill_address = prefill.kv_address
                 start.prefill_authority = prefill.kv_authority
                 start.min_transfer_blocks = min_transfer_blocks(fleet.config.split)
             continuation.record_sent(worker_is_overdue=fleet.is_overdue(decode))
-            sequence_id = decode.start(start, functools.partial(self._handle_event, attempt, continuation))
+            sequence_id = decode.start(start, functools.partial(self._handle_event, active, continuation))
             self._sent[continuation] = functools.partial(decode.cancel, sequence_id)
 
     def _fail_unsent(self, error: RequestError) -> None:
@@ -148,32 +148,32 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         for continuation in unsent:
             continuation.receiver(error)
 
-    def _handle_event(self, attempt: _Attempt, continuation: Continuation, event: SequenceEvent) -> None:
+    def _handle_event(self, active: _ActivePlacement, continuation: Continuation, event: SequenceEvent) -> None:
         if isinstance(event, SequenceToken):
-            self._handle_token(attempt, continuation, event)
+            self._handle_token(active, continuation, event)
         elif isinstance(event, IsolationStarted):
             continuation.record_isolation()
         elif isinstance(event, WorkerLost):
-            self._fail_over(attempt, continuation, event.crashed)
+            self._fail_over(active, continuation, event.crashed)
         else:
             self._handle_error(continuation, event)
 
-    def _handle_token(self, attempt: _Attempt, continuation: Continuation, token: SequenceToken) -> None:
-        self._routing.record_token(attempt.placement.decode)
+    def _handle_token(self, active: _ActivePlacement, continuation: Continuation, token: SequenceToken) -> None:
+        self._routing.record_token(active.placement.decode)
         if token.HasField("provenance"):
-            attempt.finish_prefill()
+            active.finish_prefill()
         continuation.record_token(token)
-        self.recorder.record(token, attempt.placement)
+        self.recorder.record(token, active.placement)
         if token.finish_reason:
             self.cancel(continuation)
         continuation.receiver(token)
 
-    def _fail_over(self, attempt: _Attempt, continuation: Continuation, crashed: bool) -> None:
+    def _fail_over(self, active: _ActivePlacement, continuation: Continuation, crashed: bool) -> None:
         del self._sent[continuation]
-        worker = attempt.placement.decode
+        worker = active.placement.decode
         if crashed and continuation.is_isolated:
             log.error(
-                "a request has been failed, because the decode worker at %s died while running only that request,"
+                "a request has failed, because the decode worker at %s died while running only that request,"
                 " and two other workers had died while running it before",
                 worker.address,
             )

@@ -15,12 +15,12 @@ from baton.rpc.send_queue import SendQueue
 from baton.v1.worker_pb2 import (
     DecodeRequest,
     DecodeResponse,
-    Naming,
     SequenceToken,
     StartSequence,
     WorkerInfo,
     WorkerReport,
 )
+from baton.v1.worker_pb2 import Naming as AdapterRecord
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Worker(WorkerView):
         self.draining = False  # whether it has reported that it is draining
         self.retired = False  # whether its DNS name has stopped resolving to it
         self.heard_at = time.monotonic()
-        self.attempts = 0  # the placements that may still need it; its link stays open until there are none
+        self.active_placements = 0  # the placements that may still need it; its link stays open until there are none
         self._cache_number: int | None = None
 
     @property
@@ -87,7 +87,7 @@ class DecodeWorker(Worker):
         self._receivers: dict[int, Callable[[SequenceEvent], None]] = {}
         self._sequence_ids = itertools.count()
         self._registry = registry
-        registry.subscribe(self._send_namings)
+        registry.subscribe(self._send_adapter_records)
 
     def start(self, start: StartSequence, receiver: Callable[[SequenceEvent], None]) -> int:
         """Returns the sequence's id. `receiver` gets its events until it finishes, fails or is lost."""
@@ -101,8 +101,8 @@ class DecodeWorker(Worker):
             self._outbox.edit().cancels.append(sequence_id)
 
     def deliver(self, response: DecodeResponse) -> None:
-        if namings := response.report.namings:
-            self._registry.merge(namings)
+        if records := response.report.namings:
+            self._registry.merge(records)
         receivers = self._receivers
         for sequence_id in response.alone:
             if receiver := receivers.get(sequence_id):
@@ -117,11 +117,11 @@ class DecodeWorker(Worker):
 
     def disconnect(self) -> None:
         super().disconnect()
-        self._registry.unsubscribe(self._send_namings)
+        self._registry.unsubscribe(self._send_adapter_records)
         for sequence_id in list(self._receivers):
             if receiver := self._receivers.pop(sequence_id, None):
                 receiver(WorkerLost(crashed=not self.draining))
 
-    def _send_namings(self, namings: Sequence[Naming]) -> None:
+    def _send_adapter_records(self, records: Sequence[AdapterRecord]) -> None:
         """Sends adapter loads and unloads to the worker, which passes them on to other routers."""
-        self._outbox.edit(sum(naming.ByteSize() for naming in namings)).namings.extend(namings)
+        self._outbox.edit(sum(record.ByteSize() for record in records)).namings.extend(records)

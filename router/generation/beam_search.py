@@ -10,7 +10,7 @@ from baton.core.request import MAX_TOP_LOGPROBS
 from baton.router.fleet.continuation import Continuation
 from baton.router.fleet.sequence_group import SequenceGroup
 from baton.router.generation.parallel_sampling import ChoiceTokens
-from baton.router.generation.validation import Beams, ValidRequest
+from baton.router.generation.validation import BeamSettings, ValidRequest
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceToken
 
@@ -30,15 +30,15 @@ class _Beam:
 class BeamSearch:
     """Ranks and stops as transformers does by default."""
 
-    def __init__(self, request: ValidRequest, beams: Beams, group_for: Callable[[int], SequenceGroup]) -> None:
+    def __init__(self, request: ValidRequest, beams: BeamSettings, group_for: Callable[[int], SequenceGroup]) -> None:
         self._request = request
         self._beams = beams
         self._group_for = group_for
         self._stop_tokens = frozenset(request.start.stop_tokens)
         # Each step needs enough candidates that `width` of them can go on, even if every stop token is among them.
         candidates = beams.width + len(self._stop_tokens)
-        self._common = copy.copy(request.start)
-        self._common.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start.logprobs))
+        self._shared_fields = copy.copy(request.start)
+        self._shared_fields.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start.logprobs))
         self._ended: set[int] = set()
 
     async def tokens(self) -> AsyncGenerator[ChoiceTokens, None]:
@@ -47,7 +47,7 @@ class BeamSearch:
             if self._ended.issuperset(range(prompt * n, prompt * n + n)):
                 continue  # The client already had this prompt's choices when it resumed.
             group = self._group_for(prompt)
-            *scored, first = await self._continue(group, [], score_from=self._request.unscored(prompt))
+            *scored, first = await self._continue(group, [], score_from=self._request.score_from(prompt))
             best = await self._search(group, first)
             tokens = [(prompt * n, token) for token in scored]
             for rank, beam in enumerate(best[:n]):
@@ -110,11 +110,11 @@ class BeamSearch:
         events: asyncio.Queue[SequenceToken | RequestError] = asyncio.Queue()
         continuation = Continuation(
             group.prompt,
-            self._common,
+            self._shared_fields,
             events.put_nowait,
             max_tokens=len(generated) + 1,
             generated=generated,
-            unscored=score_from,
+            score_from=score_from,
         )
         group.start(continuation)
         tokens = []

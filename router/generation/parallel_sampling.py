@@ -26,7 +26,7 @@ class ParallelSampling:
         indices = range(len(request.prompts) * request.n)
         self._choices = {index: self._continuation(index) for index in indices}  # those that have not ended
         # A prompt is scored by its first choice, and the others wait for that.
-        self._scorers = {index for index in indices if self._choices[index].unscored}
+        self._scorers = {index for index in indices if self._choices[index].score_from}
         self._waiting: deque[int] = deque()  # the choices that can be started
         for index in indices:
             first_of_prompt = index - index % request.n
@@ -75,7 +75,7 @@ class ParallelSampling:
             max_tokens=prompt.max_tokens,
             choice=choice,
             generated=list(request.resumed.choices.get(index, ())),
-            unscored=request.unscored(prompt_index) if choice == 0 else 0,
+            score_from=request.score_from(prompt_index) if choice == 0 else 0,
         )
 
     def _start_waiting(self) -> None:
@@ -91,7 +91,7 @@ class ParallelSampling:
             self._error = self._error or event
             return
         self._unread.append((index, event))
-        if index in self._scorers and not self._choices[index].unscored:
+        if index in self._scorers and not self._choices[index].score_from:
             self._scorers.remove(index)
             self._waiting.extendleft(reversed(range(index + 1, index + self._request.n)))
         if event.finish_reason:

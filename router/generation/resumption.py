@@ -12,14 +12,14 @@ from baton.v1.worker_pb2 import SequenceToken
 
 
 @dataclass(frozen=True)
-class Resumed:
+class ResumeState:
     choices: Mapping[int, Sequence[int]] = field(default_factory=dict)  # each choice's tokens so far
     echoed_tokens: Mapping[int, int] = field(default_factory=dict)  # by prompt
 
 
-def read_resume(request: pb.GenerateRequest, prompts: Sequence[Prompt], n: int, identity: ModelIdentity) -> Resumed:
+def read_resume(request: pb.GenerateRequest, prompts: Sequence[Prompt], n: int, identity: ModelIdentity) -> ResumeState:
     if not request.HasField("resume"):
-        return Resumed()
+        return ResumeState()
     resume = request.resume
     if not request.sampling.HasField("seed"):
         raise invalid("sampling.seed", "is needed to resume: send the one that the first response reported")
@@ -36,7 +36,7 @@ def read_resume(request: pb.GenerateRequest, prompts: Sequence[Prompt], n: int, 
         check_range("resume.echoed_tokens", count, 0, len(prompts[index].tokens))
     choices = {index: list(tokens.ids) for index, tokens in resume.choices.items()}
     echoed_tokens = {index: count for index, count in resume.echoed_tokens.items() if count}
-    return Resumed(choices, echoed_tokens)
+    return ResumeState(choices, echoed_tokens)
 
 
 def replay(generated: Sequence[int], prompt: Prompt, stop_tokens: frozenset[int]) -> Iterator[SequenceToken]:

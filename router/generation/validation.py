@@ -12,10 +12,10 @@ from baton.core.placement import Demand
 from baton.core.request import MAX_STOP_TOKENS
 from baton.models.vocabulary import Vocabulary
 from baton.router import limits
-from baton.router.generation.resumption import Resumed, read_resume
+from baton.router.generation.resumption import ResumeState, read_resume
 from baton.router.text.grammar import write_grammar
 from baton.router.text.model_text import ModelText
-from baton.router.text.parser import Syntax
+from baton.router.text.parser import OutputSyntax
 from baton.router.text.prompts import Prompt
 from baton.rpc.keys import Tenant
 from baton.rpc.wire import read_sampling
@@ -25,7 +25,7 @@ from baton.v1.worker_pb2 import StartSequence
 
 
 @dataclass(frozen=True)
-class Beams:
+class BeamSettings:
     width: int
     length_penalty: float
 
@@ -35,9 +35,9 @@ class ValidRequest:
     prompts: Sequence[Prompt]
     n: int
     start: StartSequence  # the fields that all its sequences share
-    beams: Beams | None
+    beams: BeamSettings | None
     grammar_field: str  # the field that an error names if a worker refuses the grammar without naming a tool
-    syntax: Syntax | None  # None if all the text is content
+    syntax: OutputSyntax | None  # None if all the text is content
     call_key: bytes  # Tool call ids derive from this, so they repeat with the answer but never within a conversation.
     stop_strings: Sequence[str]
     own_stop_tokens: frozenset[int]  # the client's stop tokens, without the model's
@@ -48,9 +48,9 @@ class ValidRequest:
     scores_prompt: bool
     prompt_only: bool  # whether the request wants its prompt echoed or scored, and nothing generated
     demands: Sequence[Demand]  # by prompt
-    resumed: Resumed
+    resumed: ResumeState
 
-    def unscored(self, prompt: int) -> int:
+    def score_from(self, prompt: int) -> int:
         """Returns a prompt's first position that is still to be scored, or 0. Scores come before any choice's token."""
         if not self.scores_prompt or prompt * self.n in self.resumed.choices:
             return 0
@@ -128,7 +128,7 @@ def validate(
     )
 
 
-def _skipped_tokens(output: pb.Output, vocabulary: Vocabulary, syntax: Syntax | None) -> frozenset[int]:
+def _skipped_tokens(output: pb.Output, vocabulary: Vocabulary, syntax: OutputSyntax | None) -> frozenset[int]:
     if output.HasField("skip_special_tokens") and not output.skip_special_tokens:
         return frozenset()
     if not syntax:
@@ -154,7 +154,7 @@ def _check_stopping(stopping: pb.Stopping, identity: ModelIdentity) -> None:
     identity.check_ids("stopping.stop_token_ids", stopping.stop_token_ids)
 
 
-def _read_beams(request: pb.GenerateRequest, n: int, has_grammar: bool) -> Beams:
+def _read_beams(request: pb.GenerateRequest, n: int, has_grammar: bool) -> BeamSettings:
     search = request.beam_search
     sampling = request.sampling
     width = search.width if search.HasField("width") else n
@@ -173,4 +173,4 @@ def _read_beams(request: pb.GenerateRequest, n: int, has_grammar: bool) -> Beams
     for name, given in unusable.items():
         if given:
             raise invalid("beam_search", f"cannot be combined with {name}")
-    return Beams(width, length_penalty)
+    return BeamSettings(width, length_penalty)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from baton.router.fleet.fleet import Fleet
 from baton.router.fleet.status import ROLES, describe_workers
-from baton.router.monitoring.call import Call
+from baton.router.monitoring.call_record import CallRecord
 from baton.rpc.enums import ROUTE_REASONS, WORKER_HEALTHS
 from baton.telemetry.instruments import COUNTS, Instruments, Observations
 from baton.v1 import inference_pb2 as pb
@@ -17,7 +17,7 @@ _REFUSALS = ("OVERLOADED", "RATE_LIMITED", "MISSING_API_KEY", "INVALID_API_KEY",
 
 
 class RouterMetrics(Instruments):
-    def __init__(self, fleet: Fleet, model: str, in_flight: Collection[Call]) -> None:
+    def __init__(self, fleet: Fleet, model: str, in_flight: Collection[CallRecord]) -> None:
         super().__init__()
         self._fleet = fleet
         self._model = model
@@ -63,7 +63,7 @@ class RouterMetrics(Instruments):
         self._decode_s = self.histogram("vllm:request_decode_time_seconds", "From its first token to its last.")
         self._inference_s = self.histogram("vllm:request_inference_time_seconds", "Prefill and decode together.")
 
-    def record_first_token(self, call: Call) -> None:
+    def record_first_token(self, call: CallRecord) -> None:
         if call.resumed:
             self._resumed.inc()
         else:
@@ -77,7 +77,7 @@ class RouterMetrics(Instruments):
         if finish:
             self._finished.labels(finish).inc()
 
-    def record_end(self, call: Call) -> None:
+    def record_end(self, call: CallRecord) -> None:
         self._calls.labels(call.method, call.code).inc()
         if call.last.routes:
             self._record_answer(call)
@@ -90,7 +90,7 @@ class RouterMetrics(Instruments):
             self._tenants.labels(call.tenant, "prompt").inc(call.prompt_tokens)
             self._tenants.labels(call.tenant, "generation").inc(call.completion_tokens)
 
-    def _record_answer(self, call: Call) -> None:
+    def _record_answer(self, call: CallRecord) -> None:
         routes = [route for route in call.last.routes if route.reason]
         for route in routes:
             self._placements.labels(ROUTE_REASONS[route.reason]).inc()

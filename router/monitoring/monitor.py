@@ -13,7 +13,7 @@ from google.protobuf.json_format import MessageToDict
 
 from baton.core.errors import RequestError
 from baton.router.fleet.fleet import Fleet
-from baton.router.monitoring.call import Call
+from baton.router.monitoring.call_record import CallRecord
 from baton.router.monitoring.metrics import FINISH_REASONS, RouterMetrics
 from baton.rpc.enums import ROUTE_REASONS
 from baton.rpc.headers import Headers
@@ -30,13 +30,13 @@ class Monitor:
     def __init__(self, fleet: Fleet, model: str, config: TelemetryConfig) -> None:
         self._fleet = fleet
         self._config = config
-        self._generating: set[Call] = set()
+        self._generating: set[CallRecord] = set()
         self._recent: Counter[str] = Counter()  # since the last summary
         self.metrics = RouterMetrics(fleet, model, self._generating)
 
     @contextlib.contextmanager
-    def watching(self, method: str, headers: Headers) -> Iterator[Call]:
-        call = Call(method, headers)
+    def watching(self, method: str, headers: Headers) -> Iterator[CallRecord]:
+        call = CallRecord(method, headers)
         try:
             yield call
             call.code = "OK"
@@ -50,7 +50,7 @@ class Monitor:
             call.code = call.code or "INTERNAL"
             self._end(call)
 
-    def record_request(self, call: Call, request: pb.GenerateRequest) -> None:
+    def record_request(self, call: CallRecord, request: pb.GenerateRequest) -> None:
         self._generating.add(call)
         call.resumed = bool(request.resume.choices)
         if call.span.recording:
@@ -60,7 +60,7 @@ class Monitor:
         if self._config.enable_log_requests:
             log.info("request: %s", _format_request(request)[: self._config.max_log_len], extra=call.span.ids)
 
-    def record_response(self, call: Call, response: pb.GenerateResponse) -> None:
+    def record_response(self, call: CallRecord, response: pb.GenerateResponse) -> None:
         now = time.monotonic()
         if response.choices and not call.first_token_at:
             call.first_token_at = now
@@ -90,7 +90,7 @@ class Monitor:
             if recent or self._generating:
                 _log_summary(recent, seconds, self._fleet)
 
-    def _end(self, call: Call) -> None:
+    def _end(self, call: CallRecord) -> None:
         self.metrics.record_end(call)
         if call.span.recording:
             call.span.set_attributes(_outcome_attributes(call))
@@ -114,7 +114,7 @@ def _request_attributes(request: pb.GenerateRequest) -> Attributes:
     return attributes
 
 
-def _outcome_attributes(call: Call) -> Attributes:
+def _outcome_attributes(call: CallRecord) -> Attributes:
     common = {"rpc.method": call.method, "rpc.response.status_code": call.code, "baton.tenant": call.tenant}
     if not call.model:
         return common
@@ -145,7 +145,7 @@ def _format_request(request: pb.GenerateRequest) -> str:
     return json.dumps(fields, ensure_ascii=False)
 
 
-def _log_request(call: Call) -> None:
+def _log_request(call: CallRecord) -> None:
     facts = {
         "model": call.model,
         "tenant": call.tenant,

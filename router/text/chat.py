@@ -15,8 +15,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from baton.core.errors import RequestError, StartupError, check_size, first_line, invalid
 from baton.router import limits
 from baton.router.config import RouterConfig
-from baton.router.text.dialects import detect_dialect, dialect_for
-from baton.router.text.parser import THINK_TAGS, Syntax, Thinking, call_id
+from baton.router.text.parser import THINK_TAGS, OutputSyntax, Thinking, call_id
+from baton.router.text.tool_formats import detect_tool_format, tool_format_for
 from baton.router.text.tools import Tool, Toolset, read_tools
 from baton.v1 import inference_pb2 as pb
 
@@ -39,7 +39,7 @@ To call one, answer in this form:
 @dataclass(frozen=True)
 class RenderedChat:
     text: str
-    syntax: Syntax
+    syntax: OutputSyntax
 
 
 class ChatTemplate:
@@ -54,8 +54,8 @@ class ChatTemplate:
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}")
         templates = tokenizer.chat_template or ""
         source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-        name = detect_dialect(source) if config.tool_call_parser == "auto" else config.tool_call_parser
-        self._dialect = dialect_for(name or "hermes", source)
+        name = detect_tool_format(source) if config.tool_call_parser == "auto" else config.tool_call_parser
+        self._tool_format = tool_format_for(name or "hermes", source)
         if config.reasoning_parser == "auto":
             self._tags = next((tags for tags in THINK_TAGS.values() if tags.end in source), None)
         else:
@@ -93,7 +93,7 @@ class ChatTemplate:
             raise invalid("chat.messages", f"are refused by the chat template: {first_line(error)[:300]}") from error
         thinking = self._thinking(str(text), chat)
         tags = self._tags or THINK_TAGS["think"]
-        return RenderedChat(str(text), Syntax(thinking, tags, self._dialect, tools, constrained))
+        return RenderedChat(str(text), OutputSyntax(thinking, tags, self._tool_format, tools, constrained))
 
     def _shows_tools(self) -> bool:
         """Whether the template writes the tools that it is given into the prompt."""
@@ -135,7 +135,7 @@ class ChatTemplate:
 
     def _id_for(self, given: str) -> str:
         """Replaces a client's call id with its hash if the template would refuse it."""
-        if self._dialect.short_ids and not re.fullmatch("[A-Za-z0-9]{9}", given):
+        if self._tool_format.short_ids and not re.fullmatch("[A-Za-z0-9]{9}", given):
             return call_id(given.encode(), short=True)
         return given
 
@@ -149,7 +149,7 @@ class ChatTemplate:
                 turns.append({"role": "user", "content": before + result})
             elif "tool_calls" in message:
                 functions = [call["function"] for call in message["tool_calls"]]
-                calls = self._dialect.write(
+                calls = self._tool_format.write(
                     (f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions
                 )
                 turns.append({"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()})
@@ -157,7 +157,7 @@ class ChatTemplate:
                 turns.append(message)
         if tools:  # They go in the first turn, whatever its role, because not every template takes a system message.
             listed = (json.dumps(tool.describe()["function"], ensure_ascii=False) for tool in tools.offered.values())
-            example = self._dialect.write([("function_name", '{"argument": "value"}')])
+            example = self._tool_format.write([("function_name", '{"argument": "value"}')])
             guide = _TOOL_GUIDE.format(tools="\n".join(listed), example=example)
             turns[0] = turns[0] | {"content": f"{guide}\n\n{turns[0]['content']}"}
         return turns

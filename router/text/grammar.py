@@ -10,7 +10,7 @@ from llguidance import gbnf_to_lark
 
 from baton.core.errors import RequestError, check_size, first_line, invalid
 from baton.router import limits
-from baton.router.text.parser import Syntax, Thinking
+from baton.router.text.parser import OutputSyntax, Thinking
 from baton.router.text.tools import Tool, Toolset
 from baton.v1 import inference_pb2 as pb
 
@@ -19,7 +19,7 @@ _ANY_TEXT = "/(?s:.*)/"
 _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*+"?|(?:#|//).*|/(?:\\.|[^/\\])++/?|<[^<>\s]++>')
 
 
-def write_grammar(constraint: pb.Constraint, syntax: Syntax | None, added_tokens: Mapping[str, int]) -> str:
+def write_grammar(constraint: pb.Constraint, syntax: OutputSyntax | None, added_tokens: Mapping[str, int]) -> str:
     """Returns the grammar in llguidance's format, or "" if the answer is free. The worker translates its schemas."""
     content = _read_constraint(constraint, added_tokens)
     tools = syntax.tools if syntax else None
@@ -30,7 +30,7 @@ def write_grammar(constraint: pb.Constraint, syntax: Syntax | None, added_tokens
     return _LarkWriter(syntax, added_tokens).write(content)
 
 
-def attribute_grammar_error(refusal: RequestError, field: str, syntax: Syntax | None) -> RequestError:
+def attribute_grammar_error(refusal: RequestError, field: str, syntax: OutputSyntax | None) -> RequestError:
     """Turns a worker's refusal of the grammar into an error about the tool that it names, or else about `field`."""
     part = re.fullmatch(r"grammar (cannot be enforced: )in (?:tool_(\d+)|content): (.*)", refusal.message)
     if not part:
@@ -105,7 +105,7 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
 class _LarkWriter:
     """Collects the rules of a Lark grammar, and the grammars that it refers to."""
 
-    def __init__(self, syntax: Syntax, added_tokens: Mapping[str, int]) -> None:
+    def __init__(self, syntax: OutputSyntax, added_tokens: Mapping[str, int]) -> None:
         self._syntax = syntax
         self._tokens = {marker: added_tokens[marker] for marker in syntax.markers if marker in added_tokens}
         self._rules: list[str] = []
@@ -130,38 +130,38 @@ class _LarkWriter:
 
     def _add_call_rule(self, tools: Toolset, has_content: bool) -> None:
         """Adds the rule `call`, which matches one call of any tool that may be called."""
-        dialect = self._syntax.dialect
+        tool_format = self._syntax.tool_format
         options = []
         for index, (name, tool) in enumerate(tools.offered.items()):
             if name not in tools.callable:
                 continue
             schema = _arguments_schema(tool) if tools.required or tool.strict else {"type": "object"}
             arguments = self._refer(f"tool_{index}", _json(schema, lenient=not tool.strict))
-            head = dialect.head.replace("NAME", name)
+            head = tool_format.head.replace("NAME", name)
             # A bare call begins as JSON content does, and the lexer never backtracks, so both need the same lexemes.
-            pieces = re.findall(r'"[^"]*"|.', head) if dialect.bare and has_content else [head]
-            options.append(f"{' '.join(map(self._exactly, pieces))} {arguments} {self._exactly(dialect.tail)}")
+            pieces = re.findall(r'"[^"]*"|.', head) if tool_format.bare and has_content else [head]
+            options.append(f"{' '.join(map(self._exactly, pieces))} {arguments} {self._exactly(tool_format.tail)}")
         self._rules.append(f"call: {' | '.join(options)}")
 
     def _answer_with(self, tools: Toolset, content: dict[str, Any] | None) -> str:
         """Returns the expression for all that follows the reasoning: calls, content, or either."""
-        dialect = self._syntax.dialect
+        tool_format = self._syntax.tool_format
         self._add_call_rule(tools, has_content=bool(content))
-        more = f"({self._exactly(dialect.separator)} call)*" if tools.parallel else ""
-        begin = f'" "? {self._exactly(dialect.begin)}' if dialect.begin else ""
-        calls = f"{begin} call {more} {self._exactly(dialect.end)}"
-        opener = "" if dialect.bare else self._exactly(dialect.openers[0])
+        more = f"({self._exactly(tool_format.separator)} call)*" if tools.parallel else ""
+        begin = f'" "? {self._exactly(tool_format.begin)}' if tool_format.begin else ""
+        calls = f"{begin} call {more} {self._exactly(tool_format.end)}"
+        opener = "" if tool_format.bare else self._exactly(tool_format.openers[0])
         if tools.required:
             return f"{opener} {calls}"
         if content:
             return f"{opener} {calls} | {self._refer('content', content)}"
-        if dialect.bare:
-            self._rules.append(rf"CONTENT: /[^{{\s](?s:.*)/ & {_text_without(dialect.openers)}")
-            return f"({self._exactly(dialect.openers[0])})? {calls} | CONTENT"
-        self._rules.append(f"CONTENT: {_text_without(dialect.openers)}")
-        if dialect.openers[0] in self._tokens:
+        if tool_format.bare:
+            self._rules.append(rf"CONTENT: /[^{{\s](?s:.*)/ & {_text_without(tool_format.openers)}")
+            return f"({self._exactly(tool_format.openers[0])})? {calls} | CONTENT"
+        self._rules.append(f"CONTENT: {_text_without(tool_format.openers)}")
+        if tool_format.openers[0] in self._tokens:
             return f"CONTENT ({opener} {calls})?"
-        return f"{self._free_until(dialect.openers[0], dialect.openers)} {calls} | CONTENT"
+        return f"{self._free_until(tool_format.openers[0], tool_format.openers)} {calls} | CONTENT"
 
     def _free_until(self, marker: str, forbidden: Sequence[str]) -> str:
         """Returns an expression for any text that holds nothing `forbidden`, followed by the marker."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.router.text.cursor import Cursor, Reader
-from baton.router.text.dialects import CallSink, Dialect
+from baton.router.text.tool_formats import CallSink, ToolFormat
 from baton.router.text.tools import Toolset
 from baton.v1 import inference_pb2 as pb
 
@@ -33,19 +33,19 @@ class Thinking(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Syntax:
+class OutputSyntax:
     """What an answer may hold besides content."""
 
     thinking: Thinking
     tags: ThinkTags
-    dialect: Dialect
+    tool_format: ToolFormat
     tools: Toolset | None
     constrained: bool = False  # whether content follows a grammar, so a marker within it is only text
 
     @property
     def markers(self) -> tuple[str, ...]:
         thinking = () if self.thinking is Thinking.OFF else (self.tags.begin, self.tags.end)
-        return thinking + (self.dialect.markers if self.tools else ())
+        return thinking + (self.tool_format.markers if self.tools else ())
 
 
 def call_id(key: bytes, short: bool) -> str:
@@ -53,7 +53,7 @@ def call_id(key: bytes, short: bool) -> str:
     return letters[:9] if short else f"call_{letters[:24]}"
 
 
-class _Trimmed:
+class _TrailingSpaceBuffer:
     """Holds white space back until more text follows it."""
 
     def __init__(self, emit: Callable[[str], None]) -> None:
@@ -72,7 +72,7 @@ class _Trimmed:
 class OutputParser:
     """Parses one choice's text into `piece`, which the caller may replace between calls. Call ids derive from `key`."""
 
-    def __init__(self, syntax: Syntax, key: bytes, piece: pb.Choice) -> None:
+    def __init__(self, syntax: OutputSyntax, key: bytes, piece: pb.Choice) -> None:
         self.piece = piece
         self.calls = 0
         self.thinking = False
@@ -83,7 +83,7 @@ class OutputParser:
         # Text is gathered in these lists, because each `+=` on a protobuf keeps another copy for the message's life.
         self._content: list[str] = []
         self._arguments: list[str] = []
-        self._around_calls = _Trimmed(self._content.append)
+        self._around_calls = _TrailingSpaceBuffer(self._content.append)
         self._reader = self._read()
 
     def feed(self, text: str) -> None:
@@ -104,7 +104,7 @@ class OutputParser:
         yield from self._read_reasoning()
         if tools := self._syntax.tools:
             sink = CallSink(
-                tools, self._syntax.dialect, self._begin_call, self._arguments.append, self._around_calls.add
+                tools, self._syntax.tool_format, self._begin_call, self._arguments.append, self._around_calls.add
             )
             yield from self._read_with_calls(sink)
         else:
@@ -124,23 +124,23 @@ class OutputParser:
                 cursor.rewind()
         if self.thinking:
             yield from cursor.skip("\n")
-            yield from cursor.until((tags.end,), _Trimmed(self._reasoning).add)
+            yield from cursor.until((tags.end,), _TrailingSpaceBuffer(self._reasoning).add)
             self.thinking = not (yield from cursor.accept(tags.end))
             for character in tags.gap:
                 yield from cursor.accept(character)
 
     def _read_with_calls(self, sink: CallSink) -> Reader[None]:
         cursor = self._cursor
-        dialect = self._syntax.dialect
+        tool_format = self._syntax.tool_format
         content = self._around_calls
-        if dialect.bare or self._syntax.constrained:
+        if tool_format.bare or self._syntax.constrained:
             cursor.mark()
             yield from cursor.skip()
-            if dialect.bare or (yield from cursor.sees(dialect.openers[0])):
+            if tool_format.bare or (yield from cursor.sees(tool_format.openers[0])):
                 yield from self._try_calls(sink)
             else:
                 cursor.rewind()
-        openers = () if self._syntax.constrained and not self.calls else dialect.openers
+        openers = () if self._syntax.constrained and not self.calls else tool_format.openers
         while sink.tools.parallel or not self.calls:
             opener = yield from cursor.until(openers, content.add)
             if not opener:
@@ -155,7 +155,7 @@ class OutputParser:
         """Returns whether a call was read. Text that turns out not to be one is put back, unless it was cut short."""
         cursor = self._cursor
         before = self.calls
-        yield from self._syntax.dialect.read(cursor, sink)
+        yield from self._syntax.tool_format.read(cursor, sink)
         if not cursor.at_cut:
             cursor.rewind()
         return self.calls > before
@@ -165,7 +165,7 @@ class OutputParser:
 
     def _begin_call(self, name: str) -> None:
         self._write_arguments()
-        new_id = call_id(b"%b %d" % (self._key, self.calls), self._syntax.dialect.short_ids)
+        new_id = call_id(b"%b %d" % (self._key, self.calls), self._syntax.tool_format.short_ids)
         self.piece.tool_calls.add(index=self.calls, id=new_id, name=name, text_offset=self._around_calls.emitted)
         self.calls += 1
         self._cursor.unmark()

@@ -9,7 +9,7 @@ from baton.core.errors import check_size, invalid
 from baton.core.identity import ModelIdentity
 from baton.router import limits
 from baton.router.text.chat import ChatTemplate
-from baton.router.text.parser import Syntax
+from baton.router.text.parser import OutputSyntax
 from baton.v1 import inference_pb2 as pb
 
 
@@ -43,7 +43,7 @@ class PromptReader:
 
     def read(
         self, request: pb.GenerateRequest, identity: ModelIdentity, max_new_tokens: int | None
-    ) -> tuple[list[Prompt], Syntax | None]:
+    ) -> tuple[list[Prompt], OutputSyntax | None]:
         """Returns the prompts, and any markup to expect in the answer. `max_new_tokens` is the server's own limit."""
         sources: Sequence[str | pb.TokenIds]
         syntax = None

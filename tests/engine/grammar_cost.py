@@ -33,7 +33,7 @@ def cases(tokens):
         tools = [pb.Tool(name=f"f{index}", parameters=json.dumps(schema)) for index in range(count)]
         toolset = read_tools(pb.Chat(tools=tools, tool_choice=pb.TOOL_CHOICE_REQUIRED))
         syntax = replace(syntax_for("hermes"), tools=toolset)
-        yield f"{count} such tools", tokens.grammar(syntax), syntax.dialect.write([("f1", text)])
+        yield f"{count} such tools", tokens.grammar(syntax), syntax.tool_format.write([("f1", text)])
     letters = {"pattern": r"^[\p{L}\p{P} ]+$", "maxLength": 200}
     yield "a pattern and a length", tokens.grammar(schema=letters), json.dumps(PERSON["bio"][1])
 

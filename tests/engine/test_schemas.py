@@ -46,7 +46,7 @@ def call_to(parameters, strict=False):
     """The grammar that forces a call, and what a call is with these arguments."""
     tool = pb.Tool(name="f", parameters=json.dumps(parameters), strict=strict)
     syntax = replace(syntax_for("hermes"), tools=read_tools(pb.Chat(tools=[tool], required_tool="f")))
-    return language().grammar(syntax), lambda arguments: syntax.dialect.write([("f", json.dumps(arguments))])
+    return language().grammar(syntax), lambda arguments: syntax.tool_format.write([("f", json.dumps(arguments))])
 
 
 @pytest.mark.parametrize("name", ["tiny", *REAL])

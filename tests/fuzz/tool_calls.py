@@ -3,7 +3,7 @@
 python -m tests.fuzz.tool_calls --minutes 4 --seed 0
 
 - Nothing is raised, and any way of cutting an answer into pieces gives the result of the whole.
-- What a dialect writes is read back, and an answer that is cut gives a beginning of that.
+- What a tool format writes is read back, and an answer that is cut gives a beginning of that.
 - No text is lost, and a damaged call has no markers in its arguments.
 - Work is in proportion to the answer's length.
 """
@@ -21,7 +21,7 @@ from unittest import mock
 from baton.router.text import parser
 from baton.router.text.cursor import Cursor
 from baton.router.text.parser import THINK_TAGS, Thinking
-from tests.router.answers import DIALECTS, chop, parse, syntax_for
+from tests.router.answers import TOOL_FORMATS, chop, parse, syntax_for
 
 MARKUP = [
     *("<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", "</parameter>", "<|python_tag|>"),
@@ -86,16 +86,16 @@ def draw_value(rng, words, depth=0):
 
 @dataclass
 class Answer:
-    syntax: parser.Syntax
+    syntax: parser.OutputSyntax
     reasoning: str
     prose: list[str]  # a word before the calls and one after; either may be empty
     calls: list[tuple[str, dict]]
     parts: list[str]  # what comes before the calls, the calls, and what comes after
 
 
-def draw_answer(rng, dialect, words):
-    syntax = syntax_for(dialect, rng.choice(list(Thinking)), tags=rng.choice(list(THINK_TAGS)))
-    tags, xml = syntax.tags, dialect == "qwen3_coder" and rng.random() < 0.8
+def draw_answer(rng, tool_format, words):
+    syntax = syntax_for(tool_format, rng.choice(list(Thinking)), tags=rng.choice(list(THINK_TAGS)))
+    tags, xml = syntax.tags, tool_format == "qwen3_coder" and rng.random() < 0.8
     reasoning = thought = ""
     if syntax.thinking is Thinking.OPEN or (syntax.thinking is Thinking.POSSIBLE and rng.random() < 0.7):
         reasoning = f"Hm{draw_text(rng, SOUP)}.".replace(tags.end, "!")
@@ -106,9 +106,9 @@ def draw_answer(rng, dialect, words):
         for _ in range(rng.randint(1, 3))
     ]
     style = {"indent": rng.choice([None, None, 2]), "ensure_ascii": rng.random() < 0.3}
-    written = syntax.dialect.write((name, json.dumps(arguments, **style)) for name, arguments in calls)
+    written = syntax.tool_format.write((name, json.dumps(arguments, **style)) for name, arguments in calls)
     before, after = rng.choice(["", "Before."]), rng.choice(["", "After."])
-    opener = syntax.dialect.openers[0] if syntax.dialect.bare and before else ""
+    opener = syntax.tool_format.openers[0] if syntax.tool_format.bare and before else ""
     parts = [thought + before + opener, "\n".join(map(in_xml, calls)) if xml else written, after]
     return Answer(syntax, reasoning, [before, after], calls, parts)
 
@@ -120,8 +120,8 @@ def in_xml(call):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def sound(rng, dialect):
-    answer = draw_answer(rng, dialect, SOUP)
+def sound(rng, tool_format):
+    answer = draw_answer(rng, tool_format, SOUP)
     whole = read(answer.syntax, text := "".join(answer.parts), rng)
     calls = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
     found = (whole.reasoning, "".join(whole.text.split()), calls)
@@ -135,39 +135,40 @@ def sound(rng, dialect):
     expect(all(a.startswith(b) for a, b in pairs), f"{text!r} was cut, and read as {pairs}")
 
 
-def damaged(rng, dialect):
+def damaged(rng, tool_format):
     """The model forgets a closing mark, or a closing tag."""
-    answer = draw_answer(rng, dialect, ["a", " ", "é"])
+    answer = draw_answer(rng, tool_format, ["a", " ", "é"])
     before, calls, after = answer.parts
     forgotten = rng.choice([mark for mark in (*'"}]>', "</parameter>", "</function>", "</tool_call>") if mark in calls])
     at = rng.choice([at for at in range(len(calls)) if calls.startswith(forgotten, at)])
     whole = read(answer.syntax, text := before + calls[:at] + calls[at + len(forgotten) :] + after, rng)
     arguments = "".join(call.arguments for call in whole.tool_calls)
     expect(
-        not any(marker in arguments for marker in answer.syntax.dialect.markers), f"{text!r} leaks into {arguments!r}"
+        not any(marker in arguments for marker in answer.syntax.tool_format.markers),
+        f"{text!r} leaks into {arguments!r}",
     )
     expect(all(word in whole.text + arguments for word in answer.prose), f"{text!r} loses its prose")
 
 
-def draw_syntax(rng, dialect):
+def draw_syntax(rng, tool_format):
     settings = {"tags": rng.choice(list(THINK_TAGS)), "parallel_tool_calls": rng.random() < 0.8}
     thinking = rng.choice([Thinking.OFF, *Thinking])
-    return syntax_for(dialect, thinking, constrained=rng.random() < 0.15, tools=rng.random() < 0.95, **settings)
+    return syntax_for(tool_format, thinking, constrained=rng.random() < 0.15, tools=rng.random() < 0.95, **settings)
 
 
-def soup(rng, dialect):
-    words = list(draw_answer(rng, dialect, SOUP).parts[1]) if rng.random() < 0.5 else []
+def soup(rng, tool_format):
+    words = list(draw_answer(rng, tool_format, SOUP).parts[1]) if rng.random() < 0.5 else []
     for _ in range(rng.randrange(14)):
         at = rng.randint(0, len(words))
         words[at : at + rng.choice([0, 0, 1, 9])] = [rng.choice(SOUP)]
-    read(draw_syntax(rng, dialect), "".join(words), rng, cut=rng.random() < 0.5)
+    read(draw_syntax(rng, tool_format), "".join(words), rng, cut=rng.random() < 0.5)
 
 
-def repetitive(rng, dialect):
+def repetitive(rng, tool_format):
     """As a small model loops. A parser that reads far ahead from each opener, and rewinds, is slow on this."""
-    syntax = draw_syntax(rng, dialect)
-    call = syntax.dialect.write([("now", '{"a": "b"}')])
-    start = rng.choice([*syntax.dialect.openers, call[: rng.randrange(len(call))], ""])
+    syntax = draw_syntax(rng, tool_format)
+    call = syntax.tool_format.write([("now", '{"a": "b"}')])
+    start = rng.choice([*syntax.tool_format.openers, call[: rng.randrange(len(call))], ""])
     text = draw_text(rng, [call, *SOUP], 3) + (start + draw_text(rng, SOUP, 3)) * 60
     read(syntax, text, rng, cut=rng.random() < 0.5)
 
@@ -180,12 +181,12 @@ def fuzz(seed, numbers):
     cases, faults = Counter(), []
     for number in numbers:
         rng = random.Random(f"{seed} {number}")
-        kind, dialect = rng.choice(KINDS), rng.choice(DIALECTS)
+        kind, tool_format = rng.choice(KINDS), rng.choice(TOOL_FORMATS)
         cases[kind.__name__] += 1
         try:
-            kind(rng, dialect)
+            kind(rng, tool_format)
         except Exception as error:
-            faults.append(f"case {number}, {kind.__name__} {dialect}: {type(error).__name__}: {error}")
+            faults.append(f"case {number}, {kind.__name__} {tool_format}: {type(error).__name__}: {error}")
     return cases, faults
 
 

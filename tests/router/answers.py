@@ -2,8 +2,8 @@
 
 import json
 
-from baton.router.text.dialects import dialect_for
-from baton.router.text.parser import THINK_TAGS, OutputParser, Syntax, Thinking
+from baton.router.text.parser import THINK_TAGS, OutputParser, OutputSyntax, Thinking
+from baton.router.text.tool_formats import tool_format_for
 from baton.router.text.tools import read_tools
 from baton.rpc.whole_response import Whole
 from baton.v1 import inference_pb2 as pb
@@ -18,17 +18,21 @@ WEATHER = {
     },
     "required": ["city"],
 }
-DIALECTS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "mistral[ARGS]"]
+TOOL_FORMATS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "mistral[ARGS]"]
 
 
-def syntax_for(dialect, thinking=Thinking.OFF, constrained=False, strict=False, tools=True, tags="think", **chat):
+def syntax_for(tool_format, thinking=Thinking.OFF, constrained=False, strict=False, tools=True, tags="think", **chat):
     offered = [
         pb.Tool(name="weather", parameters=json.dumps(WEATHER), strict=strict),
         pb.Tool(name="now", strict=strict),
     ]
     toolset = read_tools(pb.Chat(tools=offered if tools else [], **chat))
-    return Syntax(
-        thinking, THINK_TAGS[tags], dialect_for(dialect.removesuffix("[ARGS]"), dialect), toolset, constrained
+    return OutputSyntax(
+        thinking,
+        THINK_TAGS[tags],
+        tool_format_for(tool_format.removesuffix("[ARGS]"), tool_format),
+        toolset,
+        constrained,
     )
 
 

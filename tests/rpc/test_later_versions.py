@@ -1,7 +1,7 @@
 """During a rolling upgrade, a service hears values that it does not know."""
 
 from baton.core.errors import Code
-from baton.gateway.completions import CompletionBody, CompletionReply
+from baton.gateway.openai.completions import CompletionBody, CompletionReply
 from baton.rpc.wire import decode_failure
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceFailure

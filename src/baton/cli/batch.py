@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from baton.cli.batch_files import Line, Results, read_lines
 from baton.core.errors import Code, RequestError, StartupError
-from baton.gateway.bodies import Json
-from baton.gateway.errors import error_body, status_of
-from baton.gateway.exchange import Exchange
+from baton.gateway.openai.bodies import Json
+from baton.gateway.openai.errors import error_body, status_of
+from baton.gateway.openai.generation import GenerationHandler
 from baton.rpc.api import Api
 
 # Pauses before each new try of a request that the server could not take. After the last, the batch stops.
@@ -87,7 +87,7 @@ async def _answer(api: Api, line: Line) -> Json:
     pauses_s = iter(_BACK_OFF_S)
     while True:
         try:
-            return await Exchange(line.url, line.body).whole(api)
+            return await GenerationHandler(line.url, line.body).whole(api)
         except RequestError as error:
             if error.code not in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED):
                 raise

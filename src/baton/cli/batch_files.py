@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from pydantic_core import to_json
 
 from baton.core.errors import RequestError, StartupError, invalid
-from baton.gateway.exchange import ROUTES
+from baton.gateway.openai.generation import ROUTES
 from baton.gateway.parsing import parse_json
 
 _ID_PREFIX = "batch_req_"

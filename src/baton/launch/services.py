@@ -66,7 +66,7 @@ async def _serve(args: argparse.Namespace) -> None:
             serving_http(api, listener, monitoring, config_from(PortConfig, args), tls)
         )
         rest, delay_s = join_address(args.host, listener.getsockname()[1]), args.drain_delay
-        print(welcome(args, api.router.text, rest, server.address, not api.gate.is_open), flush=True)
+        print(welcome(args, api.router.text, rest, server.address, not api.access.is_open), flush=True)
         await until_stopped(
             *vital,
             drain=lambda: asyncio.gather(http.drain(delay_s), server.drain(delay_s)),
@@ -113,13 +113,13 @@ async def _router(args: argparse.Namespace) -> None:
 async def _gateway(args: argparse.Namespace) -> None:
     tls, listener = public_certificates(args), listen(args.host, args.port, "--port")
     remote = RemoteApi(args.router, tls=router_certificates(args), spread=True)
-    from baton.gateway.guard import guarding
+    from baton.gateway.api_keys import checking_keys
     from baton.gateway.server import serving_http
 
     async with (
         contextlib.AsyncExitStack() as stack,
         contextlib.aclosing(remote),
-        guarding(remote, config_from(KeysConfig, args)) as api,
+        checking_keys(remote, config_from(KeysConfig, args)) as api,
     ):
         loop, http = asyncio.get_running_loop(), None
 
@@ -217,7 +217,7 @@ async def _routing(
         service = RouterService(api, server.grpc, args.heartbeat_interval)
         await server.start(service.names, serving=False, authorize_reflection=service.check_caller)
     following = router.fleet.run(decode, prefill, server.set_serving if server else None)
-    vital = [asyncio.create_task(job) for job in (following, api.gate.run(), watcher.summarise())]
+    vital = [asyncio.create_task(job) for job in (following, api.access.run(), watcher.summarise())]
     try:
         yield api, vital
     finally:

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.errors import RequestError
-from baton.gateway.exchange import ROUTES
+from baton.gateway.openai.generation import ROUTES
 from baton.gateway.openai.response_events import ResponsesReply
 from baton.gateway.openai.tokenization import TokenizeBody
 from baton.gateway.parsing import parse_body

@@ -42,7 +42,7 @@ def test_a_template_that_takes_tools_gets_them_with_decoded_arguments(sign, sett
     rendered = render(f"{{# {sign} #}}{DUMP}", settings, messages=LOOP, tools=[{"name": "now"}])
     seen = json.loads(rendered.text)
     calls, result = seen["messages"][1]["tool_calls"], seen["messages"][2]
-    assert rendered.syntax.dialect.openers[-1] == opener
+    assert rendered.syntax.tool_format.openers[-1] == opener
     assert [tool["function"]["name"] for tool in seen["tools"]] == ["now"]
     assert [call["function"]["arguments"] for call in calls] == [{"z": 1}, {}]
     assert calls[0]["id"] == result["tool_call_id"] and seen["messages"][0] == USER

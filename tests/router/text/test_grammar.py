@@ -16,7 +16,7 @@ from baton.router.text.parser import Thinking
 from baton.v1 import inference_pb2 as pb
 from tests.checkpoints import tiny_tokenizer
 from tests.engine import languages
-from tests.router.answers import DIALECTS, WEATHER, parse, syntax_for
+from tests.router.answers import TOOL_FORMATS, WEATHER, parse, syntax_for
 
 EOS = 2
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
@@ -80,9 +80,9 @@ def test_other_constraints_apply_once_reasoning_is_over(constraint, pattern, thi
 
 
 @pytest.mark.parametrize("markers", ["spelled out", "added tokens", "special tokens"])
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
 @pytest.mark.parametrize("mode", ["required", "named", "strict", "or a format"])
-def test_calls_fit_their_schemas(markers, dialect, mode):
+def test_calls_fit_their_schemas(markers, tool_format, mode):
     settings = {
         "required": {"tool_choice": pb.TOOL_CHOICE_REQUIRED},
         "named": {"required_tool": "weather"},
@@ -91,7 +91,7 @@ def test_calls_fit_their_schemas(markers, dialect, mode):
     }[mode]
     constraint, names = {"json_schema": '{"type": "array", "maxItems": 2}'} if mode == "or a format" else {}, []
     for thinking in Thinking:
-        syntax = syntax_for(dialect, thinking, tags="mistral" if "mistral" in dialect else "think", **settings)
+        syntax = syntax_for(tool_format, thinking, tags="mistral" if "mistral" in tool_format else "think", **settings)
         for text in walks(constraint, syntax, markers, 30 if constraint else 12):
             choice = parse(syntax, [text])
             names += [call.name for call in choice.tool_calls]
@@ -104,20 +104,20 @@ def test_calls_fit_their_schemas(markers, dialect, mode):
     assert set(names) == ({"weather"} if mode == "named" else {"weather", "now"})
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
 @pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, pb.TOOL_CHOICE_REQUIRED])
-def test_only_allowed_tools_are_called(dialect, choice):
-    syntax, tokens = syntax_for(dialect, tool_choice=choice, allowed_tools=["weather"]), languages.language()
+def test_only_allowed_tools_are_called(tool_format, choice):
+    syntax, tokens = syntax_for(tool_format, tool_choice=choice, allowed_tools=["weather"]), languages.language()
     grammar = tokens.grammar(syntax)
     assert list(syntax.tools.offered) == ["weather", "now"]
-    assert tokens.accepts(grammar, syntax.dialect.write([("weather", '{"city": "Oslo"}')] * 2))
-    assert not tokens.accepts(grammar, syntax.dialect.write([("now", "{}")]))
+    assert tokens.accepts(grammar, syntax.tool_format.write([("weather", '{"city": "Oslo"}')] * 2))
+    assert not tokens.accepts(grammar, syntax.tool_format.write([("now", "{}")]))
     assert tokens.accepts(grammar, "No.") == (choice == pb.TOOL_CHOICE_AUTO)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_json_content_may_begin_as_a_call_does(dialect):
-    syntax, tokens = syntax_for(dialect, constrained=True), languages.language()
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
+def test_json_content_may_begin_as_a_call_does(tool_format):
+    syntax, tokens = syntax_for(tool_format, constrained=True), languages.language()
     grammar = tokens.grammar(syntax, json_object=True)
-    for text in ('{"a": 1}', '{"name": "Bob"}', syntax.dialect.write([("now", "{}")])):
+    for text in ('{"a": 1}', '{"name": "Bob"}', syntax.tool_format.write([("now", "{}")])):
         assert tokens.accepts(grammar, text)

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from baton.router.text.parser import Thinking
-from tests.router.answers import DIALECTS, parse, syntax_for
+from tests.router.answers import TOOL_FORMATS, parse, syntax_for
 
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -15,7 +15,7 @@ def parameters(**values):
     return "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
 
 
-# (dialect, what the model wrote, content, calls)
+# (tool_format, what the model wrote, content, calls)
 ANSWERS = [
     ("hermes", HERMES_OSLO, "", [OSLO]),
     ("hermes", f'Let me see.\n\n{HERMES_OSLO}\n<tool_call>{{"name": "now"}}</tool_call>\n', "Let me see.", [OSLO, NOW]),
@@ -55,31 +55,31 @@ def calls_of(choice):
     return [(call.name, json.loads(call.arguments)) for call in choice.tool_calls]
 
 
-@pytest.mark.parametrize(("dialect", "text", "content", "calls"), [*ANSWERS, *((d, t, t, []) for d, t in NO_CALLS)])
-def test_calls_are_read_whole_or_character_by_character(dialect, text, content, calls):
-    choice = parse(syntax_for(dialect), [text])
+@pytest.mark.parametrize(("tool_format", "text", "content", "calls"), [*ANSWERS, *((d, t, t, []) for d, t in NO_CALLS)])
+def test_calls_are_read_whole_or_character_by_character(tool_format, text, content, calls):
+    choice = parse(syntax_for(tool_format), [text])
     assert (choice.text, calls_of(choice)) == (content, calls)
-    assert parse(syntax_for(dialect), text) == choice
-    pattern = "[a-z0-9]{9}" if dialect == "mistral" else "call_[a-z0-9]{24}"
+    assert parse(syntax_for(tool_format), text) == choice
+    pattern = "[a-z0-9]{9}" if tool_format == "mistral" else "call_[a-z0-9]{24}"
     assert len({call.id for call in choice.tool_calls if re.fullmatch(pattern, call.id)}) == len(calls)
 
 
-@pytest.mark.parametrize(("dialect", "text", "content", "calls"), ANSWERS)
-def test_wherever_a_call_is_cut_no_markup_leaks(dialect, text, content, calls):
-    whole = parse(syntax_for(dialect), [text])
+@pytest.mark.parametrize(("tool_format", "text", "content", "calls"), ANSWERS)
+def test_wherever_a_call_is_cut_no_markup_leaks(tool_format, text, content, calls):
+    whole = parse(syntax_for(tool_format), [text])
     for end in range(len(text)):
-        choice = parse(syntax_for(dialect), [text[:end]], cut=True)
+        choice = parse(syntax_for(tool_format), [text[:end]], cut=True)
         assert content.startswith(choice.text.rstrip()), text[:end]
         for call, complete in zip(choice.tool_calls, whole.tool_calls, strict=False):
             assert call.name == complete.name and complete.arguments.startswith(call.arguments), text[:end]
 
 
 @pytest.mark.parametrize(
-    ("dialect", "text"),
+    ("tool_format", "text"),
     [("llama3_json", '{"name": "Ada Lov'), ("llama3_json", '{"type": "obj'), ("qwen3_coder", "Use <function=f and")],
 )
-def test_text_that_can_no_longer_be_a_call_survives_a_cut(dialect, text):
-    assert parse(syntax_for(dialect), text, cut=True).text == text
+def test_text_that_can_no_longer_be_a_call_survives_a_cut(tool_format, text):
+    assert parse(syntax_for(tool_format), text, cut=True).text == text
 
 
 def test_malformed_arguments_and_text_after_an_unclosed_tag_are_passed_on():
@@ -96,7 +96,7 @@ UNCLOSED = '{"city": "Oslo}'
 
 
 @pytest.mark.parametrize(
-    ("dialect", "text", "content", "arguments"),
+    ("tool_format", "text", "content", "arguments"),
     [
         ("hermes", f'<tool_call>{{"name": "weather", "arguments": {UNCLOSED}</tool_call>', "", [UNCLOSED]),
         ("hermes", HERMES_OSLO.replace('o"}}\n', "o}") + HERMES_OSLO, "", [UNCLOSED, '{"city": "Oslo"}']),
@@ -114,16 +114,16 @@ UNCLOSED = '{"city": "Oslo}'
         ("qwen3_coder", "<tool_call><function=now></function><function=now> Done.", " Done.", ["{}", "{}"]),
     ],
 )
-def test_a_malformed_call_swallows_neither_markup_nor_what_follows(dialect, text, content, arguments):
-    choice = parse(syntax_for(dialect), text)
+def test_a_malformed_call_swallows_neither_markup_nor_what_follows(tool_format, text, content, arguments):
+    choice = parse(syntax_for(tool_format), text)
     assert (choice.text, [call.arguments for call in choice.tool_calls]) == (content, arguments)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_a_dialect_reads_what_it_writes_and_only_the_first_call_unless_parallel(dialect):
-    text = syntax_for(dialect).dialect.write((name, json.dumps(arguments)) for name, arguments in (OSLO, NOW))
-    assert calls_of(parse(syntax_for(dialect), text)) == [OSLO, NOW]
-    single = parse(syntax_for(dialect, parallel_tool_calls=False), text)
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
+def test_a_tool_format_reads_what_it_writes_and_only_the_first_call_unless_parallel(tool_format):
+    text = syntax_for(tool_format).tool_format.write((name, json.dumps(arguments)) for name, arguments in (OSLO, NOW))
+    assert calls_of(parse(syntax_for(tool_format), text)) == [OSLO, NOW]
+    single = parse(syntax_for(tool_format, parallel_tool_calls=False), text)
     assert (single.text, calls_of(single)) == ("", [OSLO])
 
 

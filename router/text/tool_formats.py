@@ -1,4 +1,4 @@
-"""Reads and writes tool calls in each model family's format, which is called its dialect."""
+"""Reads and writes tool calls in each model family's format."""
 
 import json
 import re
@@ -17,17 +17,17 @@ _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 @dataclass(frozen=True)
 class CallSink:
-    """Tells a dialect's reader which tools exist, and receives the calls that it finds."""
+    """Tells a format's reader which tools exist, and receives the calls that it finds."""
 
     tools: Toolset
-    dialect: "Dialect"
+    tool_format: "ToolFormat"
     begin: Emit  # takes the tool's name
     arguments: Emit
     text: Emit  # takes stray text from within the markup, but never between two pieces of one call's arguments
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolFormat:
     """One format of tool calls.
 
     A run of calls is `openers[0]`, `begin`, the calls with `separator` between them, and `end`. Each call is `head`,
@@ -84,7 +84,7 @@ def _read_after_name(cursor: Cursor, sink: CallSink, has_arguments: bool) -> Rea
     """Reads the rest of a call. Other fields are skipped, but a malformed one is kept, as it may hold later text."""
     broken = ""
     while not broken and (yield from _has_key(cursor)):
-        key, text = yield from read_json(cursor, sink.dialect.markers)
+        key, text = yield from read_json(cursor, sink.tool_format.markers)
         if key is None:
             broken = text
             continue
@@ -93,7 +93,7 @@ def _read_after_name(cursor: Cursor, sink: CallSink, has_arguments: bool) -> Rea
             has_arguments = True
             yield from _read_arguments(cursor, sink, sink.arguments)
             continue
-        value, text = yield from read_json(cursor, sink.dialect.markers)
+        value, text = yield from read_json(cursor, sink.tool_format.markers)
         broken = text if value is None and text.strip() != "null" else ""
     if cursor.at_cut:
         return
@@ -112,7 +112,7 @@ def _has_key(cursor: Cursor) -> Reader[bool]:
 def _read_value(cursor: Cursor, sink: CallSink, options: Iterable[str] | None) -> Reader[Any]:
     """With `options`, only those strings are accepted, so any other text is rejected without waiting for its end."""
     if options is None:
-        value, _ = yield from read_json(cursor, sink.dialect.markers)
+        value, _ = yield from read_json(cursor, sink.tool_format.markers)
         return value
     for option in options:
         if (yield from cursor.accept(f'"{option}"')):
@@ -122,9 +122,9 @@ def _read_value(cursor: Cursor, sink: CallSink, options: Iterable[str] | None) -
 
 def _read_arguments(cursor: Cursor, sink: CallSink, emit: Emit) -> Reader[None]:
     if (yield from cursor.peek()) == "{":
-        yield from pass_json(cursor, sink.dialect.markers, emit)
+        yield from pass_json(cursor, sink.tool_format.markers, emit)
         return
-    value, text = yield from read_json(cursor, sink.dialect.markers)
+    value, text = yield from read_json(cursor, sink.tool_format.markers)
     if isinstance(value, str):  # The model wrote the arguments' JSON within a string.
         emit(value.encode(errors="replace").decode() or "{}")
     elif not cursor.at_cut:
@@ -143,7 +143,7 @@ def _read_tagged(cursor: Cursor, sink: CallSink) -> Reader[None]:
     if not (yield from cursor.sees("</tool_call>")) and not cursor.at_cut:
         cursor.rewind()
         if tagged and sink.tools.parallel:
-            yield from cursor.until(("</tool_call>", *sink.dialect.openers), sink.text)
+            yield from cursor.until(("</tool_call>", *sink.tool_format.openers), sink.text)
     cursor.unmark()
     yield from cursor.accept("</tool_call>")
 
@@ -161,7 +161,7 @@ def _read_function(cursor: Cursor, sink: CallSink) -> Reader[bool]:
     sink.arguments("{")
     comma = ""
     stray: list[str] = []
-    tags = ("<parameter=", "</function>", "</tool_call>", *sink.dialect.openers)
+    tags = ("<parameter=", "</function>", "</tool_call>", *sink.tool_format.openers)
     while (yield from cursor.until(tags, stray.append)) == "<parameter=":
         cursor.take(len("<parameter="))
         key = yield from cursor.text_until(">", "\n", "<")
@@ -271,7 +271,7 @@ def _read_mistral(cursor: Cursor, sink: CallSink) -> Reader[None]:
 
 
 _JSON_HEAD = '{"name": "NAME", "arguments": '
-_HERMES = Dialect(
+_HERMES = ToolFormat(
     _read_tagged,
     openers=("<tool_call>",),
     markers=("<tool_call>", "</tool_call>"),
@@ -279,7 +279,7 @@ _HERMES = Dialect(
     tail="}\n</tool_call>",
     separator="\n<tool_call>",
 )
-_MISTRAL = Dialect(
+_MISTRAL = ToolFormat(
     _read_mistral,
     openers=("[TOOL_CALLS]",),
     markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
@@ -290,11 +290,11 @@ _MISTRAL = Dialect(
     end="]",
     short_ids=True,
 )
-DIALECTS = {
+TOOL_FORMATS = {
     "hermes": _HERMES,
     # XML cannot be held to a JSON schema, so a forced call is Hermes' JSON within the same tags.
     "qwen3_coder": replace(_HERMES, openers=("<tool_call>", "<function=")),
-    "llama3_json": Dialect(
+    "llama3_json": ToolFormat(
         _read_llama,
         openers=("<|python_tag|>",),
         markers=("<|python_tag|>",),
@@ -305,7 +305,7 @@ DIALECTS = {
     ),
     "mistral": _MISTRAL,
 }
-# A chat template that matches one of these patterns uses that dialect. The first match wins.
+# A chat template that matches one of these patterns uses that format. The first match wins.
 _TEMPLATE_PATTERNS = {
     "qwen3_coder": r"<function=",
     "hermes": r'(?s)<tool_call>.*"arguments\\?":',  # Other families use the same tag around text that is not JSON.
@@ -314,11 +314,11 @@ _TEMPLATE_PATTERNS = {
 }
 
 
-def detect_dialect(template: str) -> str | None:
+def detect_tool_format(template: str) -> str | None:
     return next((name for name, pattern in _TEMPLATE_PATTERNS.items() if re.search(pattern, template)), None)
 
 
-def dialect_for(name: str, template: str) -> Dialect:
+def tool_format_for(name: str, template: str) -> ToolFormat:
     if name == "mistral" and "[ARGS]" in template:
         return replace(_MISTRAL, head="NAME[ARGS]", tail="", separator="[TOOL_CALLS]", begin="", end="")
-    return DIALECTS[name]
+    return TOOL_FORMATS[name]

@@ -40,7 +40,7 @@ class _KeyCheckingApi:
 
 
 @contextlib.asynccontextmanager
-async def guarding(api: Api, config: KeysConfig) -> AsyncIterator[Api]:
+async def checking_keys(api: Api, config: KeysConfig) -> AsyncIterator[Api]:
     """Yields `api` behind the configured keys, and reloads the keys' file for as long as the block lasts."""
     keys = KeyStore(config)
     following = asyncio.create_task(keys.watch())

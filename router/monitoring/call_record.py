@@ -7,7 +7,7 @@ from baton.telemetry.spans import Span
 from baton.v1 import inference_pb2 as pb
 
 
-class Call:
+class CallRecord:
     def __init__(self, method: str, headers: Headers) -> None:
         self.method = method
         self.span = Span(method, headers.with_request_id())

@@ -7,10 +7,10 @@ from contextlib import aclosing
 from typing import Any
 
 from baton.core.errors import RequestError
-from baton.gateway.bodies import GenerationBody, Json
-from baton.gateway.completions import CompletionBody, CompletionReply
-from baton.gateway.errors import renaming_fields
+from baton.gateway.openai.bodies import GenerationBody, Json
 from baton.gateway.openai.chat import ChatBody, ChatReply
+from baton.gateway.openai.completions import CompletionBody, CompletionReply
+from baton.gateway.openai.errors import renaming_fields
 from baton.gateway.openai.replies import Reply
 from baton.gateway.openai.response_events import ResponsesReply
 from baton.gateway.openai.responses import ResponsesBody
@@ -27,7 +27,7 @@ ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
 }
 
 
-class Exchange:
+class GenerationHandler:
     """Translates a body to a gRPC request, makes the call, and translates the answer whole or as events."""
 
     def __init__(self, route: str, data: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Discriminator, Tag
 
-from baton.gateway.bodies import ChoicesBody, Count, Items, Json
+from baton.gateway.openai.bodies import ChoicesBody, Count, Items, Json
 from baton.gateway.openai.replies import ChoicesReply, token_text
 from baton.v1 import inference_pb2 as pb
 
@@ -53,7 +53,7 @@ class CompletionBody(ChoicesBody):
         return request
 
 
-class _Offsets:
+class _TextOffsets:
     """Counts the characters before each token."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, body: CompletionBody) -> None:
         super().__init__(body)
-        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+        self._offsets: defaultdict[int, _TextOffsets] = defaultdict(_TextOffsets)
 
     def _content(self, choice: pb.Choice, streamed: bool, first: bool) -> Json:
         prompt = choice.index // self._body.n
