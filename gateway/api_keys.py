@@ -43,8 +43,8 @@ class _KeyCheckingApi:
 async def checking_keys(api: Api, config: KeysConfig) -> AsyncIterator[Api]:
     """Yields `api` behind the configured keys, and reloads the keys' file for as long as the block lasts."""
     keys = KeyStore(config)
-    following = asyncio.create_task(keys.watch())
+    reloading = asyncio.create_task(keys.watch())
     try:
         yield api if keys.is_open else _KeyCheckingApi(api, keys)
     finally:
-        following.cancel()
+        reloading.cancel()

@@ -22,9 +22,16 @@ _CLIENT_LEFT = 499  # This is nginx's status for a client that disconnected befo
 class HttpMetrics(Instruments):
     def __init__(self) -> None:
         super().__init__()
-        self.in_flight = self.gauge("baton_http_requests_in_flight", "Without probes and scrapes.")
-        self.requests = self.counter("baton_http_requests", "Those that have ended.", route=(), status=())
-        self.seconds = self.histogram("baton_http_request_seconds", "To an answer's last byte.", SECONDS, "route")
+        self.in_flight = self.gauge(
+            "baton_http_requests_in_flight", "HTTP requests in flight, without probes and scrapes."
+        )
+        self.requests = self.counter("baton_http_requests", "HTTP requests that have ended.", route=(), status=())
+        self.seconds = self.histogram(
+            "baton_http_request_seconds",
+            "Time from an HTTP request's arrival to its answer's last byte.",
+            SECONDS,
+            "route",
+        )
 
 
 def api_of(request: Request) -> Api:

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class AdapterCatalog:
-    """A load or an unload goes into `registry`, which routers share. `adapters` holds those that this one may serve."""
+    """`adapters` holds the adapters that this router serves, by name.
+
+    Each load or unload is a record in `registry`, which routers share. A record without an adapter is an unload.
+    """
 
     def __init__(self, text: ModelText) -> None:
         config = text.config
@@ -98,7 +101,7 @@ class AdapterCatalog:
             raise RequestError(Code.INVALID_ARGUMENT, message, "name", "ADAPTER_ALREADY_LOADED")
 
     def _publish(self, record: AdapterRecord) -> None:
-        """The stamp is later than the one that it replaces, even if that came from a router whose clock is ahead."""
+        """Stamps a record later than the one that it replaces, even if that came from a router whose clock is ahead."""
         previous = self.registry.namings.get(record.name, AdapterRecord())
         record.stamp_ns = max(time.time_ns(), previous.stamp_ns + 1)
         self.registry.merge([record])
@@ -110,7 +113,7 @@ class AdapterCatalog:
             inside = Path(os.path.normpath(record.adapter.source)).is_relative_to(self.folder)
             if inside and record.name not in self._base_names:
                 self._serve(record)
-            elif self.adapters.pop(record.name, None):  # It was unloaded, or replaced by one outside our folder.
+            elif self.adapters.pop(record.name, None):  # It was unloaded, or replaced by one outside the folder.
                 log.info("the adapter %r is unloaded", record.name)
 
     def _serve(self, record: AdapterRecord) -> None:

@@ -39,7 +39,7 @@ class CallerApi:
         try:
             key = self.access.keys.identify(self.headers.key)
         except RequestError:
-            with self._call("GetCaller"):
+            with self._call("GetCaller"):  # Entering this checks the key again, and records the refusal.
                 raise
         return pb.GetCallerResponse(tenant=key.tenant.name, admin=key.admin)
 

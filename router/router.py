@@ -24,7 +24,7 @@ from baton.v1.worker_pb2 import Naming as AdapterRecord
 
 
 class Router:
-    """Callers reach it through a `CallerApi`. `fleet.run` must be running."""
+    """Serves requests whose keys and quotas a `CallerApi` has checked. It works only while `fleet.run` is running."""
 
     def __init__(self, text: ModelText, config: FleetConfig) -> None:
         self._catalog = AdapterCatalog(text)
@@ -36,7 +36,10 @@ class Router:
     async def generate_stream(
         self, request: pb.GenerateRequest, call: CallRecord, tenant: Tenant, charge: Callable[[int], Awaitable[None]]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        """`charge` is told how many tokens the request brings, and may refuse it by raising."""
+        """Admits, validates and runs a request.
+
+        `charge` is called with the number of input tokens, and raises if the tenant's quota refuses them.
+        """
         model = self._find_model(request.model)
         identity = self.fleet.identity(allow_stale=True)
         routing = self._admit(request, model, tenant)
@@ -136,9 +139,9 @@ class Router:
         return routing
 
     def _queue_fraction(self, tenant: Tenant) -> float:
-        return (
-            self._admission.queue_fraction(tenant, self.fleet.sequences_elsewhere()) if tenant.has_other_tenants else 1
-        )
+        if not tenant.has_other_tenants:
+            return 1
+        return self._admission.queue_fraction(tenant, self.fleet.sequences_elsewhere())
 
     def _find_model(self, name: str) -> AdapterRecord:
         """Looks up a model's or an adapter's name. The base model's `AdapterRecord` has no adapter."""

@@ -16,15 +16,15 @@ Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 
-def _kind(value: Any) -> str:
+def _json_type(value: Any) -> str:
     if isinstance(value, list):
         return "<list>"
     return "<object>" if isinstance(value, dict) else "<text>"
 
 
 # These unions pick their branch by the value's JSON type, so that an error describes the branch that the client meant.
-TextOrList = Annotated[Annotated[str, Tag("<text>")] | Annotated[Items[T], Tag("<list>")], Discriminator(_kind)]
-TextOrObject = Annotated[Annotated[str, Tag("<text>")] | Annotated[T, Tag("<object>")], Discriminator(_kind)]
+TextOrList = Annotated[Annotated[str, Tag("<text>")] | Annotated[Items[T], Tag("<list>")], Discriminator(_json_type)]
+TextOrObject = Annotated[Annotated[str, Tag("<text>")] | Annotated[T, Tag("<object>")], Discriminator(_json_type)]
 
 
 # A gRPC field's REST name is usually its path without the first segment. These are the exceptions.
@@ -171,7 +171,8 @@ class GenerationBody(Body):
     def to_request(self) -> pb.GenerateRequest:
         sampling = {field.name: getattr(self, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
         for key in self.logit_bias:
-            if not (key.isdecimal() and len(key) < 10):
+            is_token_id = key.isdecimal() and len(key) < 10  # Nine digits always fit the proto's 32 bits.
+            if not is_token_id:
                 raise invalid("logit_bias", f"must have token ids as its keys, not {key[:40]!r}")
         sampling["logit_bias"] = {int(key): bias for key, bias in self.logit_bias.items()}
         stop_strings = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -202,13 +203,13 @@ class GenerationBody(Body):
             return next(iter(self._constraints()), field)
         return param_for(field)
 
-    def _format(self) -> dict[str, pb.Constraint | None]:
+    def _format_constraint(self) -> dict[str, pb.Constraint | None]:
         """Returns the constraint of the route's own format field, keyed by that field's name."""
         raise NotImplementedError
 
     def _constraints(self) -> dict[str, pb.Constraint]:
         """Returns at most one constraint, keyed by the name of the field that gave it."""
-        given = self._format()
+        given = self._format_constraint()
         outputs = self.structured_outputs
         given["structured_outputs.json_object"] = pb.Constraint(json_object=True) if outputs.json_object else None
         for prefix, schema, regex, choice, grammar in (
@@ -255,7 +256,7 @@ class ChoicesBody(GenerationBody):
     def usage_in_every_chunk(self) -> bool:
         return self.stream and self.stream_options.include_usage and self.stream_options.continuous_usage_stats
 
-    def _format(self) -> dict[str, pb.Constraint | None]:
+    def _format_constraint(self) -> dict[str, pb.Constraint | None]:
         wanted = self.response_format
         schema = wanted.json_schema.schema_ if wanted.json_schema else None
         return {"response_format": format_constraint(wanted.type, schema, "response_format.json_schema")}

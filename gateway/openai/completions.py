@@ -10,6 +10,8 @@ from baton.gateway.openai.bodies import ChoicesBody, Count, Items, Json
 from baton.gateway.openai.replies import ChoicesReply, token_text
 from baton.v1 import inference_pb2 as pb
 
+_DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default, on this route only.
+
 
 def _prompt_kind(prompt: Any) -> str:
     if not isinstance(prompt, list):
@@ -46,7 +48,8 @@ class CompletionBody(ChoicesBody):
                 request.prompts.texts.extend(prompt)
             case "<lists>":
                 request.prompts.tokens.extend(pb.TokenIds(ids=ids) for ids in prompt)
-        request.stopping.max_tokens = max(16, self.min_tokens) if self.max_tokens is None else self.max_tokens
+        default_max_tokens = max(_DEFAULT_MAX_TOKENS, self.min_tokens)
+        request.stopping.max_tokens = default_max_tokens if self.max_tokens is None else self.max_tokens
         request.output.MergeFrom(pb.Output(logprobs=self.logprobs, echo=self.echo))
         if self.echo and self.logprobs is not None:
             request.output.prompt_logprobs = max(self.logprobs, self.prompt_logprobs or 0)
@@ -68,12 +71,13 @@ class _TextOffsets:
         for entry in echo.logprobs:
             forms = (entry.chosen.token, entry.chosen.token.removeprefix(b" "))
             token = next((form for form in forms if text.startswith(form, byte_offset)), b"")
-            offsets.append(self.of(token))
+            offsets.append(self.advance(token))
             byte_offset += len(token)
         self._characters = len(echo.text)
         return offsets
 
-    def of(self, token: bytes) -> int:
+    def advance(self, token: bytes) -> int:
+        """Returns the token's offset, and moves past it."""
         offset = self._characters
         self._characters += len(self._decoder.decode(token))
         return offset
@@ -107,7 +111,7 @@ class CompletionReply(ChoicesReply):
             "tokens": [token_text(entry.chosen, as_ids) for entry in entries],
             "token_logprobs": [entry.chosen.logprob if entry.chosen.HasField("logprob") else None for entry in entries],
             "top_logprobs": [self._top_logprobs(entry) for entry in entries],
-            "text_offset": prompt_offsets + [offsets.of(entry.chosen.token) for entry in choice.logprobs],
+            "text_offset": prompt_offsets + [offsets.advance(entry.chosen.token) for entry in choice.logprobs],
         }
 
     def _top_logprobs(self, entry: pb.TokenLogprobs) -> dict[str, float] | None:

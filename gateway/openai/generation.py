@@ -41,21 +41,24 @@ class GenerationHandler:
     async def whole(self, api: Api) -> Json:
         with renaming_fields(self.body.param_for):
             response = await api.generate(self._request)
-        return await run_off_loop(self._size(response), lambda: self._reply.whole(response))
+        return await run_off_loop(self._bytes_to_format(response), lambda: self._reply.whole(response))
 
     async def events(self, api: Api) -> AsyncGenerator[bytes, None]:
         with renaming_fields(self.body.param_for):
             async with aclosing(api.generate_stream(self._request)) as pieces:
                 async for piece in pieces:
-                    yield await run_off_loop(self._size(piece), functools.partial(self._reply.events, piece))
+                    yield await run_off_loop(self._bytes_to_format(piece), functools.partial(self._reply.events, piece))
         yield self._reply.last_events(None)
 
     def error_events(self, error: RequestError) -> bytes:
         """Returns the events that end a stream which failed after its status was sent."""
         return self._reply.last_events(error)
 
-    def _size(self, response: pb.GenerateResponse) -> int:
-        """Estimates the bytes to format. An echoed prompt is repeated in the first piece of each of its choices."""
+    def _bytes_to_format(self, response: pb.GenerateResponse) -> int:
+        """Estimates the work of formatting a response, which decides whether another thread does it.
+
+        An echoed prompt counts once for each of its choices, since each choice's first piece repeats it.
+        """
         size = response.ByteSize()
         for echo in response.prompts:
             self._echo_bytes[echo.index] += echo.ByteSize()

@@ -40,7 +40,7 @@ class ChoicesReply:
 
     def __init__(self, body: ChoicesBody) -> None:
         self._body = body
-        self._head: Json = {}  # the fields that every chunk repeats
+        self._chunk_fields: Json = {}  # what every chunk repeats
         self._seed = 0
         self._prompts: defaultdict[int, pb.Echo] = defaultdict(pb.Echo)
         self._tokens: Counter[int] = Counter()  # the number of tokens so far, for each choice that has begun
@@ -48,7 +48,7 @@ class ChoicesReply:
     def whole(self, response: pb.GenerateResponse) -> Json:
         self._remember(response, self.whole_object)
         choices = [self._choice(choice, streamed=False) for choice in response.choices]
-        body = self._head | {"choices": choices, "usage": _usage(response.usage)}
+        body = self._chunk_fields | {"choices": choices, "usage": _usage(response.usage)}
         return body | self._top_level_fields() | describe_routes(self._body, response, self._seed)
 
     def events(self, piece: pb.GenerateResponse) -> bytes:
@@ -61,22 +61,23 @@ class ChoicesReply:
     def _chunks(self, piece: pb.GenerateResponse) -> Iterator[Json]:
         self._remember(piece, self.chunk_object)
         for choice in piece.choices:
-            more = {} if self._tokens else self._top_level_fields()
+            is_first_chunk = not self._tokens
+            extra_fields = self._top_level_fields() if is_first_chunk else {}
             if piece.routes and choice == piece.choices[-1]:
-                more |= describe_routes(self._body, piece, self._seed)
+                extra_fields |= describe_routes(self._body, piece, self._seed)
             described = self._choice(choice, streamed=True)
             if self._body.usage_in_every_chunk:
                 prompt = self._prompts[choice.index // self._body.n]
-                more["usage"] = _token_counts(len(prompt.token_ids), self._tokens[choice.index])
-            yield self._head | {"choices": [described]} | more
+                extra_fields["usage"] = _token_counts(len(prompt.token_ids), self._tokens[choice.index])
+            yield self._chunk_fields | {"choices": [described]} | extra_fields
         if piece.HasField("usage") and self._body.stream_options.include_usage:
-            yield self._head | {"choices": [], "usage": _usage(piece.usage)}
+            yield self._chunk_fields | {"choices": [], "usage": _usage(piece.usage)}
 
     def _remember(self, response: pb.GenerateResponse, kind: str) -> None:
         """Keeps what later chunks need: the first response's id, model and seed, and any echoed prompts."""
-        if not self._head:
+        if not self._chunk_fields:
             self._seed = response.seed
-            self._head = {
+            self._chunk_fields = {
                 "id": self.id_prefix + response.request_id,
                 "object": kind,
                 "created": int(time.time()),
@@ -121,8 +122,8 @@ class ChoicesReply:
 def _describe_prompt_logprobs(entry: pb.TokenLogprobs, top_count: int) -> Json:
     """The prompt's own token gets a rank only if it is also among the top tokens, whose entry then replaces its own."""
     return {
-        str(each.token_id): {"logprob": each.logprob, "rank": rank or None, "decoded_token": token_text(each)}
-        for rank, each in enumerate((entry.chosen, *entry.top[:top_count]))
+        str(logprob.token_id): {"logprob": logprob.logprob, "rank": rank or None, "decoded_token": token_text(logprob)}
+        for rank, logprob in enumerate((entry.chosen, *entry.top[:top_count]))
     }
 
 

@@ -30,7 +30,7 @@ class ResponsesReply:
         self._seed = 0
         self._events_sent = 0
         self._text_length = 0  # the characters in all messages so far
-        self._open: Json | None = None  # the last item, until it is closed
+        self._item: Json | None = None  # the last item, until it is closed
         self._pieces: list[str] = []  # the open item's text or arguments
         self._logprobs: list[Json] = []  # the logprobs that came since the last piece of message text
 
@@ -79,39 +79,39 @@ class ResponsesReply:
     def _extend(self, kind: str, text: str) -> Iterator[Event]:
         if not text:
             return
-        if not self._open or self._open["type"] != kind:
+        if not self._item or self._item["type"] != kind:
             yield from self._open_text(kind)
-        assert self._open
+        assert self._item
         self._pieces.append(text)
-        more = {}
+        extra_fields = {}
         if kind == "message":
             self._text_length += len(text)
-            more["logprobs"] = self._logprobs
+            extra_fields["logprobs"] = self._logprobs
             self._logprobs = []
-            self._open["content"][0]["logprobs"] += more["logprobs"]
-        yield f"{_EVENT_STEMS[kind]}.delta", self._location() | {"delta": text} | more
+            self._item["content"][0]["logprobs"] += extra_fields["logprobs"]
+        yield f"{_EVENT_STEMS[kind]}.delta", self._location() | {"delta": text} | extra_fields
 
     def _open_item(self, kind: str, **fields: object) -> Iterator[Event]:
         yield from self._close("completed")
         output = self._response["output"]
         request_id = self._response["id"].removeprefix("resp_")
         item_id = f"{_ID_PREFIXES[kind]}_{request_id}{len(output)}"
-        self._open = {"id": item_id, "type": kind, "status": "in_progress", **fields}
-        output.append(self._open)
-        yield "output_item.added", {"output_index": len(output) - 1, "item": self._open}
+        self._item = {"id": item_id, "type": kind, "status": "in_progress", **fields}
+        output.append(self._item)
+        yield "output_item.added", {"output_index": len(output) - 1, "item": self._item}
 
     def _open_text(self, kind: str) -> Iterator[Event]:
         part: Json = {"type": _EVENT_STEMS[kind], "text": ""}
         if kind == "message":
             part |= {"annotations": [], "logprobs": []}
         content: list[Json] = []
-        more: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-        yield from self._open_item(kind, content=content, **more)
+        extra_fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+        yield from self._open_item(kind, content=content, **extra_fields)
         content.append(part)
         yield "content_part.added", self._location() | {"part": part}
 
     def _close(self, status: str) -> Iterator[Event]:
-        item = self._open
+        item = self._item
         if not item:
             return
         text = "".join(self._pieces)
@@ -125,7 +125,7 @@ class ResponsesReply:
             yield done, self._location() | {key: part[key] for key in ("text", "logprobs") if key in part}
             yield "content_part.done", self._location() | {"part": part}
         item["status"] = status
-        self._open = None
+        self._item = None
         self._pieces = []
         yield "output_item.done", {"output_index": len(self._response["output"]) - 1, "item": item}
 
@@ -138,10 +138,10 @@ class ResponsesReply:
     def _finish(self, piece: pb.GenerateResponse, truncated: bool) -> Iterator[Event]:
         status = "incomplete" if truncated else "completed"
         usage = piece.usage
-        if not self._open:
+        if not self._item:
             yield from self._open_text("message")
-        if self._open and self._open["type"] == "message":
-            self._open["content"][0]["logprobs"] += self._logprobs
+        if self._item and self._item["type"] == "message":
+            self._item["content"][0]["logprobs"] += self._logprobs
         yield from self._close(status)
         self._response |= {
             "status": status,

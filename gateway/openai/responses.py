@@ -117,7 +117,7 @@ class ResponsesBody(GenerationBody, TemplateBody):
         own = {"stopping.max_tokens": "max_output_tokens", "output.logprobs": "top_logprobs"}
         return own.get(field) or super().param_for(field)
 
-    def _format(self) -> dict[str, pb.Constraint | None]:
+    def _format_constraint(self) -> dict[str, pb.Constraint | None]:
         wanted = self.text.format
         return {"text.format": format_constraint(wanted.type, wanted.schema_, "text.format.schema")}
 
@@ -125,9 +125,9 @@ class ResponsesBody(GenerationBody, TemplateBody):
         """An assistant's reasoning, text and calls come as separate items, and make one turn."""
         messages = [pb.ChatMessage(role="system", content=self.instructions)] if self.instructions else []
 
-        def assistant_turn(fresh: bool = False) -> pb.ChatMessage:
-            """Returns the assistant's last message, or starts one. If `fresh`, one that has text is not reused."""
-            if not messages or messages[-1].role != "assistant" or (fresh and messages[-1].content):
+        def assistant_turn(without_text: bool = False) -> pb.ChatMessage:
+            """Returns the assistant's last message, or starts one. It must have no text yet if `without_text`."""
+            if not messages or messages[-1].role != "assistant" or (without_text and messages[-1].content):
                 messages.append(pb.ChatMessage(role="assistant"))
             return messages[-1]
 
@@ -138,11 +138,11 @@ class ResponsesBody(GenerationBody, TemplateBody):
                     # A new message here would separate the calls from their results.
                     messages[-1].content += text_of(item.content)
                 case MessageItem(role="assistant"):
-                    assistant_turn(fresh=True).content = text_of(item.content)
+                    assistant_turn(without_text=True).content = text_of(item.content)
                 case MessageItem():
                     messages.append(pb.ChatMessage(role=item.role, content=text_of(item.content)))
                 case ReasoningItem() if item.content:
-                    assistant_turn(fresh=True).reasoning = text_of(item.content)
+                    assistant_turn(without_text=True).reasoning = text_of(item.content)
                 case CallItem():
                     assistant_turn().tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
                 case ResultItem():

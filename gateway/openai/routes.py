@@ -99,7 +99,9 @@ def _add_model_routes(app: FastAPI) -> None:
         shared = {"object": "model", "created": started, "owned_by": "baton", "max_model_len": info.max_model_len}
         # In vLLM, `root` is a path on the server. Here it is a name, because clients must not learn the server's paths.
         bases = [{"id": name, "root": info.model, "parent": None, **shared} for name in (info.model, *info.aliases)]
-        adapters = [{"id": each.name, "root": each.name, "parent": info.model, **shared} for each in info.adapters]
+        adapters = [
+            {"id": adapter.name, "root": adapter.name, "parent": info.model, **shared} for adapter in info.adapters
+        ]
         return {"object": "list", "data": [*bases, *adapters]}
 
     @app.get("/v1/models/{name:path}")

@@ -33,7 +33,7 @@ class AuditLog:
         self._done = 0
         self._failed = 0
         self._reported_lost = 0
-        self._torn = False  # whether the last line was cut short
+        self._line_cut_short = False  # whether the last write ended within a line
         try:
             os.close(self._open())
         except OSError as error:
@@ -54,7 +54,7 @@ class AuditLog:
             "method": call.method,
             "model": call.model,
             "prompt_tokens": call.prompt_tokens,
-            "cached_tokens": call.last.usage.cached_tokens,
+            "cached_tokens": call.last_response.usage.cached_tokens,
             "completion_tokens": call.completion_tokens,
             "code": call.code,
             "reason": call.reason,
@@ -81,15 +81,16 @@ class AuditLog:
 
     def _write(self, line: bytes) -> None:
         """The file is opened anew for each line, so that any kind of log rotation works."""
-        rest = b"\n" + line if self._torn else line
+        rest = b"\n" + line if self._line_cut_short else line
         try:
             with os.fdopen(self._open(), "wb", buffering=0) as file:
                 while rest:
                     written = file.write(rest) or 0
                     rest = rest[written:]
-                    self._torn = bool(rest)
+                    self._line_cut_short = bool(rest)
         except OSError as error:
-            if self._failed + self._skipped == self._reported_lost:
+            is_first_loss = self._failed + self._skipped == self._reported_lost
+            if is_first_loss:
                 log.error("the audit log is losing lines, since %s cannot be written: %s", self._target, error.strerror)
             self._failed += 1
         else:

@@ -52,7 +52,7 @@ class LimitStore:
 
     def __init__(self, url: str | None) -> None:
         self._local = MemoryStorage()
-        self._shared = bool(url)  # whether Redis is in use just now
+        self._redis_usable = bool(url)
         self._address = urlsplit(url or "").netloc.rpartition("@")[2]  # without the password
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         if not url:
@@ -71,32 +71,31 @@ class LimitStore:
     async def add(self, counter: str, seconds: int, amount: int) -> int:
         """Adds to a counter and returns its new value."""
         local = await self._local.incr(counter, seconds, amount)
-        return await self._ask(lambda: self._windows.incr(counter, seconds, amount), local)
+        return await self._if_shared(lambda: self._windows.incr(counter, seconds, amount), local)
 
     async def get(self, counter: str) -> int:
-        return await self._ask(lambda: self._windows.get(counter), await self._local.get(counter))
+        return await self._if_shared(lambda: self._windows.get(counter), await self._local.get(counter))
 
     async def left_s(self, counter: str) -> float:
         """Returns the time until a counter resets."""
-        shared_expiry = await self._ask(lambda: self._windows.get_expiry(counter), 0.0)
+        shared_expiry = await self._if_shared(lambda: self._windows.get_expiry(counter), 0.0)
         if shared_expiry:
             return shared_expiry + 0.5 - time.time()  # Redis rounds the time to the nearest second.
         return await self._local.get_expiry(counter) - time.time()
 
     async def take_slot(self, tenant: str, slot: str, limit: int) -> bool:
         """Returns False if the tenant already holds `limit` slots across all routers. A limit of 0 means no limit."""
-        return bool(await self._ask(lambda: self._slots([_slots_of(tenant)], ["take", slot, limit]), 1))
+        return bool(await self._if_shared(lambda: self._slots([_slots_of(tenant)], ["take", slot, limit]), 1))
 
     async def inherit_slot(self, tenant: str, slot: str) -> bool:
         """Replaces one of the tenant's lapsed slots with `slot`. Returns False if none has lapsed."""
-        return bool(await self._ask(lambda: self._slots([_slots_of(tenant)], ["inherit", slot]), 0))
+        return bool(await self._if_shared(lambda: self._slots([_slots_of(tenant)], ["inherit", slot]), 0))
 
     async def free_slot(self, tenant: str, slot: str) -> None:
-        await self._ask(lambda: self._redis.zrem(_slots_of(tenant), slot), 0)
+        await self._if_shared(lambda: self._redis.zrem(_slots_of(tenant), slot), 0)
 
     async def renew(self, held: Mapping[str, Set[str]]) -> None:
         """Renews the slots that this router holds for each tenant, which also shows whether Redis is usable again."""
-
         if not self._address:
             return
 
@@ -108,25 +107,25 @@ class LimitStore:
                     await self._slots([_slots_of(tenant)], ["renew", *slots], pipeline)
                 return bool(await pipeline.execute())
 
-        works = await self._try(send, False)
-        if works and not self._shared:
-            self._shared = True
+        works = await self._call_redis(send, False)
+        if works and not self._redis_usable:
+            self._redis_usable = True
             log.info("limits are shared through Redis at %s again", self._address)
 
-    async def _ask(self, call: Callable[[], Awaitable[T]], fallback: T) -> T:
-        """Calls Redis if it is in use. It may go out of use while this waits for a connection."""
-        if not self._shared:
+    async def _if_shared(self, call: Callable[[], Awaitable[T]], fallback: T) -> T:
+        """Calls Redis if it is usable. It may become unusable while this waits for a connection."""
+        if not self._redis_usable:
             return fallback
         async with self._connections:
-            return await self._try(call, fallback) if self._shared else fallback
+            return await self._call_redis(call, fallback) if self._redis_usable else fallback
 
-    async def _try(self, call: Callable[[], Awaitable[T]], fallback: T) -> T:
+    async def _call_redis(self, call: Callable[[], Awaitable[T]], fallback: T) -> T:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 return await call()
         except (RedisError, OSError) as error:
-            if self._shared:
-                self._shared = False
+            if self._redis_usable:
+                self._redis_usable = False
                 cause = first_line(error)
                 log.error("this router counts limits alone, since Redis at %s cannot be used: %s", self._address, cause)
             return fallback

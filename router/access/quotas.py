@@ -70,7 +70,8 @@ class Quotas:
         """
         usage = RequestUsage(tenant)
         try:
-            if tenant.limits != Limits():
+            has_limits = tenant.limits != Limits()
+            if has_limits:
                 await self._admit(usage, resuming)
             yield usage
         except RequestError as error:
@@ -84,7 +85,8 @@ class Quotas:
         """Charges the prompt's tokens, or refuses the request if others have used up the limit since its admission."""
         if usage.slot and not usage.inherited:
             await self._spend(usage.tenant, "tokens", tokens)
-            usage.prompt_tokens = usage.charged_tokens = tokens
+            usage.prompt_tokens = tokens
+            usage.charged_tokens = tokens
 
     async def close(self, usage: RequestUsage) -> None:
         """Call this before the answer's end is sent, so that the client's next request finds the slot free."""

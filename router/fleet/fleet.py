@@ -25,13 +25,15 @@ FleetPlacement = Placement[DecodeWorker, Worker]
 class WorkerRequirements:
     """What a decode worker must have, to take a request or to take it over."""
 
-    length: int = 0  # the least context length
+    context_length: int = 0
     fingerprint: str = ""  # empty if any weights will do
     numerics: str = ""  # This is only a preference: other numerics give other bits, but lose no token.
     lora_rank: int = 0  # the rank of the request's adapter, which a prefill worker must allow too
 
 
 class Fleet:
+    """All the workers that a router knows of. `links` includes those that are down."""
+
     def __init__(self, config: FleetConfig, vocabulary_digest: str, registry: AdapterRegistry) -> None:
         self.config = config
         self.membership = Membership(self._handle_change)
@@ -50,7 +52,7 @@ class Fleet:
     async def run(
         self, decode: Sequence[str], prefill: Sequence[str], set_serving: Callable[[bool], Awaitable[None]] | None
     ) -> None:
-        """Follows the named workers and keeps a link to each. Cancelling this fails the requests in flight."""
+        """Resolves the workers' names and keeps a link to each. Cancelling this fails the requests in flight."""
         async with asyncio.TaskGroup() as tasks:
             try:
                 for role, names in (("decode", decode), ("prefill", prefill)):
@@ -67,6 +69,7 @@ class Fleet:
                 self._handle_change()
 
     async def changed(self) -> None:
+        """Waits until a worker connects, starts to drain or is lost, or a name resolves differently."""
         await self._changed.wait()
 
     def identity(self, allow_stale: bool = False) -> ModelIdentity:
@@ -138,17 +141,17 @@ class Fleet:
             self._prefill[placement.prefill] = self._prefill.pop(placement.prefill)
 
     def _decode_candidates(self, requirements: WorkerRequirements) -> list[DecodeWorker]:
-        able = [
+        eligible = [
             worker
             for worker in self._decode
             if requirements.fingerprint in ("", worker.fingerprint)
-            and worker.identity.max_model_len >= requirements.length
+            and worker.identity.max_model_len >= requirements.context_length
             and worker.identity.max_lora_rank >= requirements.lora_rank
         ]
-        candidates = [worker for worker in able if not worker.leaving]
+        candidates = [worker for worker in eligible if not worker.leaving]
         # A worker that is leaving takes only a request that is tied to its weights and has nowhere else to go.
         if not candidates and requirements.fingerprint:
-            candidates = able
+            candidates = eligible
         same_numerics = [worker for worker in candidates if worker.identity.numerics == requirements.numerics]
         candidates = same_numerics or candidates
         responsive = [worker for worker in candidates if not self.is_overdue(worker)]

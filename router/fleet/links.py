@@ -23,9 +23,11 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.25
 _DRAIN_POLL_S = 0.1
+# A worker that ends the call for one of these reasons explains it in words that `baton status` can show.
 _REFUSALS = ("STUCK", "SHUTTING_DOWN", "CLUSTER_SECRET")
-# What a busy router has yet to read must wait in the worker's outbox, where it is merged. gRPC's own window would hold
-# megabytes of messages, each of which costs the router a write to every client. A larger message still gets through.
+# A small flow-control window keeps a busy router's unread messages in the worker's send queue, where they are merged.
+# gRPC's default window would buffer megabytes of them, and each costs the router a write to every client.
+# A message that is larger than the window still gets through.
 _SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 8 << 10)]
 
 
@@ -107,21 +109,21 @@ class Link:
 
     async def _read_call(self, channel: grpc.aio.Channel, silence: SilenceTimer) -> str:
         """Opens the call and reads it. Returns why it is over."""
-        outbox = SendQueue(DecodeRequest)
+        send_queue = SendQueue(DecodeRequest)
         heartbeat_ms = round(self._timeout_s * 1000 / HEARTBEATS_PER_TIMEOUT)
         call: Any
         sending = None
         if self.role == "decode":
-            outbox.edit().heartbeat_ms = heartbeat_ms
+            send_queue.edit().heartbeat_ms = heartbeat_ms
             call = DecodeServiceStub(channel).Decode(metadata=self._cluster.metadata())
-            sending = asyncio.create_task(_send(outbox, call))
+            sending = asyncio.create_task(_send(send_queue, call))
         else:
             request = WatchRequest(heartbeat_ms=heartbeat_ms)
             call = PrefillServiceStub(channel).Watch(request, metadata=self._cluster.metadata())
         try:
             async for response in call:
                 silence.reset()
-                if problem := self._receive(response, outbox):
+                if problem := self._receive(response, send_queue):
                     return problem
             return "it has ended the call"
         except grpc.aio.AioRpcError as error:
@@ -134,14 +136,14 @@ class Link:
             if sending:
                 sending.cancel()
 
-    def _receive(self, response: Any, outbox: SendQueue[DecodeRequest]) -> str:
+    def _receive(self, response: Any, send_queue: SendQueue[DecodeRequest]) -> str:
         """Returns a reason to end the call, or "" to go on."""
         report = response.report
         worker = self.worker
         if not worker:
             if problem := self._check_worker(report.worker):
                 return problem
-            worker = self._connect(report.worker, outbox)
+            worker = self._connect(report.worker, send_queue)
         if report.draining and not worker.draining:
             log.info("the %s worker at %s is draining", self.role, self.address)
             self._on_change()
@@ -151,10 +153,10 @@ class Link:
             worker.deliver(response)
         return ""
 
-    def _connect(self, info: WorkerInfo, outbox: SendQueue[DecodeRequest]) -> Worker:
+    def _connect(self, info: WorkerInfo, send_queue: SendQueue[DecodeRequest]) -> Worker:
         worker: Worker
         if self.role == "decode":
-            worker = DecodeWorker(self.address, info, outbox, self._registry)
+            worker = DecodeWorker(self.address, info, send_queue, self._registry)
         else:
             worker = Worker(self.address, info)
         if self._name != self.address:
@@ -167,8 +169,8 @@ class Link:
         return worker
 
 
-async def _send(outbox: SendQueue[DecodeRequest], call: Any) -> None:
-    """Writes the outbox to the call. Given an iterator instead, gRPC would leak a task when the worker ends it."""
+async def _send(send_queue: SendQueue[DecodeRequest], call: Any) -> None:
+    """Writes the send queue to the call. Given an iterator instead, gRPC would leak a task when the worker ends it."""
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The reader reports the call's end.
         while True:
-            await call.write(await outbox.take())
+            await call.write(await send_queue.take())

@@ -26,6 +26,7 @@ class Membership:
         return {(role, address): name for (role, name), found in self._addresses.items() for address in found}
 
     def set(self, role: str, name: str, addresses: Sequence[str]) -> None:
+        """Replaces the addresses of a name. With no addresses, the name is forgotten."""
         if addresses == self._addresses.get((role, name), ()):
             return
         if addresses:

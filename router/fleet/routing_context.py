@@ -14,7 +14,10 @@ from baton.v1.worker_pb2 import StartSequence
 
 
 class RoutingContext:
-    """One request's routing state. Its first token fixes its weights, and after that no full queue may refuse it."""
+    """One request's routing state.
+
+    Once the request has a token, it may only go to workers with the same weights, and no full queue may refuse it.
+    """
 
     def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume, model: AdapterRecord) -> None:
         fingerprint, _, adapter_digest = resume.fingerprint.partition("+")
@@ -24,7 +27,7 @@ class RoutingContext:
         self.fleet = fleet
         self.deadline = deadline  # on the clock of time.monotonic
         self.has_tokens = bool(resume.choices or resume.echoed_tokens)
-        self.queue_fraction = 1.0  # the part of a worker's queue that it waits for; it passes other tenants' work
+        self.queue_fraction = 1.0  # see AdmissionControl.queue_fraction
         self._model = model
         self._fingerprint = fingerprint  # of the workers' weights, or empty until the first token
         self._numerics = ""
@@ -46,11 +49,13 @@ class RoutingContext:
             cause = f"the request would wait about {wait_s:.1f} s, and the limit is {limit_s:g} s"
             raise overloaded(cause, wait_s - limit_s)
 
-    def place(self, demand: Demand, length: int) -> FleetPlacement | None:
+    def place(self, demand: Demand, context_length: int) -> FleetPlacement | None:
         """Places one prompt, or returns None if no worker can take it now. Only the first prompt can be refused."""
         if self._refusal:
             raise self._refusal
-        requirements = WorkerRequirements(length, self._required_fingerprint(), self._numerics, self._model.rank)
+        requirements = WorkerRequirements(
+            context_length, self._required_fingerprint(), self._numerics, self._model.rank
+        )
         placement = self.fleet.place(demand, requirements)
         if not placement:
             return None
@@ -64,12 +69,12 @@ class RoutingContext:
         self.fleet.record_placement(placement)
         return placement
 
-    async def wait_to_place(self, demand: Demand, length: int) -> FleetPlacement:
+    async def wait_to_place(self, demand: Demand, context_length: int) -> FleetPlacement:
         """Waits up to --failover-timeout for a worker that can take the prompt."""
         timeout_s = self.fleet.config.failover_timeout
         try:
             async with asyncio.timeout(timeout_s):
-                while not (placement := self.place(demand, length)):
+                while not (placement := self.place(demand, context_length)):
                     await self.fleet.changed()
                 return placement
         except TimeoutError:

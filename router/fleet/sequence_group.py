@@ -54,7 +54,7 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         self.recorder = RouteRecorder(len(prompt.tokens))
         self._routing = routing
         self._demand = demand
-        self._length = len(prompt.tokens) + prompt.max_tokens - 1  # The last token's KV is never stored.
+        self._context_length = len(prompt.tokens) + prompt.max_tokens - 1  # The last token's KV is never stored.
         self._active: _ActivePlacement | None = None
         self._unsent: dict[Continuation, None] = {}
         self._sent: dict[Continuation, Callable[[], None]] = {}  # each with the function that cancels it
@@ -78,7 +78,7 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         if not self._active:
             demand = self._demand_of(continuation)
             try:
-                placement = self._routing.place(demand, self._length)
+                placement = self._routing.place(demand, self._context_length)
             except RequestError as error:
                 self._fail_unsent(error)
                 return
@@ -111,7 +111,7 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
 
     async def _wait_for_worker(self, demand: Demand) -> None:
         try:
-            placement = await self._routing.wait_to_place(demand, self._length)
+            placement = await self._routing.wait_to_place(demand, self._context_length)
         except RequestError as error:
             self._retry = None
             self._fail_unsent(error)

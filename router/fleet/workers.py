@@ -54,7 +54,7 @@ class Worker(WorkerView):
         self.retired = False  # whether its DNS name has stopped resolving to it
         self.heard_at = time.monotonic()
         self.active_placements = 0  # the placements that may still need it; its link stays open until there are none
-        self._cache_number: int | None = None
+        self._last_cache_event: int | None = None
 
     @property
     def leaving(self) -> bool:
@@ -66,9 +66,9 @@ class Worker(WorkerView):
         self.draining = report.draining
         self.heard_at = time.monotonic()
         for event in report.cache:
-            if self._cache_number not in (None, event.number - 1):
+            if self._last_cache_event is not None and event.number != self._last_cache_event + 1:
                 return False
-            self._cache_number = event.number
+            self._last_cache_event = event.number
             self.change_cache(event.stored, event.removed)
         return True
 
@@ -80,10 +80,10 @@ class DecodeWorker(Worker):
     """Starts and cancels sequences on a decode worker, and passes each one's events to its receiver."""
 
     def __init__(
-        self, address: str, info: WorkerInfo, outbox: SendQueue[DecodeRequest], registry: AdapterRegistry
+        self, address: str, info: WorkerInfo, send_queue: SendQueue[DecodeRequest], registry: AdapterRegistry
     ) -> None:
         super().__init__(address, info)
-        self._outbox = outbox
+        self._send_queue = send_queue
         self._receivers: dict[int, Callable[[SequenceEvent], None]] = {}
         self._sequence_ids = itertools.count()
         self._registry = registry
@@ -93,12 +93,12 @@ class DecodeWorker(Worker):
         """Returns the sequence's id. `receiver` gets its events until it finishes, fails or is lost."""
         start.id = next(self._sequence_ids)
         self._receivers[start.id] = receiver
-        self._outbox.edit(start.ByteSize()).starts.append(start)
+        self._send_queue.edit(start.ByteSize()).starts.append(start)
         return start.id
 
     def cancel(self, sequence_id: int) -> None:
         if self._receivers.pop(sequence_id, None):
-            self._outbox.edit().cancels.append(sequence_id)
+            self._send_queue.edit().cancels.append(sequence_id)
 
     def deliver(self, response: DecodeResponse) -> None:
         if records := response.report.namings:
@@ -124,4 +124,4 @@ class DecodeWorker(Worker):
 
     def _send_adapter_records(self, records: Sequence[AdapterRecord]) -> None:
         """Sends adapter loads and unloads to the worker, which passes them on to other routers."""
-        self._outbox.edit(sum(record.ByteSize() for record in records)).namings.extend(records)
+        self._send_queue.edit(sum(record.ByteSize() for record in records)).namings.extend(records)

@@ -39,19 +39,20 @@ class BeamSearch:
         candidates = beams.width + len(self._stop_tokens)
         self._shared_fields = copy.copy(request.start)
         self._shared_fields.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start.logprobs))
-        self._ended: set[int] = set()
+        self._ended: set[int] = set()  # the indices of the choices that need no more tokens
 
     async def tokens(self) -> AsyncGenerator[ChoiceTokens, None]:
         n = self._request.n
-        for prompt in range(len(self._request.prompts)):
-            if self._ended.issuperset(range(prompt * n, prompt * n + n)):
+        for prompt_index in range(len(self._request.prompts)):
+            first_choice = prompt_index * n
+            if self._ended.issuperset(range(first_choice, first_choice + n)):
                 continue  # The client already had this prompt's choices when it resumed.
-            group = self._group_for(prompt)
-            *scored, first = await self._continue(group, [], score_from=self._request.score_from(prompt))
+            group = self._group_for(prompt_index)
+            *scored, first = await self._continue(group, [], score_from=self._request.score_from(prompt_index))
             best = await self._search(group, first)
-            tokens = [(prompt * n, token) for token in scored]
+            tokens = [(first_choice, token) for token in scored]
             for rank, beam in enumerate(best[:n]):
-                tokens += [(prompt * n + rank, token) for token in self._as_sampled(beam)]
+                tokens += [(first_choice + rank, token) for token in self._as_sampled(beam)]
             yield tokens
 
     def end(self, index: int) -> None:

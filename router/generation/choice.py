@@ -24,10 +24,11 @@ class ChoiceWriter:
         opens_text = not continues_prompt and not request.start.grammar
         self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, opens_text)
         self._stops = StopStrings(request.stop_strings, request.include_stop)
-        key = b"%b %d" % (request.call_key, index)
+        key = b"%b %d" % (request.tool_call_key, index)
         self._parser = OutputParser(request.syntax, key, pb.Choice()) if request.syntax else None
 
     def add(self, token: SequenceToken, piece: pb.Choice) -> None:
+        """Appends a token to `piece`, which is this choice's part of the next response."""
         request = self._request
         if request.prompt_only:  # The token was generated only so that the prompt would be computed.
             piece.finish_reason = pb.FINISH_REASON_LENGTH
@@ -39,15 +40,15 @@ class ChoiceWriter:
             piece.logprobs.append(describe_logprobs(token, self._vocabulary))
 
         reason = token.finish_reason
-        hidden = reason == pb.FINISH_REASON_STOP and not request.include_stop
-        text = "" if hidden else self._detokenizer.add(token.token)
+        hides_stop_token = reason == pb.FINISH_REASON_STOP and not request.include_stop
+        text = "" if hides_stop_token else self._detokenizer.add(token.token)
         if reason:
             text += self._detokenizer.flush()
         text = self._stops.add(text, may_stop=self.tokens > request.start.min_tokens)
         if self._stops.matched is not None:
             reason = pb.FINISH_REASON_STOP
             piece.stop_string = self._stops.matched
-        elif reason == pb.FINISH_REASON_STOP and token.token in request.own_stop_tokens:
+        elif reason == pb.FINISH_REASON_STOP and token.token in request.client_stop_tokens:
             piece.stop_token_id = token.token
         if reason:
             text += self._stops.held
@@ -71,9 +72,9 @@ class ChoiceWriter:
             return pb.FINISH_REASON_TOOL_CALLS
         if not reason:
             return reason
-        cut = reason == pb.FINISH_REASON_LENGTH or piece.HasField("stopped_by")
-        parser.end(cut)
-        return pb.FINISH_REASON_TOOL_CALLS if parser.calls and not cut else reason
+        truncated = reason == pb.FINISH_REASON_LENGTH or piece.HasField("stopped_by")
+        parser.end(truncated)
+        return pb.FINISH_REASON_TOOL_CALLS if parser.calls and not truncated else reason
 
 
 def describe_logprobs(token: SequenceToken, vocabulary: Vocabulary) -> pb.TokenLogprobs:

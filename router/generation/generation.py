@@ -29,11 +29,13 @@ class _SequenceGroups(ExitStack):
         self._routing = routing
         self._groups: dict[int, SequenceGroup] = {}
 
-    def get(self, prompt: int) -> SequenceGroup:
-        if prompt not in self._groups:
-            group = SequenceGroup(self._routing, self._request.prompts[prompt], self._request.demands[prompt])
-            self._groups[prompt] = self.enter_context(group)
-        return self._groups[prompt]
+    def get(self, prompt_index: int) -> SequenceGroup:
+        if prompt_index not in self._groups:
+            group = SequenceGroup(
+                self._routing, self._request.prompts[prompt_index], self._request.demands[prompt_index]
+            )
+            self._groups[prompt_index] = self.enter_context(group)
+        return self._groups[prompt_index]
 
     def routes(self) -> list[pb.Route]:
         """A prompt that had finished before the request was resumed gets an empty route."""
@@ -42,33 +44,35 @@ class _SequenceGroups(ExitStack):
 
 
 class Generation:
+    """One request in progress. Its choices are numbered across its prompts: choice `i` continues prompt `i // n`."""
+
     def __init__(self, request: ValidRequest, routing: RoutingContext, vocabulary: Vocabulary) -> None:
-        """This is slow if it resumes a long answer, and is safe on any thread."""
+        """Replaying a long resumed answer is slow, so this may be called on another thread."""
         self._request = request
         self._routing = routing
         self._vocabulary = vocabulary
         self._groups = _SequenceGroups(request, routing)
-        self._source: BeamSearch | ParallelSampling
+        self._decoding: BeamSearch | ParallelSampling
         if request.beams:
-            self._source = BeamSearch(request, request.beams, self._groups.get)
+            self._decoding = BeamSearch(request, request.beams, self._groups.get)
         else:
-            self._source = ParallelSampling(request, self._groups.get)
+            self._decoding = ParallelSampling(request, self._groups.get)
         self._writers: dict[int, ChoiceWriter] = {}  # by choice
         self._unfinished = len(request.prompts) * request.n
         # These prompts' echoes have begun, in this call or in the one that it resumes.
         self._echoed = {*request.resumed.echoed_tokens, *(index // request.n for index in request.resumed.choices)}
         for index, generated in request.resumed.choices.items():
-            self._catch_up(index, generated)
+            self._replay_choice(index, generated)
 
     async def stream(self) -> AsyncGenerator[pb.GenerateResponse, None]:
-        """Each response holds all the tokens that were waiting."""
+        """Yields responses, each with all the tokens that have arrived since the previous one."""
         try:
             with self._groups:
                 if deadline := self._routing.deadline:
-                    # The timer frees the workers even if the client has stopped reading, so that this never resumes.
+                    # A client that stops reading leaves this generator suspended, so a timer must free the workers.
                     timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._groups.close)
                     self._groups.callback(timer.cancel)
-                async with aclosing(self._source.tokens()) as batches:
+                async with aclosing(self._decoding.tokens()) as batches:
                     if not self._unfinished:
                         yield self._respond([])
                     while self._unfinished:
@@ -90,7 +94,7 @@ class Generation:
                     return await anext(batches)
         raise expired()
 
-    def _catch_up(self, index: int, generated: Sequence[int]) -> None:
+    def _replay_choice(self, index: int, generated: Sequence[int]) -> None:
         """Replays the client's tokens and discards the output, so that the same text is held back as before."""
         request = self._request
         writer = ChoiceWriter(request, index, self._vocabulary)
@@ -103,7 +107,7 @@ class Generation:
                 raise invalid("resume.choices", f"has tokens after the end of choice {index}")
             writer.add(token, pb.Choice())
         if writer.finished:
-            self._source.end(index)
+            self._decoding.end(index)
             self._unfinished -= 1
         elif request.beams:
             raise invalid("resume.choices", f"has only part of choice {index}, but beams come whole")
@@ -113,11 +117,11 @@ class Generation:
         response = pb.GenerateResponse()
         pieces: dict[int, pb.Choice] = {}
         for index, token in tokens:
-            prompt = index // request.n
-            if request.echo and prompt not in self._echoed:
-                response.prompts.append(self._begin_echo(prompt))
-            if token.position < len(request.prompts[prompt].tokens):
-                self._add_scored_token(response, prompt, token)
+            prompt_index = index // request.n
+            if request.echo and prompt_index not in self._echoed:
+                response.prompts.append(self._begin_echo(prompt_index))
+            if token.position < len(request.prompts[prompt_index].tokens):
+                self._add_scored_token(response, prompt_index, token)
                 continue
             if index not in self._writers:
                 self._writers[index] = ChoiceWriter(request, index, self._vocabulary)
@@ -128,15 +132,15 @@ class Generation:
                 pieces[index] = response.choices.add(index=index)
             writer.add(token, pieces[index])
             if writer.finished:
-                self._source.end(index)
+                self._decoding.end(index)
                 self._unfinished -= 1
         if not self._unfinished:
             self._add_routes_and_usage(response)
         return response
 
-    def _add_scored_token(self, response: pb.GenerateResponse, prompt: int, token: SequenceToken) -> None:
-        if not response.prompts or response.prompts[-1].index != prompt:
-            response.prompts.add(index=prompt)
+    def _add_scored_token(self, response: pb.GenerateResponse, prompt_index: int, token: SequenceToken) -> None:
+        if not response.prompts or response.prompts[-1].index != prompt_index:
+            response.prompts.add(index=prompt_index)
         echo = response.prompts[-1]
         echo.token_ids.append(token.token)
         echo.logprobs.append(describe_logprobs(token, self._vocabulary))

@@ -18,7 +18,10 @@ MAX_UNREAD_TOKENS = 2048
 
 
 class ParallelSampling:
-    """Runs one sequence for each choice. While too many tokens are unread, they are cancelled, and later continued."""
+    """Runs one sequence for each choice.
+
+    If the client leaves too many tokens unread, the sequences are cancelled. They are continued once it catches up.
+    """
 
     def __init__(self, request: ValidRequest, group_for: Callable[[int], SequenceGroup]) -> None:
         self._request = request
@@ -38,7 +41,7 @@ class ParallelSampling:
         self._arrived = asyncio.Event()
 
     async def tokens(self) -> AsyncGenerator[ChoiceTokens, None]:
-        """Each list holds all the tokens that were waiting."""
+        """Yields lists, each with all the tokens that have arrived since the previous one."""
         try:
             while True:
                 if self._unread:
@@ -60,7 +63,7 @@ class ParallelSampling:
             self._choices.clear()  # This breaks a reference cycle, so that their tokens are freed at once.
 
     def end(self, index: int) -> None:
-        """No more of this choice's tokens are wanted."""
+        """Stops a choice for good, because it has finished or has met a stop string."""
         self._cancel(index)
         self._choices.pop(index, None)
 

@@ -38,9 +38,9 @@ class ValidRequest:
     beams: BeamSettings | None
     grammar_field: str  # the field that an error names if a worker refuses the grammar without naming a tool
     syntax: OutputSyntax | None  # None if all the text is content
-    call_key: bytes  # Tool call ids derive from this, so they repeat with the answer but never within a conversation.
+    tool_call_key: bytes  # the seed of its tool calls' ids
     stop_strings: Sequence[str]
-    own_stop_tokens: frozenset[int]  # the client's stop tokens, without the model's
+    client_stop_tokens: frozenset[int]  # the client's stop tokens, without the model's
     include_stop: bool
     skipped_tokens: frozenset[int]  # the tokens that are left out of the text
     new_turn: bool  # whether the answer is a chat message of its own
@@ -50,17 +50,17 @@ class ValidRequest:
     demands: Sequence[Demand]  # by prompt
     resumed: ResumeState
 
-    def score_from(self, prompt: int) -> int:
+    def score_from(self, prompt_index: int) -> int:
         """Returns a prompt's first position that is still to be scored, or 0. Scores come before any choice's token."""
-        if not self.scores_prompt or prompt * self.n in self.resumed.choices:
+        if not self.scores_prompt or prompt_index * self.n in self.resumed.choices:
             return 0
-        return self.resumed.echoed_tokens.get(prompt, 1)
+        return self.resumed.echoed_tokens.get(prompt_index, 1)
 
 
 def validate(
     request: pb.GenerateRequest, text: ModelText, identity: ModelIdentity, adapter: AdapterRef, tenant: Tenant
 ) -> ValidRequest:
-    """This is slow for a long prompt, and is safe on any thread. For the base model, `adapter` is empty."""
+    """Tokenizing a long prompt is slow, so this may run on another thread. For the base model, `adapter` is empty."""
     stopping = request.stopping
     output = request.output
     n = request.n if request.HasField("n") else 1
@@ -74,12 +74,14 @@ def validate(
     check_size("cache_salt", len(request.cache_salt), limits.MAX_SALT_CHARACTERS, "characters")
     _check_stopping(stopping, identity)
     # A drawn seed has 53 bits, so that JavaScript clients can send it back intact.
-    sampling = read_sampling(request.sampling, replace(text.sampling, seed=text.seeds.getrandbits(53)))
+    defaults = replace(text.sampling, seed=text.seeds.getrandbits(53))
+    sampling = read_sampling(request.sampling, defaults)
     identity.check_ids("sampling.logit_bias", sampling.logit_bias)
 
     prompts, syntax = text.prompts.read(request, identity, text.max_new_tokens)
     grammar = write_grammar(request.constraint, syntax, text.vocabulary.added)
-    eos_tokens = () if stopping.ignore_eos and not grammar else text.eos_tokens  # A grammar can only end with one.
+    ignores_eos = stopping.ignore_eos and not grammar  # An answer under a grammar can only end with an EOS token.
+    eos_tokens = () if ignores_eos else text.eos_tokens
     stop_tokens = {*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}
     start = StartSequence(
         sampling=pb.Sampling(**vars(sampling)),
@@ -95,7 +97,7 @@ def validate(
         claim=Claim(tenant=tenant.name, weight=tenant.weight) if tenant.name else None,
     )
     check_size("stopping.stop_token_ids", len(start.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own")
-    kind = request.constraint.WhichOneof("kind")
+    constraint_kind = request.constraint.WhichOneof("kind")
     beams = _read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None
     demands = [
         Demand(
@@ -112,11 +114,11 @@ def validate(
         n=n,
         start=start,
         beams=beams,
-        grammar_field=f"constraint.{kind}" if kind else "chat.tools",
+        grammar_field=f"constraint.{constraint_kind}" if constraint_kind else "chat.tools",
         syntax=syntax,
-        call_key=hashlib.sha256(repr((prompts[0].tokens, sampling.seed)).encode()).digest() if syntax else b"",
+        tool_call_key=_tool_call_key(prompts[0], sampling.seed) if syntax else b"",
         stop_strings=list(stopping.stop),
-        own_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
+        client_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
         include_stop=output.include_stop_str_in_output,
         skipped_tokens=_skipped_tokens(output, text.vocabulary, syntax),
         new_turn=request.HasField("chat") and not request.chat.continue_final_message,
@@ -126,6 +128,11 @@ def validate(
         demands=demands,
         resumed=read_resume(request, prompts, n, identity),
     )
+
+
+def _tool_call_key(prompt: Prompt, seed: int) -> bytes:
+    """Ids depend on the prompt and seed, so a resumed answer repeats them and the conversation's next turn does not."""
+    return hashlib.sha256(repr((prompt.tokens, seed)).encode()).digest()
 
 
 def _skipped_tokens(output: pb.Output, vocabulary: Vocabulary, syntax: OutputSyntax | None) -> frozenset[int]:

@@ -11,7 +11,7 @@ class CallRecord:
     def __init__(self, method: str, headers: Headers) -> None:
         self.method = method
         self.span = Span(method, headers.with_request_id())
-        self.headers = self.span.outgoing_headers
+        self.headers = self.span.outgoing_headers  # the headers to pass on, with this span as the parent
         self.began = time.monotonic()
         self.tenant = ""  # empty while the caller is unknown
         self.code = ""  # the name of its gRPC status code, once it has ended
@@ -27,4 +27,4 @@ class CallRecord:
         self.first_token_at = 0.0
         self.choices: dict[int, tuple[int, float]] = {}  # by index: how many tokens it has had, and when the last came
         self.finish_reasons: list[str] = []
-        self.last = pb.GenerateResponse()  # the response with the routes and usage, or an empty one until that is sent
+        self.last_response = pb.GenerateResponse()  # has the routes and usage; empty until it has been sent

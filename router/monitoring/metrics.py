@@ -12,6 +12,7 @@ from baton.telemetry.instruments import COUNTS, Instruments, Observations
 from baton.v1 import inference_pb2 as pb
 
 FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_TOOL_CALLS: "stop", pb.FINISH_REASON_LENGTH: "length"}
+# These labels start at 0, so that a rate sees their first increase.
 _CODES = "OK CANCELLED INVALID_ARGUMENT DEADLINE_EXCEEDED RESOURCE_EXHAUSTED INTERNAL UNAVAILABLE"
 _REFUSALS = ("OVERLOADED", "RATE_LIMITED", "MISSING_API_KEY", "INVALID_API_KEY", "NO_WORKER")
 
@@ -28,16 +29,23 @@ class RouterMetrics(Instruments):
         for code in _CODES.split():
             self._calls.labels("Generate", code)
         self._refusals = self.counter("baton_refusals", "Calls that failed before any token.", reason=_REFUSALS)
-        self._placements = self.counter("baton_placements", "Prompts, by Route.reason.", reason=ROUTE_REASONS.values())
+        self._placements = self.counter(
+            "baton_placements", "Prompts placed, by Route.reason.", reason=ROUTE_REASONS.values()
+        )
         self._failovers = self.counter("baton_failovers", "Moves of a prompt's choices to another decode worker.")
-        self._resumed = self.counter("baton_resumed_requests", "Requests that went on with an answer that broke off.")
-        self._tenants = self.counter("baton_tenant_tokens", "Tokens of calls that have ended.", tenant=(), kind=())
-        self.observable("baton_requests_in_flight", "Requests for generation.", lambda: len(in_flight))
+        self._resumed = self.counter("baton_resumed_requests", "Requests that resumed an interrupted answer.")
+        self._tenant_tokens = self.counter(
+            "baton_tenant_tokens", "Tokens of calls that have ended.", tenant=(), kind=()
+        )
+        self.observable("baton_requests_in_flight", "Generation requests in flight.", lambda: len(in_flight))
         self.observable("baton_workers", "The workers that this router knows.", self._workers, "role", "health")
         self.observable("baton_fleet_exact", "1 if all workers give the same bits.", fleet.exact)
-        adapters = ("max_lora", "running_lora_adapters", "waiting_lora_adapters")
+        lora_labels = ("max_lora", "running_lora_adapters", "waiting_lora_adapters")
         self.observable(
-            "vllm:lora_requests_info", "The adapters in use. Its value is the time.", self._adapters, *adapters
+            "vllm:lora_requests_info",
+            "The adapters in use, as labels. The value is the Unix time.",
+            self._adapters,
+            *lora_labels,
         )
 
     def _declare_tokens(self) -> None:
@@ -52,16 +60,28 @@ class RouterMetrics(Instruments):
         self._max_tokens = self.histogram("vllm:request_params_max_tokens", "A request's max_tokens.", COUNTS)
 
     def _declare_times(self) -> None:
-        self._first_token_s = self.histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
-        self._gap_s = self.histogram("vllm:inter_token_latency_seconds", "From one piece of a choice to its next.")
-        self._token_s = self.histogram(
-            "vllm:request_time_per_output_token_seconds", "A request's mean, after the first."
+        self._first_token_s = self.histogram(
+            "vllm:time_to_first_token_seconds", "Time from a request's arrival to its first token."
         )
-        self._request_s = self.histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
-        self._queue_s = self.histogram("vllm:request_queue_time_seconds", "A prompt's wait for KV blocks.")
-        self._prefill_s = self.histogram("vllm:request_prefill_time_seconds", "From then to its first token.")
-        self._decode_s = self.histogram("vllm:request_decode_time_seconds", "From its first token to its last.")
-        self._inference_s = self.histogram("vllm:request_inference_time_seconds", "Prefill and decode together.")
+        self._gap_s = self.histogram(
+            "vllm:inter_token_latency_seconds", "Time between two streamed pieces of a choice."
+        )
+        self._token_s = self.histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean time per token, after its first token."
+        )
+        self._request_s = self.histogram(
+            "vllm:e2e_request_latency_seconds", "Time from a request's arrival to its last token."
+        )
+        self._queue_s = self.histogram("vllm:request_queue_time_seconds", "Time that a prompt waited for KV blocks.")
+        self._prefill_s = self.histogram(
+            "vllm:request_prefill_time_seconds", "Time from a prompt's getting KV blocks to its first token."
+        )
+        self._decode_s = self.histogram(
+            "vllm:request_decode_time_seconds", "Time from a prompt's first generated token to its last."
+        )
+        self._inference_s = self.histogram(
+            "vllm:request_inference_time_seconds", "A prompt's prefill time plus its decode time."
+        )
 
     def record_first_token(self, call: CallRecord) -> None:
         if call.resumed:
@@ -79,7 +99,7 @@ class RouterMetrics(Instruments):
 
     def record_end(self, call: CallRecord) -> None:
         self._calls.labels(call.method, call.code).inc()
-        if call.last.routes:
+        if call.last_response.routes:
             self._record_answer(call)
         elif call.code not in ("OK", "CANCELLED") and not call.first_token_at:
             self._refusals.labels(call.reason or call.code).inc()
@@ -87,22 +107,22 @@ class RouterMetrics(Instruments):
             self._finished.labels("abort" if call.code == "CANCELLED" else "error").inc()
         if call.tenant and call.first_token_at:
             # The prompt counts even for a resumed request, since any client can claim to be resuming.
-            self._tenants.labels(call.tenant, "prompt").inc(call.prompt_tokens)
-            self._tenants.labels(call.tenant, "generation").inc(call.completion_tokens)
+            self._tenant_tokens.labels(call.tenant, "prompt").inc(call.prompt_tokens)
+            self._tenant_tokens.labels(call.tenant, "generation").inc(call.completion_tokens)
 
     def _record_answer(self, call: CallRecord) -> None:
-        routes = [route for route in call.last.routes if route.reason]
+        routes = [route for route in call.last_response.routes if route.reason]
         for route in routes:
             self._placements.labels(ROUTE_REASONS[route.reason]).inc()
             self._failovers.inc(route.failovers)
-        self._prompt_sizes.observe(call.last.usage.prompt_tokens)
-        self._answer_sizes.observe(call.last.usage.completion_tokens)
+        self._prompt_sizes.observe(call.last_response.usage.prompt_tokens)
+        self._answer_sizes.observe(call.last_response.usage.completion_tokens)
         self._max_tokens.observe(call.max_tokens)
         if call.resumed:
             return  # The remaining metrics would describe only a part of the request.
         now = time.monotonic()
         longest = max((tokens for tokens, _ in call.choices.values()), default=0)
-        self._n.observe(len(call.choices) / len(call.last.routes))
+        self._n.observe(len(call.choices) / len(call.last_response.routes))
         self._longest.observe(longest)
         self._request_s.observe(now - call.began)
         if longest > 1:
@@ -118,9 +138,10 @@ class RouterMetrics(Instruments):
     def _workers(self) -> Observations:
         workers = describe_workers(self._fleet).workers
         counts = Counter((worker.role, WORKER_HEALTHS[worker.health]) for worker in workers)
-        return {(role, each): counts[ROLES[role], each] for role in ROLES for each in WORKER_HEALTHS.values()}
+        return {(role, health): counts[ROLES[role], health] for role in ROLES for health in WORKER_HEALTHS.values()}
 
     def _adapters(self) -> Observations:
+        """Prometheus calls this on another thread, so it copies each collection before it iterates."""
         workers = [link.worker for link in list(self._fleet.links.values()) if link.role == "decode"]
         slots = max((worker.capacity.adapters for worker in workers if worker), default=0)
         if not slots:

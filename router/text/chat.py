@@ -29,7 +29,7 @@ _RESERVED = {
     *inspect.signature(render_jinja_template).parameters,
 } - {"documents"}
 
-_TOOL_GUIDE = """You can call these functions:
+_TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
 
 To call one, answer in this form:
@@ -82,7 +82,7 @@ class ChatTemplate:
             add_generation_prompt = not chat.continue_final_message
         try:
             text = self._tokenizer.apply_chat_template(
-                messages if self._takes_tools else self._in_plain_turns(messages, tools),
+                messages if self._takes_tools else self._with_tools_as_text(messages, tools),
                 tools=[tool.describe() for tool in tools.offered.values()] if tools and self._takes_tools else None,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -103,7 +103,7 @@ class ChatTemplate:
             return tool.name in self._tokenizer.apply_chat_template(messages, tools=[tool.describe()], tokenize=False)
         except jinja2.TemplateSyntaxError:
             raise
-        except Exception:
+        except Exception:  # A template that does not support tools may raise anything.
             return False
 
     def _read_variables(self, text: str) -> Mapping[str, Any]:
@@ -119,7 +119,7 @@ class ChatTemplate:
             {
                 "id": self._id_for(call.id),
                 "type": "function",
-                "function": {"name": call.name, "arguments": _decoded(call.arguments)},
+                "function": {"name": call.name, "arguments": _parse_arguments(call.arguments)},
             }
             for call in message.tool_calls
         ]
@@ -139,27 +139,29 @@ class ChatTemplate:
             return call_id(given.encode(), short=True)
         return given
 
-    def _in_plain_turns(self, messages: list[Message], tools: Toolset | None) -> list[Message]:
+    def _with_tools_as_text(self, messages: list[Message], tools: Toolset | None) -> list[Message]:
         """Writes tools, calls and results as ordinary text, for a template that does not support tools."""
         turns: list[Message] = []
         for previous, message in zip([{}, *messages], messages, strict=False):
             if message["role"] == "tool":
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                before = turns.pop()["content"] + "\n" if previous.get("role") == "tool" else ""
-                turns.append({"role": "user", "content": before + result})
+                if previous.get("role") == "tool":  # Consecutive results share one turn.
+                    result = turns.pop()["content"] + "\n" + result
+                turns.append({"role": "user", "content": result})
             elif "tool_calls" in message:
                 functions = [call["function"] for call in message["tool_calls"]]
                 calls = self._tool_format.write(
-                    (f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions
+                    (function["name"], json.dumps(function["arguments"], ensure_ascii=False)) for function in functions
                 )
                 turns.append({"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()})
             else:
                 turns.append(message)
-        if tools:  # They go in the first turn, whatever its role, because not every template takes a system message.
+        if tools:
+            # The tools go in the first turn, whatever its role, because not every template takes a system message.
             listed = (json.dumps(tool.describe()["function"], ensure_ascii=False) for tool in tools.offered.values())
             example = self._tool_format.write([("function_name", '{"argument": "value"}')])
-            guide = _TOOL_GUIDE.format(tools="\n".join(listed), example=example)
-            turns[0] = turns[0] | {"content": f"{guide}\n\n{turns[0]['content']}"}
+            instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(listed), example=example)
+            turns[0] = turns[0] | {"content": f"{instructions}\n\n{turns[0]['content']}"}
         return turns
 
     def _thinking(self, prompt: str, chat: pb.Chat) -> Thinking:
@@ -173,7 +175,7 @@ class ChatTemplate:
         return Thinking.OPEN if prompt.rstrip().endswith(tags.begin) else Thinking.POSSIBLE
 
 
-def _decoded(arguments: str) -> dict[str, Any] | str:
+def _parse_arguments(arguments: str) -> dict[str, Any] | str:
     """Arguments that are not valid JSON stay text, since a client must be able to send back a model's broken call."""
     try:
         return limits.read_json_object("arguments", arguments.strip() or "{}")

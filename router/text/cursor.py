@@ -1,7 +1,7 @@
 """Reads text that is still arriving.
 
 A reader is a generator that yields when it needs more. It is written as if all the text were there, so what it finds
-cannot depend on where the pieces were cut.
+cannot depend on how the text was divided into tokens. A marker is a fixed piece of markup, such as `<tool_call>`.
 """
 
 import functools
@@ -23,7 +23,8 @@ def possible_start(text: str, markers: Sequence[str], least: int = 0) -> int:
         at = text.find(marker[0], max(least, len(text) - len(marker) + 1), start)
         while at >= 0 and not marker.startswith(text[at:]):
             at = text.find(marker[0], at + 1, start)
-        start = at if at >= 0 else start
+        if at >= 0:
+            start = at
     return start
 
 
@@ -55,7 +56,7 @@ class Cursor:
         self._at = 0
 
     def end(self, cut: bool) -> None:
-        """If the text was `cut` short, the beginning of a marker at its end is dropped rather than read as text."""
+        """Ends the text. If a limit or a stop string `cut` it short, a partial marker at its end is dropped."""
         self.ended = True
         self.cut = cut
 
@@ -65,6 +66,7 @@ class Cursor:
         return self.cut and self._at == len(self._text)
 
     def mark(self) -> None:
+        """Remembers this position for `rewind`."""
         self._mark = self._at
         self._earlier = []
 
@@ -113,17 +115,19 @@ class Cursor:
 
     def accept(self, literal: str) -> Reader[bool]:
         """Takes `literal` if it comes next."""
-        return (yield from self.sees(literal)) and bool(self.take(len(literal)))
+        if not (yield from self.sees(literal)):
+            return False
+        return bool(self.take(len(literal)))
 
     def until(self, markers: tuple[str, ...], emit: Emit) -> Reader[str | None]:
         """Emits the text before the first marker, and returns that marker without taking it, or None at the end."""
         while True:
-            unsure = possible_start(self._text, markers, self._at)
+            partial_marker_at = possible_start(self._text, markers, self._at)
             found = _any_of(markers).search(self._text, self._at)
-            if found and (found.start() <= unsure or self.ended):
+            if found and (found.start() <= partial_marker_at or self.ended):
                 emit(self.take(found.start() - self._at))
                 return found[0]
-            sure_until = len(self._text) if self.ended and not self.cut else unsure
+            sure_until = len(self._text) if self.ended and not self.cut else partial_marker_at
             emit(self.take(sure_until - self._at))
             if self.ended:
                 self._drop_unread()

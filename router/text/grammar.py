@@ -35,11 +35,11 @@ def attribute_grammar_error(refusal: RequestError, field: str, syntax: OutputSyn
     part = re.fullmatch(r"grammar (cannot be enforced: )in (?:tool_(\d+)|content): (.*)", refusal.message)
     if not part:
         return refusal.about(field)
-    verdict, index, cause = part.groups()
+    problem, index, cause = part.groups()
     if index and syntax and syntax.tools:
         name = list(syntax.tools.offered)[int(index)]
-        return invalid(f"chat.tools[{index}]", f"({name}) has parameters that {verdict}{cause}")
-    return invalid(field, verdict + cause)
+        return invalid(f"chat.tools[{index}]", f"({name}) has parameters that {problem}{cause}")
+    return invalid(field, problem + cause)
 
 
 def _read_constraint(constraint: pb.Constraint, added_tokens: Mapping[str, int]) -> dict[str, Any] | None:

@@ -7,20 +7,20 @@ from typing import Any
 
 from baton.router.text.cursor import Cursor, Emit, Reader
 
-_SIGNS = tuple('"\\,<[]{}')  # Every marker begins with one of these characters.
+_DELIMITERS = tuple('"\\,<[]{}')  # These are JSON's punctuation, and every marker's first character.
 _LOOKAHEAD = 256  # A marker within a string holds up the stream until this many more characters have come.
 _REST_OF_STRING = r'(?:[^"\\\n]|\\.)*+'
 _BROKEN_STRING = re.compile(_REST_OF_STRING + r'(?:\n|"\s*[^\s,:}\]])', re.DOTALL)
 _ENDLESS_STRING = re.compile(_REST_OF_STRING + r"\\?\Z", re.DOTALL)
 
 
-def pass_json(cursor: Cursor, markers: Sequence[str], emit: Emit) -> Reader[None]:
+def stream_json(cursor: Cursor, markers: Sequence[str], emit: Emit) -> Reader[None]:
     """Emits the value's text as it comes. A malformed value ends at the next tag or marker."""
     depth = 0
     quoted = False
-    while sign := (yield from cursor.until(_SIGNS, emit)):
-        ends_scalar = not depth and sign in ",}]"
-        if not quoted and (sign == "<" or ends_scalar):
+    while delimiter := (yield from cursor.until(_DELIMITERS, emit)):
+        ends_scalar = not depth and delimiter in ",}]"
+        if not quoted and (delimiter == "<" or ends_scalar):
             return
         for marker in markers:
             if (yield from cursor.sees(marker)):
@@ -28,15 +28,15 @@ def pass_json(cursor: Cursor, markers: Sequence[str], emit: Emit) -> Reader[None
                 if not is_in_string:
                     return
         emit(cursor.take(1))
-        if sign == "\\" and (yield from cursor.peek()) in '"\\':
+        if delimiter == "\\" and (yield from cursor.peek()) in '"\\':
             emit(cursor.take(1))
-        elif sign == '"':
+        elif delimiter == '"':
             quoted = not quoted
-        elif not quoted and sign in "{[":
+        elif not quoted and delimiter in "{[":
             depth += 1
-        elif not quoted and sign in "}]":
+        elif not quoted and delimiter in "}]":
             depth -= 1
-        if not quoted and not depth and sign in '"}]':
+        if not quoted and not depth and delimiter in '"}]':
             return
 
 
@@ -52,7 +52,7 @@ def _string_goes_on(cursor: Cursor) -> Reader[bool]:
 def read_json(cursor: Cursor, markers: Sequence[str]) -> Reader[tuple[Any, str]]:
     """Returns the value, or None if it is not valid JSON, together with its text."""
     pieces: list[str] = []
-    yield from pass_json(cursor, markers, pieces.append)
+    yield from stream_json(cursor, markers, pieces.append)
     text = "".join(pieces)
     try:
         return json.loads(text), text

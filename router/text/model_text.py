@@ -23,7 +23,7 @@ _DEFAULTABLE = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "f
 
 
 class ModelText:
-    """Loading takes seconds, so it is apart from `Router` and can happen while the workers start."""
+    """The text side of a model. It takes seconds to load, so it is built before the `Router`, while workers start."""
 
     def __init__(self, folder: ModelFolder, config: RouterConfig) -> None:
         model = read_config(folder)

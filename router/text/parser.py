@@ -83,7 +83,7 @@ class OutputParser:
         # Text is gathered in these lists, because each `+=` on a protobuf keeps another copy for the message's life.
         self._content: list[str] = []
         self._arguments: list[str] = []
-        self._around_calls = _TrailingSpaceBuffer(self._content.append)
+        self._text_around_calls = _TrailingSpaceBuffer(self._content.append)
         self._reader = self._read()
 
     def feed(self, text: str) -> None:
@@ -95,7 +95,10 @@ class OutputParser:
         self._resume()
 
     def _resume(self) -> None:
-        self.done = next(self._reader, True) is True
+        try:
+            next(self._reader)
+        except StopIteration:
+            self.done = True
         self.piece.text += "".join(self._content)
         self._content.clear()
         self._write_arguments()
@@ -104,7 +107,7 @@ class OutputParser:
         yield from self._read_reasoning()
         if tools := self._syntax.tools:
             sink = CallSink(
-                tools, self._syntax.tool_format, self._begin_call, self._arguments.append, self._around_calls.add
+                tools, self._syntax.tool_format, self._begin_call, self._arguments.append, self._text_around_calls.add
             )
             yield from self._read_with_calls(sink)
         else:
@@ -124,7 +127,7 @@ class OutputParser:
                 cursor.rewind()
         if self.thinking:
             yield from cursor.skip("\n")
-            yield from cursor.until((tags.end,), _TrailingSpaceBuffer(self._reasoning).add)
+            yield from cursor.until((tags.end,), _TrailingSpaceBuffer(self._add_reasoning).add)
             self.thinking = not (yield from cursor.accept(tags.end))
             for character in tags.gap:
                 yield from cursor.accept(character)
@@ -132,7 +135,7 @@ class OutputParser:
     def _read_with_calls(self, sink: CallSink) -> Reader[None]:
         cursor = self._cursor
         tool_format = self._syntax.tool_format
-        content = self._around_calls
+        content = self._text_around_calls
         if tool_format.bare or self._syntax.constrained:
             cursor.mark()
             yield from cursor.skip()
@@ -146,7 +149,8 @@ class OutputParser:
             if not opener:
                 break
             cursor.mark()
-            if not (yield from self._try_calls(sink)) and not cursor.at_cut:
+            found_call = yield from self._try_calls(sink)
+            if not found_call and not cursor.at_cut:
                 content.add(cursor.take(len(opener)))  # The opener began no call, so it is ordinary text.
         if not self.calls:
             self._content.append(content.held)
@@ -160,13 +164,13 @@ class OutputParser:
             cursor.rewind()
         return self.calls > before
 
-    def _reasoning(self, text: str) -> None:
+    def _add_reasoning(self, text: str) -> None:
         self.piece.reasoning += text
 
     def _begin_call(self, name: str) -> None:
         self._write_arguments()
         new_id = call_id(b"%b %d" % (self._key, self.calls), self._syntax.tool_format.short_ids)
-        self.piece.tool_calls.add(index=self.calls, id=new_id, name=name, text_offset=self._around_calls.emitted)
+        self.piece.tool_calls.add(index=self.calls, id=new_id, name=name, text_offset=self._text_around_calls.emitted)
         self.calls += 1
         self._cursor.unmark()
 

@@ -65,7 +65,7 @@ class PromptReader:
         n = request.n or 1
         check_size("prompt", len(sources), limits.MAX_PROMPTS, "prompts")
         check_size("prompt", len(sources) * n, limits.MAX_CHOICES, "choices, counting n for each prompt")
-        prompts = [self._fit(source, request, identity, max_new_tokens) for source in sources]
+        prompts = [self._read_prompt(source, request, identity, max_new_tokens) for source in sources]
         tokens = n * sum(len(prompt.tokens) for prompt in prompts)
         check_size("prompt", tokens, limits.MAX_PROMPT_TOKENS, "tokens, counted once for each choice")
         if request.output.HasField("prompt_logprobs"):
@@ -73,35 +73,54 @@ class PromptReader:
             check_size("prompt", logprobs, limits.MAX_PROMPT_LOGPROBS, "logprobs to report")
         return prompts, syntax
 
-    def _fit(
+    def _read_prompt(
         self,
         source: str | pb.TokenIds,
         request: pb.GenerateRequest,
         identity: ModelIdentity,
         max_new_tokens: int | None,
     ) -> Prompt:
-        asked = request.stopping.max_tokens if request.stopping.HasField("max_tokens") else None
-        reserved = max(1, request.stopping.min_tokens) if asked is None else asked  # of the context, for the answer
-        keep = request.truncate_prompt_tokens
-        if request.HasField("truncate_prompt_tokens") and keep < 1 and keep != -1:
-            raise invalid("truncate_prompt_tokens", f"must be at least 1, or -1 for as many as fit, not {keep}")
-        if isinstance(source, str) and not keep and len(source) > identity.max_model_len * self._longest_token_bytes:
-            # No tokenization of this text could fit, so it is refused without paying for one.
-            raise identity.too_long(f"the prompt has {len(source)} characters")
-        whole = self._encode(source, request) if isinstance(source, str) else source.ids
-        if keep == -1:
-            keep = max(1, identity.max_model_len - reserved)
-        tokens = whole[-keep:]  # A `keep` of 0 keeps them all.
-        identity.check_fits(tokens, reserved)
+        """Tokenizes and truncates one prompt, and checks that the context has room for it and its answer."""
+        stopping = request.stopping
+        has_max_tokens = stopping.HasField("max_tokens")
+        reserved_tokens = stopping.max_tokens if has_max_tokens else max(1, stopping.min_tokens)
+        keep = _tokens_to_keep(request, identity.max_model_len - reserved_tokens)
+        if isinstance(source, str):
+            # No tokenization of a longer text could fit, so it is refused without paying for one.
+            max_characters = identity.max_model_len * self._longest_token_bytes
+            if keep is None and len(source) > max_characters:
+                raise identity.too_long(f"the prompt has {len(source)} characters")
+            all_tokens: Sequence[int] = self._encode(source, request)
+        else:
+            all_tokens = source.ids
+        tokens = list(all_tokens if keep is None else all_tokens[-keep:])
+        identity.check_fits(tokens, reserved_tokens)
 
         echo = ""
         if request.output.echo or request.output.HasField("prompt_logprobs"):
-            echo = source if isinstance(source, str) and len(tokens) == len(whole) else self.decode(tokens)
-        max_tokens = identity.max_model_len - len(tokens) if asked is None else max(1, asked)
-        return Prompt(tokens, min(max_tokens, max_new_tokens or max_tokens), echo)
+            is_whole = len(tokens) == len(all_tokens)
+            echo = source if isinstance(source, str) and is_whole else self.decode(tokens)
+
+        # A request that wants only its prompt echoed or scored still generates one token, which is discarded.
+        max_tokens = max(1, stopping.max_tokens) if has_max_tokens else identity.max_model_len - len(tokens)
+        if max_new_tokens:
+            max_tokens = min(max_tokens, max_new_tokens)
+        return Prompt(tokens, max_tokens, echo)
 
     def _encode(self, text: str, request: pb.GenerateRequest | pb.TokenizeRequest) -> list[int]:
         # A template writes its own special tokens.
         special = request.add_special_tokens if request.HasField("add_special_tokens") else not request.HasField("chat")
         token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return token_ids
+
+
+def _tokens_to_keep(request: pb.GenerateRequest, tokens_that_fit: int) -> int | None:
+    """Returns how many of a prompt's last tokens to keep, or None if it must not be truncated."""
+    if not request.HasField("truncate_prompt_tokens"):
+        return None
+    keep = request.truncate_prompt_tokens
+    if keep == -1:
+        return max(1, tokens_that_fit)
+    if keep < 1:
+        raise invalid("truncate_prompt_tokens", f"must be at least 1, or -1 for as many as fit, not {keep}")
+    return keep

@@ -30,6 +30,6 @@ class StopStrings:
             end, start, self.matched = min(found)
             self.held = ""
             return text[: end if self._include else start]
-        unsure = possible_start(text, self._stops)
-        self.held = text[unsure:]
-        return text[:unsure]
+        partial_stop_at = possible_start(text, self._stops)
+        self.held = text[partial_stop_at:]
+        return text[:partial_stop_at]

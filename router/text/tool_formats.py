@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.router.text.cursor import SPACE, Cursor, Emit, Reader
-from baton.router.text.json_reader import pass_json, read_json
+from baton.router.text.json_reader import read_json, stream_json
 from baton.router.text.tools import TOOL_NAME, Tool, Toolset
 
-_ARGUMENTS = ("arguments", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters")
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -56,16 +56,16 @@ def _read_json_call(cursor: Cursor, sink: CallSink, bare: bool = False) -> Reade
 
     A `bare` call has no marker, so only an offered tool's name, ahead of the arguments, tells it from other JSON.
     """
-    early: list[str] = []  # arguments that come before the name
+    early_arguments: list[str] = []  # arguments that come before the name
     if not (yield from cursor.accept("{")):
         return False
     while (yield from _has_key(cursor)):
         key = yield from _read_value(cursor, sink, ("name", "type") if bare else None)
-        if key not in ("name", "type", "id", *_ARGUMENTS):
+        if key not in ("name", "type", "id", *_ARGUMENT_KEYS):
             break
         yield from cursor.skip(SPACE + ":")
-        if key in _ARGUMENTS and not early:
-            yield from _read_arguments(cursor, sink, early.append)
+        if key in _ARGUMENT_KEYS and not early_arguments:
+            yield from _read_arguments(cursor, sink, early_arguments.append)
             continue
         expected = sink.tools.offered if key == "name" else ("function",)
         value = yield from _read_value(cursor, sink, expected if bare else None)
@@ -74,33 +74,34 @@ def _read_json_call(cursor: Cursor, sink: CallSink, bare: bool = False) -> Reade
             break
         if key == "name":
             sink.begin(value)
-            sink.arguments("".join(early))
-            yield from _read_after_name(cursor, sink, has_arguments=bool(early))
+            sink.arguments("".join(early_arguments))
+            yield from _read_after_name(cursor, sink, has_arguments=bool(early_arguments))
             return True
     return False
 
 
 def _read_after_name(cursor: Cursor, sink: CallSink, has_arguments: bool) -> Reader[None]:
     """Reads the rest of a call. Other fields are skipped, but a malformed one is kept, as it may hold later text."""
-    broken = ""
-    while not broken and (yield from _has_key(cursor)):
+    malformed_text = ""
+    while not malformed_text and (yield from _has_key(cursor)):
         key, text = yield from read_json(cursor, sink.tool_format.markers)
         if key is None:
-            broken = text
+            malformed_text = text
             continue
         yield from cursor.skip(SPACE + ":")
-        if key in _ARGUMENTS and not has_arguments:
+        if key in _ARGUMENT_KEYS and not has_arguments:
             has_arguments = True
             yield from _read_arguments(cursor, sink, sink.arguments)
             continue
         value, text = yield from read_json(cursor, sink.tool_format.markers)
-        broken = text if value is None and text.strip() != "null" else ""
+        if value is None and text.strip() != "null":
+            malformed_text = text
     if cursor.at_cut:
         return
     if has_arguments:
-        sink.text(broken)
+        sink.text(malformed_text)
     else:
-        sink.arguments(broken or "{}")
+        sink.arguments(malformed_text or "{}")
     yield from cursor.accept("}")
 
 
@@ -122,7 +123,7 @@ def _read_value(cursor: Cursor, sink: CallSink, options: Iterable[str] | None) -
 
 def _read_arguments(cursor: Cursor, sink: CallSink, emit: Emit) -> Reader[None]:
     if (yield from cursor.peek()) == "{":
-        yield from pass_json(cursor, sink.tool_format.markers, emit)
+        yield from stream_json(cursor, sink.tool_format.markers, emit)
         return
     value, text = yield from read_json(cursor, sink.tool_format.markers)
     if isinstance(value, str):  # The model wrote the arguments' JSON within a string.

@@ -37,10 +37,14 @@ def syntax_for(tool_format, thinking=Thinking.OFF, constrained=False, strict=Fal
 
 
 def parse(syntax, pieces, cut=False):
-    parser, whole = OutputParser(syntax, b"key", pb.Choice()), Whole()
+    parser = OutputParser(syntax, b"key", pb.Choice())
+    whole = Whole()
     for text in [*pieces, None]:
         parser.piece = pb.Choice()
-        parser.end(cut) if text is None else parser.feed(text)
+        if text is None:
+            parser.end(cut)
+        else:
+            parser.feed(text)
         whole.add(pb.GenerateResponse(choices=[parser.piece]))
     return whole.response().choices[0]
 

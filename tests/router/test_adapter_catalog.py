@@ -10,7 +10,7 @@ from baton.router import adapter_catalog, limits
 from baton.router.config import RouterConfig
 from baton.router.text.model_text import ModelText
 from baton.v1.inference_pb2 import LoadAdapterRequest
-from baton.v1.worker_pb2 import Naming
+from baton.v1.worker_pb2 import Naming as AdapterRecord
 from tests.adapters import save_adapter
 
 
@@ -39,13 +39,14 @@ def test_at_the_limit_a_name_can_be_replaced_but_not_added(text, monkeypatch):
 
 def test_a_change_holds_over_an_earlier_one_from_a_clock_that_is_ahead(text):
     adapters = adapter_catalog.AdapterCatalog(text)
-    adapters.registry.merge([Naming(name="a", stamp_ns=2 * time.time_ns())])
+    adapters.registry.merge([AdapterRecord(name="a", stamp_ns=2 * time.time_ns())])
     load(adapters, "a")
     assert "a" in adapters.adapters
 
 
 def test_files_are_not_read_on_the_event_loop(text, monkeypatch):
-    threads, real = [], adapter_catalog.open_adapter
+    threads = []
+    real = adapter_catalog.open_adapter
 
     def open_adapter(*arguments, **options):
         threads.append(threading.current_thread())

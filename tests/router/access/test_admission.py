@@ -11,17 +11,16 @@ FLOOD, QUIET, HEAVY = Tenant("flood"), Tenant("quiet"), Tenant("heavy", 3)
 
 @pytest.fixture
 def admission():
+    admission = AdmissionControl(8)
     with ExitStack() as stack:
 
         def enter(tenant, count):
             for _ in range(count):
                 admission.check_capacity(tenant)
-                (
-                    stack.enter_context(admission.counting_request(tenant)),
-                    stack.enter_context(admission.counting_work(tenant, 0, 1)),
-                )
+                stack.enter_context(admission.counting_request(tenant))
+                stack.enter_context(admission.counting_work(tenant, 0, 1))
 
-        (admission := AdmissionControl(8)).enter = enter
+        admission.enter = enter
         yield admission
 
 

@@ -15,7 +15,10 @@ class SlowStore(LimitStore):
 
     def __init__(self):
         super().__init__(None)
-        self.slow, self.full_elsewhere, self.asked, self.answer = "", False, asyncio.Event(), asyncio.Event()
+        self.slow = ""  # the method whose next call waits for `answer`
+        self.full_elsewhere = False
+        self.asked = asyncio.Event()
+        self.answer = asyncio.Event()
 
     async def _pause(self, method):
         if method == self.slow:
@@ -38,14 +41,16 @@ class SlowStore(LimitStore):
 @pytest.mark.parametrize(("slow", "elsewhere"), [("get", False), ("get", True), ("inherit_slot", False)])
 def test_a_request_that_is_being_refused_holds_no_slot(slow, elsewhere):
     async def scenario():
-        quotas = Quotas(store := SlowStore())
+        store = SlowStore()
+        quotas = Quotas(store)
 
         async def latecomer():
             async with quotas.admitting(TENANT, resuming=slow == "inherit_slot"):
                 pass
 
         async with quotas.admitting(Tenant() if elsewhere else TENANT, resuming=False):
-            store.slow, store.full_elsewhere = slow, elsewhere
+            store.slow = slow
+            store.full_elsewhere = elsewhere
             late = asyncio.create_task(latecomer())
             await store.asked.wait()
         store.full_elsewhere = False

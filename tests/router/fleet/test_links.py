@@ -27,7 +27,9 @@ class EagerWorker(worker_pb2_grpc.DecodeServiceServicer):
 
 
 def test_what_a_busy_router_has_not_read_stays_with_the_worker_and_a_large_message_still_comes():
-    worker, server, unread_bytes = EagerWorker(), grpc.server(ThreadPoolExecutor(1)), []
+    worker = EagerWorker()
+    server = grpc.server(ThreadPoolExecutor(1))
+    unread_bytes = []
     worker_pb2_grpc.add_DecodeServiceServicer_to_server(worker, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
@@ -36,7 +38,7 @@ def test_what_a_busy_router_has_not_read_stays_with_the_worker_and_a_large_messa
         time.sleep(0.3)
         unread_bytes.append(worker.steps_sent * STEP.ByteSize())
 
-    async def follow():
+    async def read_until_the_large_message():
         link = Link("decode", address, address, 60, Cluster(ClusterConfig()), AdapterRegistry(), lambda _: "", be_busy)
         running = asyncio.create_task(link.run())
         async with asyncio.timeout(60):
@@ -45,7 +47,7 @@ def test_what_a_busy_router_has_not_read_stays_with_the_worker_and_a_large_messa
         running.cancel()
 
     try:
-        asyncio.run(follow())
+        asyncio.run(read_until_the_large_message())
     finally:
         server.stop(0)
     assert unread_bytes[0] < 16 << 10
