@@ -39,10 +39,10 @@ def runner():
 
 @pytest.fixture(scope="package")
 def sources():
-    """All at once, since each takes seconds to load."""
+    """They start together, and each listens when a test first needs it."""
     kinds = {
-        "patient": ("nixl",),
-        "impatient": ("nixl", 0, 0.5),
+        "long timeout": ("nixl",),
+        "short timeout": ("nixl", 0, 0.5),
         "without nixl": ("grpc",),
         "first boot": ("nixl",),
         "second boot": ("nixl", 1),
@@ -53,12 +53,12 @@ def sources():
 
 @pytest.fixture(scope="package")
 def source(sources):
-    return sources["patient"].listen()
+    return sources["long timeout"].listen()
 
 
 @pytest.fixture(scope="package")
-def impatient_source(sources):
-    return sources["impatient"].listen()
+def short_timeout_source(sources):
+    return sources["short timeout"].listen()
 
 
 @pytest.fixture(scope="package")
@@ -95,7 +95,7 @@ def fetcher(runner, fetchers, transport, store):
 
 
 @pytest.fixture
-def impatient(fetcher, monkeypatch):
+def short_timeout(fetcher, monkeypatch):
     monkeypatch.setattr(fetcher, "_peer_timeout_s", 0.5)
 
 

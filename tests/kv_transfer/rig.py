@@ -1,4 +1,4 @@
-"""The decode end of a transfer, in the test's process, and a proxy that meddles with what reaches it."""
+"""The decode end of a transfer, in the test's process, and a proxy that alters what reaches it."""
 
 import asyncio
 import contextlib
@@ -47,8 +47,8 @@ class HandOff:
 
 
 @contextlib.asynccontextmanager
-async def proxy(source, meddle=None):
-    """Yields its address and the frames seen. `await meddle(response)` may edit it, replace it or raise Cut."""
+async def proxy(source, intercept=None):
+    """Yields its address and the frames seen. `await intercept(response)` may edit it, replace it or raise Cut."""
     frames = []
 
     async def transfer(requests, _context):
@@ -57,7 +57,7 @@ async def proxy(source, meddle=None):
             async for response in call:
                 if response.HasField("frame"):
                     frames.append(response.frame)
-                replacement = meddle and await meddle(response)
+                replacement = intercept and await intercept(response)
                 yield replacement or response.SerializeToString()
         except Cut:
             return
@@ -81,14 +81,14 @@ class Cut(Exception):
 
 
 def at_block(block, act):
-    """A `meddle` for the frame that begins with this block."""
+    """An `intercept` for the frame that begins with this block."""
 
-    async def meddle(response: TransferResponse):
+    async def intercept(response: TransferResponse):
         if response.HasField("frame") and response.frame.blocks.start == block:
             result = act(response)
             return await result if asyncio.iscoroutine(result) else result
 
-    return meddle
+    return intercept
 
 
 async def until(condition, what):

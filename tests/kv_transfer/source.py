@@ -5,8 +5,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import grpc
 import psutil
@@ -22,6 +20,7 @@ from baton.rpc.server import Server
 from baton.rpc.status import reporting_errors
 from baton.v1.kv_transfer_pb2_grpc import add_KvTransferServiceServicer_to_server
 from tests.kernels.backends import backend
+from tests.system import forked
 
 SHAPE = KvShape(layers=12, heads=4, block_tokens=16, head_dim=72, dtype=torch.float16)
 POOL_BLOCKS = 160  # more than a connection buffers, or a call's parcels hold
@@ -45,27 +44,31 @@ class Source(contextlib.AbstractContextManager):
     """It loads at once, and listens when told to."""
 
     def __init__(self, transport, seed=0, peer_timeout=60):
-        line = [sys.executable, "-m", __name__, transport, str(seed), str(peer_timeout)]
-        environment = os.environ | {"UCX_NET_DEVICES": "lo"}
-        self.popen = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+        self._pipe, child_pipe = forked._context.Pipe()
+        self.process = forked._context.Process(
+            target=_main, args=(child_pipe, transport, seed, peer_timeout), daemon=True
+        )
+        self.process.start()
+        child_pipe.close()
         self.address = None
 
     def __exit__(self, *_):
-        with self.popen:
-            self.popen.kill()
+        self.process.kill()
+        self.process.join()
+        self._pipe.close()
 
     def listen(self, port=0):
-        print(port, file=self.popen.stdin, flush=True)
-        self.address = next(line for line in self.popen.stdout if line.startswith("127.0.0.1:")).strip()
+        self._pipe.send(int(port))
+        self.address = self._pipe.recv()
         return self
 
     def freeze(self):
-        self.popen.send_signal(signal.SIGSTOP)
-        while psutil.Process(self.popen.pid).status() != psutil.STATUS_STOPPED:
+        os.kill(self.process.pid, signal.SIGSTOP)
+        while psutil.Process(self.process.pid).status() != psutil.STATUS_STOPPED:
             os.sched_yield()
 
     def thaw(self):
-        self.popen.send_signal(signal.SIGCONT)
+        os.kill(self.process.pid, signal.SIGCONT)
 
     async def state(self):
         async with open_channel(self.address) as channel:
@@ -79,8 +82,8 @@ def slots_taken(end):
 
 class _Service:
     def __init__(self, transport, seed, peer_timeout):
-        self._store = pool("portable", int(seed))
-        self._transfers = TransferServer(self._store, WorkerConfig(transport, float(peer_timeout)))
+        self._store = pool("portable", seed)
+        self._transfers = TransferServer(self._store, WorkerConfig(transport, peer_timeout))
         self._calls = 0
 
     async def Transfer(self, _requests, context):
@@ -106,18 +109,19 @@ class _Service:
         return json.dumps({"calls": self._calls, "slots": slots_taken(self._transfers)}).encode()
 
 
-async def _serve():
-    torch.set_num_threads(1)
-    service = _Service(*sys.argv[1:])
-    server = Server("127.0.0.1", int(sys.stdin.readline()))
+async def _serve(pipe, settings):
+    service = _Service(*settings)
+    server = Server("127.0.0.1", pipe.recv())
     add_KvTransferServiceServicer_to_server(service, server.grpc)
     methods = {"State": grpc.unary_unary_rpc_method_handler(service.state)}
     server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Source", methods)])
     await server.start([])
-    print(server.address, flush=True)
-    await asyncio.to_thread(sys.stdin.read)
+    pipe.send(server.address)
+    await asyncio.to_thread(pipe.poll, None)  # until the test's process closes its end
     os._exit(0)
 
 
-if __name__ == "__main__":
-    asyncio.run(_serve())
+def _main(pipe, *settings):
+    os.environ.update(UCX_NET_DEVICES="lo", GRPC_VERBOSITY="NONE")
+    torch.set_num_threads(1)
+    asyncio.run(_serve(pipe, settings))

@@ -108,12 +108,12 @@ async def test_nothing_is_written_after_a_cancel(source, fetcher, hand_off, stor
     assert fetch.untouched_from(0)
 
 
-async def test_heartbeats_suit_the_caller_though_the_source_is_set_to_be_slower(source, hand_off, impatient):
+async def test_heartbeats_suit_the_caller_though_the_source_is_set_to_be_slower(source, hand_off, short_timeout):
     await (fetch := hand_off(source.address, script="late")).task
     assert fetch.kept() == 6
 
 
-async def test_a_pause_of_our_own_is_not_blamed_on_the_source(source, hand_off, impatient):
+async def test_a_pause_of_our_own_is_not_blamed_on_the_source(source, hand_off, short_timeout):
     async def pause(_):
         time.sleep(0.6)  # noqa: ASYNC251 (it stands for SIGSTOP)
         await asyncio.sleep(0.02)  # what the source sent meanwhile is not the first thing seen on waking
@@ -132,14 +132,14 @@ async def test_the_requests_own_deadline_ends_a_transfer(source, fetcher, hand_o
 
 @pytest.mark.parametrize("blocks", [1, POOL_BLOCKS])
 @pytest.mark.parametrize("parcel_bytes", [0, 1 << 20])
-async def test_a_source_lets_go_of_a_caller_that_freezes(impatient_source, parcel_bytes, blocks):
+async def test_a_source_lets_go_of_a_caller_that_freezes(short_timeout_source, parcel_bytes, blocks):
     request = request_for(blocks, script="at once")
     request.parcel_bytes = parcel_bytes
-    async with open_channel(impatient_source.address) as channel:
+    async with open_channel(short_timeout_source.address) as channel:
         call = KvTransferServiceStub(channel).Transfer()
         await call.write(request)
         assert (await call.read()).frame.HasField("parcel") == bool(parcel_bytes)
-        await until_idle(impatient_source)
+        await until_idle(short_timeout_source)
         with pytest.raises(grpc.RpcError, match=r"silent for 0\.5 s"):
             while await call.read() is not grpc.aio.EOF:
                 pass
@@ -152,8 +152,8 @@ async def test_a_source_that_restarts_on_its_port_is_used_at_once(sources, fetch
         await HandOff(fetcher, store, first.address).task
     waiting = [HandOff(fetcher, store, first.address, script="late") for fetcher in fetchers.values()]
     await until(lambda: all(fetch.assembler.received == 5 for fetch in waiting), "all but the last block")
-    first.popen.kill()
-    first.popen.wait()
+    first.process.kill()
+    first.process.join()
     for fetch, fetcher in zip(waiting, fetchers.values(), strict=True):
         with pytest.raises(TransferError):
             await fetch.task

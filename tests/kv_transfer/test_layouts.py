@@ -19,6 +19,7 @@ from baton.kv_transfer import frames
 from baton.kv_transfer import server as transfer_server
 from baton.kv_transfer.frames import Assembler, TransferError
 from baton.kv_transfer.layouts import choose_sources, encode_box, encode_ranks
+from baton.kv_transfer.shard_fetch import ShardFetch
 from baton.rpc.channels import open_channel
 from baton.v1.kv_transfer_pb2_grpc import KvTransferServiceStub
 from baton.v1.ranks_pb2 import LeaseRequest
@@ -49,6 +50,24 @@ def arrivals(monkeypatch):
     return counts
 
 
+@pytest.fixture
+def shards(monkeypatch):
+    """Every rank's ShardFetch, in the order of their creation."""
+    created, initialize = [], ShardFetch.__init__
+
+    def recording(self, *arguments):
+        initialize(self, *arguments)
+        created.append(self)
+
+    monkeypatch.setattr(ShardFetch, "__init__", recording)
+    return created
+
+
+def has_connections(decode):
+    peers = [peer for rank in (decode.leader, *decode.followers) for peer in rank._fetcher._peers._peers.values()]
+    return any(peer.channel.get_state() is grpc.ChannelConnectivity.READY for peer in peers)
+
+
 async def assert_crosses(source, target, shape, transport, arrivals, first_block=0):
     async with Prefill(source, shape, transport) as prefill, Decode(target, shape, transport) as decode:
         assert await decode.hand_off(prefill.address, first_block) == len(SOURCES) - first_block
@@ -75,7 +94,7 @@ async def test_each_rank_gets_its_own_layers_and_heads_once(seed, arrivals, monk
 @pytest.mark.parametrize(
     ("source", "target", "heads", "dtype"), [(GRID, THIRDS, 6, torch.int8), (Shard(2), Shard(2, 2), 1, torch.float16)]
 )
-async def test_and_through_nixl(source, target, heads, dtype, arrivals):
+async def test_each_rank_gets_its_own_layers_and_heads_through_nixl(source, target, heads, dtype, arrivals):
     await assert_crosses(source, target, replace(SHAPE, heads=heads, dtype=dtype), "nixl", arrivals)
 
 
@@ -103,7 +122,7 @@ async def abort(prefill, decode):
 
 
 @pytest.mark.parametrize(
-    ("transport", "upset", "logged"),
+    ("transport", "interrupt", "logged"),
     [
         ("grpc", kill_a_follower, "broke after 2 of 6"),
         ("nixl", kill_a_follower, "broke after 2 of 6"),
@@ -112,12 +131,14 @@ async def abort(prefill, decode):
         ("nixl", abort, ""),
     ],
 )
-async def test_a_hand_off_that_ends_early_keeps_its_blocks_and_writes_no_more(transport, upset, logged, caplog):
+async def test_a_hand_off_that_ends_early_keeps_its_blocks_and_writes_no_more(
+    transport, interrupt, logged, caplog, shards
+):
     async with Prefill(GRID, transport=transport) as prefill, Decode(THIRDS, transport=transport) as decode:
         prefill.ready, ended = 2, decode.hand_off(prefill.address)
         await until(lambda: decode.has(prefill, 2), "the first chunk")
-        await asyncio.sleep(0.2)  # for parcels to be confirmed
-        await upset(prefill, decode)
+        await until(lambda: [shard.received for shard in shards] == [2, 2, 2], "parcels to be confirmed")
+        await interrupt(prefill, decode)
         assert await ended == 2
         prefill.compute()
         await until(lambda: not prefill.pinned, "the blocks to be let go")
@@ -133,19 +154,17 @@ async def test_the_requests_deadline_ends_every_ranks_share():
 
 
 @pytest.mark.parametrize(("source", "target"), [(Shard(1, 2), Shard()), (Shard(), Shard(1, 2))], ids=["sent", "taken"])
-async def test_a_block_counts_only_when_all_its_parts_have_come(source, target, monkeypatch):
+async def test_a_block_counts_only_when_all_its_parts_have_come(source, target, monkeypatch, shards):
     def spoil_the_first_stage(store, frame, blocks):
         frames.fill_frame(store, frame, blocks)
         frame.checksum ^= frame.layers.start == 0 and frame.blocks.start == 2
 
     async def late(self, store, parts):
         if store.box.layers.start == 0:
-            await until(lambda: sent, "the other stage")
-            await asyncio.sleep(0.2)
+            await until(lambda: any(part.complete for shard in shards for part in shard._parts), "the other stage")
         await send(self, store, parts)
-        sent.append(store)
 
-    sent, send = [], transfer_server.Sender._send_payloads
+    send = transfer_server.Sender._send_payloads
     monkeypatch.setattr(transfer_server, "FRAME_BYTES", SHAPE.block_bytes * 3 // 5)
     monkeypatch.setattr(transfer_server, "fill_frame", spoil_the_first_stage)
     monkeypatch.setattr(transfer_server.Sender, "_send_payloads", late)
@@ -160,7 +179,7 @@ async def test_a_worker_that_restarts_with_another_layout_is_used_at_once():
             async with Prefill(layout, port=port) as prefill:
                 assert await decode.hand_off(prefill.address) == 6
             port = int(prefill.address.split(":")[1])
-            await asyncio.sleep(0.05)  # for the connections' ends to arrive
+            await until(lambda: not has_connections(decode), "the connections to end")
 
 
 async def test_blocks_are_given_back_only_after_a_slow_follower_has_stopped(monkeypatch):
@@ -211,12 +230,12 @@ async def test_a_leader_keeps_blocks_for_as_long_as_it_promised(end):
         assert time.monotonic() >= until_s
 
 
-async def test_a_follower_that_stood_still_past_its_lease_sends_nothing(monkeypatch):
-    def stand_still(store, frame, blocks):
+async def test_a_follower_that_was_paused_past_its_lease_sends_nothing(monkeypatch):
+    def pause(store, frame, blocks):
         time.sleep(0.6)
         frames.fill_frame(store, frame, blocks)
 
-    monkeypatch.setattr(transfer_server, "fill_frame", stand_still)
+    monkeypatch.setattr(transfer_server, "fill_frame", pause)
     async with Prefill(Shard(2), peer_timeout=0.5) as prefill, open_channel(prefill.ranks[1].address) as channel:
         with pytest.raises(grpc.RpcError, match="lease on the blocks ran out"):
             async for response in KvTransferServiceStub(channel).Transfer(endless(request_for(6))):

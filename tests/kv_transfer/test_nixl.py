@@ -68,7 +68,7 @@ async def test_a_read_that_outlives_its_cancel_lands_in_no_block(source, fetcher
 
 
 @over_tcp
-async def test_a_frozen_source_leaves_slots_for_the_others(source, impatient_source, fetcher, hand_off, caplog):
+async def test_a_frozen_source_leaves_slots_for_the_others(source, short_timeout_source, fetcher, hand_off, caplog):
     async def freeze_when_all_are_here(_):
         if await everyone.wait() == 0:
             source.freeze()
@@ -79,7 +79,7 @@ async def test_a_frozen_source_leaves_slots_for_the_others(source, impatient_sou
         async with proxy(source, at_block(0, freeze_when_all_are_here)) as (address, _):
             stalled = [hand_off(address, 1, offset=10 + offset) for offset in range(8)]
             await until(lambda: slots_taken(fetcher), "reads to stall")
-            await (fetch := hand_off(impatient_source.address)).task
+            await (fetch := hand_off(short_timeout_source.address)).task
             assert fetch.kept() == 6 and not warnings(caplog)
             source.thaw()
             await asyncio.gather(*(fetch.task for fetch in stalled))
@@ -90,7 +90,7 @@ async def test_a_frozen_source_leaves_slots_for_the_others(source, impatient_sou
 
 @only_nixl
 @pytest.mark.parametrize("script", ["", "at once"])
-async def test_callers_that_stand_still_with_every_slot_hold_up_no_other(
+async def test_callers_that_freeze_with_every_slot_hold_up_no_other(
     source, fetcher, hand_off, caplog, monkeypatch, script
 ):
     monkeypatch.setattr(fetching, "HEARTBEATS_PER_TIMEOUT", 1000)
@@ -112,11 +112,11 @@ async def test_callers_that_stand_still_with_every_slot_hold_up_no_other(
 
 
 def damage_parcels(act):
-    async def meddle(response):
+    async def intercept(response):
         if response.frame.HasField("parcel"):
             act(response)
 
-    return meddle
+    return intercept
 
 
 def misplace(response):
@@ -182,12 +182,14 @@ async def test_a_source_without_nixl_sends_payloads(sources, hand_off, caplog):
 
 
 @only_nixl
-async def test_the_oldest_remote_agent_is_forgotten(source, impatient_source, fetcher, hand_off, caplog, monkeypatch):
+async def test_the_oldest_remote_agent_is_forgotten(
+    source, short_timeout_source, fetcher, hand_off, caplog, monkeypatch
+):
     monkeypatch.setattr(nixl_agent, "MAX_REMOTES", 1)
     agent = fetcher._nixl._agent
     for name in list(agent._remotes):
         agent._forget(name)
-    for peer in (source, impatient_source, source):
+    for peer in (source, short_timeout_source, source):
         await hand_off(peer.address).task
         assert len(agent._remotes) == 1
     assert not warnings(caplog)

@@ -78,8 +78,11 @@ def test_what_a_base_install_imports_needs_no_pydantic():
 
 def test_the_keys_of_flags_are_the_default_tenants(tmp_path):
     (file := tmp_path / "keys.yaml").write_text(FILE)
-    keyring = KeyStore(KeysConfig(api_key=["a", "b"], admin_key=["b"], keys_file=file))
-    assert [(key.tenant.limits, key.admin) for key in map(keyring.identify, "ab")] == [(LIMITS, False), (LIMITS, True)]
+    key_store = KeyStore(KeysConfig(api_key=["a", "b"], admin_key=["b"], keys_file=file))
+    assert [(key.tenant.limits, key.admin) for key in map(key_store.identify, "ab")] == [
+        (LIMITS, False),
+        (LIMITS, True),
+    ]
 
 
 def test_every_key_that_is_allowed_arrives_intact_and_a_longer_one_is_not_cut_to_it():

@@ -57,7 +57,7 @@ def send(request_id="r"):
     Span("work", Headers(request_id=request_id)).end()
 
 
-def complaints(caplog):
+def export_warnings(caplog):
     return [message for message in caplog.messages if "traces are not reaching" in message]
 
 
@@ -103,7 +103,7 @@ def test_a_receiver_that_speaks_something_else_is_logged(receiver, places, varia
     variables(settings | {"TIMEOUT": "0.5"}, **places)
     with export_spans("router", flag.format(**places)):
         send("astray")
-        wait_until(lambda: complaints(caplog), "a complaint", 60)
+        wait_until(lambda: export_warnings(caplog), "a warning", 60)
     assert b"astray" not in receiver.raw
 
 
@@ -123,7 +123,7 @@ def test_failures_are_logged_once_in_an_interval(monkeypatch, caplog, interval_s
         for calls in range(1, 5):
             send()
             wait_until(lambda calls=calls: receiver.calls == calls, "an export")
-    assert len(complaints(caplog)) == lines and "UNAUTHENTICATED" in complaints(caplog)[0]
+    assert len(export_warnings(caplog)) == lines and "UNAUTHENTICATED" in export_warnings(caplog)[0]
     assert not [record for record in caplog.records if record.name.startswith("opentelemetry")]
 
 

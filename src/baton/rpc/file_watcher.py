@@ -56,7 +56,10 @@ class FileWatcher(Generic[T]):
     good value stays. `subject` is a plural for the log, such as "the keys".
     """
 
-    def __init__(self, subject: str, files: Sequence[WatchedFile], parse: Callable[..., T]) -> None:
+    def __init__(
+        self, subject: str, files: Sequence[WatchedFile], parse: Callable[..., T], failure_level: int = logging.WARNING
+    ) -> None:
+        self._failure_level = failure_level
         self._subject = subject
         self._files = files
         self._parse = parse
@@ -103,6 +106,6 @@ class FileWatcher(Generic[T]):
         try:
             self.value = self._parse_snapshot(snapshot)
         except StartupError as error:
-            log.warning("%s stay as they were: %s", self._subject, error)
+            log.log(self._failure_level, "%s stay as they were: %s", self._subject, error)
         else:
             log.info("%s have been read again", self._subject)

@@ -1,6 +1,7 @@
 """The API keys that a server accepts: those of its flags, and those of a keys file that may change while it runs."""
 
 import asyncio
+import logging
 from dataclasses import replace
 
 from baton.core.errors import Code, RequestError, StartupError
@@ -20,7 +21,8 @@ class KeyStore:
         self._config = config
         self._file = WatchedFile("the file", config.keys_file, _MAX_FILE_BYTES, may_be_empty=True)
         try:
-            self._keys = FileWatcher("the keys", [self._file], self._keys_by_hash)
+            # A change that fails is an error, since it may have been meant to revoke a key.
+            self._keys = FileWatcher("the keys", [self._file], self._keys_by_hash, logging.ERROR)
         except StartupError as error:
             raise StartupError(f"cannot use the --keys-file: {error}") from None
 

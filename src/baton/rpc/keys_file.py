@@ -45,6 +45,9 @@ def describe_yaml_error(error: Exception) -> str:
 class _TextConstructor(yaml.constructor.BaseConstructor):
     """Leaves scalars as text, so that a key named 007 keeps its name, and refuses the repeats that PyYAML drops."""
 
+    def construct_scalar(self, node: ScalarNode | MappingNode) -> str:
+        return str(node.value).strip()
+
     def construct_mapping(self, node: MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         mapping: dict[Hashable, Any] = {}
         for name_node, value_node in node.value:

@@ -1,4 +1,4 @@
-"""What a keys file may hold, as pydantic models. Every scalar arrives as text."""
+"""What a keys file may hold, as pydantic models. Every scalar arrives as text, without spaces around it."""
 
 import re
 from dataclasses import dataclass
@@ -26,12 +26,18 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
+def _as_number(value: object) -> object:
+    """Python reads the digits of every script, as the other fields' patterns do. pydantic would read only ASCII's."""
+    return float(value) if isinstance(value, str) else value
+
+
 _Name = Annotated[str, _matching(r"[\w.@+ -]{1,64}")]
+_Number = Annotated[float, BeforeValidator(_as_number)]
 _Rates = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, hide_input_in_errors=True)
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
 
 class _KeyEntry(_Section):
@@ -48,7 +54,7 @@ class _LimitsEntry(_Section):
 
 class _TenantEntry(_Section):
     keys: list[_KeyEntry]
-    weight: float = Field(default=1, ge=MIN_WEIGHT, le=MAX_WEIGHT, allow_inf_nan=False)
+    weight: _Number = Field(default=1, ge=MIN_WEIGHT, le=MAX_WEIGHT, allow_inf_nan=False)
     limits: _LimitsEntry = _LimitsEntry()
 
 
