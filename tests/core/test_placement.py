@@ -26,19 +26,19 @@ def prompt(*runs, **settings):
     return Demand(len(tokens), prompt_keys(tokens, ""), **settings)
 
 
-def pledge(demand, decode, prefill=()):
+def reserve(demand, decode, prefill=()):
     placement = place(demand, Split.AUTO, decode, prefill)
     return placement, Reservation(demand, placement)
 
 
 def serve(demand, decode, prefill=()):
     """To the end, leaving the blocks cached and the chosen workers last in their lists."""
-    placement, promise = pledge(demand, decode, prefill)
+    placement, reservation = reserve(demand, decode, prefill)
     for chosen, peers in (placement.decode, decode), (placement.prefill, prefill):
         if chosen:
             chosen.change_cache(demand.keys, ())
             peers.append(peers.pop(peers.index(chosen)))
-    promise.end()
+    reservation.end()
     return placement
 
 
@@ -46,7 +46,7 @@ LONG = prompt((1, 128))
 
 
 @pytest.mark.parametrize(
-    ("demand", "split", "cached", "suppliers", "reason", "offered"),
+    ("demand", "split", "cached", "prefill_workers", "reason", "offered"),
     [
         (LONG, Split.AUTO, None, 1, Reason.SPLIT, True),
         (LONG, Split.AUTO, LONG, 1, Reason.CACHED, True),
@@ -59,8 +59,8 @@ LONG = prompt((1, 128))
         (prompt((1, 128), (2, 8)), Split.AUTO, LONG, 1, Reason.LOCAL_IS_FASTER, False),
     ],
 )
-def test_the_reason_is_given(demand, split, cached, suppliers, reason, offered):
-    placement = place(demand, split, [worker(cached)], [worker() for _ in range(suppliers)])
+def test_the_reason_is_given(demand, split, cached, prefill_workers, reason, offered):
+    placement = place(demand, split, [worker(cached)], [worker() for _ in range(prefill_workers)])
     assert (placement.reason, placement.prefill is not None) == (reason, offered)
 
 
@@ -72,7 +72,7 @@ def test_an_idle_pair_splits_a_long_prompt(decode_s, prefill_s):
 
 def test_streams_are_spared_a_second_prompt_though_the_prefill_worker_is_busy():
     decode, prefill = [worker(running=2)], [worker()]
-    assert [pledge(prompt((token, 128)), decode, prefill)[0].reason for token in (1, 2)] == [Reason.SPLIT] * 2
+    assert [reserve(prompt((token, 128)), decode, prefill)[0].reason for token in (1, 2)] == [Reason.SPLIT] * 2
 
 
 @pytest.mark.parametrize(
@@ -99,26 +99,26 @@ def test_kv_is_only_paired_within_a_fingerprint():
     assert place(LONG, Split.ALWAYS, [worker()], [foreign]).reason is Reason.NO_PREFILL_WORKER
 
 
-@pytest.mark.parametrize("suppliers", [0, 4])
+@pytest.mark.parametrize("prefill_workers", [0, 4])
 @pytest.mark.parametrize("shared_blocks", [0, 32])
-def test_a_burst_does_not_herd(suppliers, shared_blocks):
+def test_a_burst_does_not_herd(prefill_workers, shared_blocks):
     system = prompt((1, shared_blocks))
-    decode, prefill = ([worker(None if index else system) for index in range(count)] for count in (4, suppliers))
-    placements = [pledge(prompt((1, shared_blocks), (2 + i, 32)), decode, prefill)[0] for i in range(40)]
+    decode, prefill = ([worker(None if index else system) for index in range(count)] for count in (4, prefill_workers))
+    placements = [reserve(prompt((1, shared_blocks), (2 + i, 32)), decode, prefill)[0] for i in range(40)]
     for chosen in Counter(p.decode for p in placements), Counter(p.prefill for p in placements if p.prefill):
         assert max(chosen.values(), default=0) <= 14
 
 
 def test_a_prompt_follows_its_prefix_before_any_report_tells_of_it():
     decode = [worker(), worker()]
-    first, _ = pledge(LONG, decode)
-    second, _ = pledge(prompt((1, 128), (2, 4)), decode[::-1])
-    assert (second.decode, second.decode_has) == (first.decode, 128)
+    first, _ = reserve(LONG, decode)
+    second, _ = reserve(prompt((1, 128), (2, 4)), decode[::-1])
+    assert (second.decode, second.decode_cached_blocks) == (first.decode, 128)
 
 
-@pytest.mark.parametrize("suppliers", [0, 4])
-def test_a_system_prompt_does_not_gather_an_idle_fleets_conversations(suppliers):
-    decode, prefill = [worker() for _ in range(4)], [worker() for _ in range(suppliers)]
+@pytest.mark.parametrize("prefill_workers", [0, 4])
+def test_a_system_prompt_does_not_gather_an_idle_fleets_conversations(prefill_workers):
+    decode, prefill = [worker() for _ in range(4)], [worker() for _ in range(prefill_workers)]
     for token in range(2, 102):
         serve(prompt((1, 16), (token, 32)), decode, prefill)
     sizes = [len(view.cached) for view in decode + prefill]
@@ -170,7 +170,7 @@ def test_the_wait_is_that_for_earlier_prompts_or_for_room():
 
 def test_the_wait_shrinks_as_a_long_prompt_is_computed():
     view = worker()
-    pledge(prompt((2, 5000)), [view])
+    reserve(prompt((2, 5000)), [view])
     assert place(LONG, Split.AUTO, [view], []).wait_s == pytest.approx(80, abs=0.01)
     view.report(Load(running=1, backlog_tokens=1000), PACE)
     assert place(LONG, Split.AUTO, [view], []).wait_s == pytest.approx(1)
@@ -201,37 +201,37 @@ def test_the_shortlist_of_a_large_fleet_holds_its_best_worker(monkeypatch):
 
     fleets = [([any_worker() for _ in range(20)], [any_worker() for _ in range(rng.randrange(3))]) for _ in range(200)]
     shortlisted = [place(LONG, Split.AUTO, *fleet) for fleet in fleets]
-    monkeypatch.setattr("baton.core.placement._contenders", lambda demand, holdings, usual: holdings)
+    monkeypatch.setattr("baton.core.placement._shortlist", lambda demand, matches, typical: matches)
     assert shortlisted == [place(LONG, Split.AUTO, *fleet) for fleet in fleets]
 
 
-def test_a_pledge_counts_the_prompt_until_it_is_filled_and_the_sequences_until_they_end():
+def test_a_reservation_counts_the_prompt_until_it_is_filled_and_the_sequences_until_they_end():
     decode, prefill, demand = worker(), worker(), prompt((1, 128), sequences=3)
 
     def counts():
-        return prefill.backlog.value, prefill.blocks_of(demand.keys), decode.sequences.value
+        return prefill.backlog.value, prefill.match_prefix(demand.keys), decode.sequences.value
 
-    _, promise = pledge(demand, [decode], [prefill])
+    _, reservation = reserve(demand, [decode], [prefill])
     assert counts() == (2048, 128, 3)
-    promise.filled()
+    reservation.filled()
     assert counts() == (0, 0, 3)
-    promise.end()
-    promise.end()
+    reservation.end()
+    reservation.end()
     assert counts() == (0, 0, 0)
 
 
 def test_a_prefix_is_expected_until_the_last_of_its_prompts_leaves():
     view = worker()
-    (_, first), (_, second) = pledge(LONG, [view]), pledge(LONG, [view])
+    (_, first), (_, second) = reserve(LONG, [view]), reserve(LONG, [view])
     first.end()
-    assert view.blocks_of(LONG.keys) == 128
+    assert view.match_prefix(LONG.keys) == 128
     second.end()
-    assert view.blocks_of(LONG.keys) == 0
+    assert view.match_prefix(LONG.keys) == 0
 
 
 def test_a_view_counts_its_own_work_once_and_other_routers_work_too():
     view = worker(running=5)
-    pledge(prompt((1, 8), sequences=2), [view])
+    reserve(prompt((1, 8), sequences=2), [view])
     assert view.sequences.value == 7
     view.report(Load(running=7), PACE)
     assert view.sequences.value == 7
@@ -253,7 +253,7 @@ def test_a_view_finds_the_longest_prefix_whatever_the_guess():
         for other in expected:
             view.expect(array("Q", other), 0, 0)
         longest = len(set(wanted) & set(cached[:kept]).union(*expected))
-        assert {view.blocks_of(wanted, guess) for guess in range(len(wanted) + 1)} == {longest}
+        assert {view.match_prefix(wanted, guess) for guess in range(len(wanted) + 1)} == {longest}
 
 
 def test_an_adapter_draws_prompts_to_where_it_is_resident_until_that_worker_is_busy():
@@ -266,20 +266,20 @@ def test_an_adapter_draws_prompts_to_where_it_is_resident_until_that_worker_is_b
 
 def test_a_worker_whose_slots_are_all_in_use_makes_another_adapter_wait():
     taken, busy = worker(), worker(running=40)
-    promises = [pledge(prompt((1, 1), adapter=adapter), [taken])[1] for adapter in "xy"]
-    for promise in promises:
-        promise.filled()
+    reservations = [reserve(prompt((1, 1), adapter=adapter), [taken])[1] for adapter in "xy"]
+    for reservation in reservations:
+        reservation.filled()
     chosen = [
         place(prompt((2, 1), adapter=adapter), Split.AUTO, [taken, busy], []).decode for adapter in ("z", "x", "")
     ]
     assert chosen == [busy, taken, taken]
     assert place(third := prompt((2, 1), adapter="z"), Split.AUTO, [taken], []).wait_s == PACE.stay_s / 2
-    promises[0].end()
+    reservations[0].end()
     assert place(third, Split.AUTO, [taken, busy], []).decode is taken
 
 
 def test_a_prefill_worker_needs_an_adapter_only_until_the_prompt_is_filled():
-    _, promise = pledge(prompt((1, 128), adapter="x"), [decode := worker()], [prefill := worker()])
+    _, reservation = reserve(prompt((1, 128), adapter="x"), [decode := worker()], [prefill := worker()])
     assert decode.in_use == prefill.in_use == {"x": 1}
-    promise.filled()
+    reservation.filled()
     assert decode.in_use and not prefill.in_use

@@ -108,7 +108,7 @@ def test_one_more_than_fits_waits_for_room_and_is_not_passed(make, refs, flags):
                 await asyncio.sleep(0)
                 cancelled.cancel()
                 await asyncio.wait([cancelled])
-                assert not adapters._readings and not any(task.done() for task in waiting)
+                assert not adapters._reads and not any(task.done() for task in waiting)
             assert [weights.ref for weights in await asyncio.gather(*waiting)] == [refs[2], refs[0]]
         assert adapters._weights.keys() == {refs[0].digest, refs[2].digest}
 
@@ -124,7 +124,7 @@ def test_a_reading_that_nobody_waits_for_keeps_its_room_until_it_ends(make, refs
         await asyncio.sleep(0)
         abandoned.cancel()
         await asyncio.wait([abandoned])
-        assert refs[1] not in adapters._readings and not waiting.done()
+        assert refs[1] not in adapters._reads and not waiting.done()
         readings.arrived.set()
         assert (await waiting).ref == refs[1] and list(adapters._weights) == [refs[1].digest]
 

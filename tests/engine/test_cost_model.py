@@ -6,11 +6,11 @@ from baton.engine.speculation.cost_model import CostModel
 
 
 def taught(fixed_rows, noise=0.0):
-    payoff, rng = CostModel(), random.Random(0)
+    costs, rng = CostModel(), random.Random(0)
     for step in range(600):
         rows, drift = rng.choice([1, 1, 2, 5, 9]), 1 + step / 200  # contexts grow, and everything with them
-        payoff.note_step(rows, rows, (fixed_rows + rows) * drift * rng.uniform(1 - noise, 1 + noise))
-    return payoff
+        costs.record_step(rows, rows, (fixed_rows + rows) * drift * rng.uniform(1 - noise, 1 + noise))
+    return costs
 
 
 def run_of(each, most=8):
@@ -23,23 +23,23 @@ def test_the_cost_of_a_row_is_learned_through_noise_and_drift(fixed_rows, tolera
 
 
 def test_prompts_teach_nothing():
-    payoff = CostModel()
+    costs = CostModel()
     for rows in (200, 1, 100, 1) * 20:
-        payoff.note_step(rows, 1, rows)
-    assert payoff.fixed_rows == CostModel().fixed_rows
+        costs.record_step(rows, 1, rows)
+    assert costs.fixed_rows == CostModel().fixed_rows
 
 
 def test_guesses_shrink_to_none_as_they_fail_and_as_the_load_grows():
-    payoff = taught(8)
-    by_odds = [payoff.choose([run_of(each)], 100)[0] for each in (0.99, 0.7, 0.4, 0.1)]
-    by_load = [payoff.choose([run_of(0.8)] * load, 1000)[0] for load in (1, 3, 10, 32)]
+    costs = taught(8)
+    by_odds = [costs.choose([run_of(each)], 100)[0] for each in (0.99, 0.7, 0.4, 0.1)]
+    by_load = [costs.choose([run_of(0.8)] * load, 1000)[0] for load in (1, 3, 10, 32)]
     for lengths in (by_odds, by_load):
         assert lengths == sorted(set(lengths), reverse=True) and lengths[-1] == 0
 
 
 def test_a_costly_draft_must_be_right_more_often():
-    payoff = taught(8)
-    assert payoff.choose([run_of(0.6)], 100, pass_share=0.05) and not payoff.choose([run_of(0.6)], 100, pass_share=0.5)
+    costs = taught(8)
+    assert costs.choose([run_of(0.6)], 100, pass_share=0.05) and not costs.choose([run_of(0.6)], 100, pass_share=0.5)
 
 
 def test_scarce_rows_go_to_the_likeliest_guesses():

@@ -9,38 +9,42 @@ from baton.engine import gpus
 from baton.engine.config import EngineConfig
 
 
-def seats(names, decode=1, prefill=1, split=Split.AUTO, ranks=(1, 1)):
+def assignments(names, decode=1, prefill=1, split=Split.AUTO, ranks=(1, 1)):
     config, of_prefill = (EngineConfig("model", gpu_memory_utilization=0.8, tensor_parallel_size=n) for n in ranks)
     chosen = gpus.assign_workers(config, decode, prefill, split, names, of_prefill)
-    assert {seat.config.device for seat in chosen} == {"cuda" if names else "cpu"}
-    return [(seat.role[0], seat.gpu, seat.config.gpu_memory_utilization) for seat in chosen]
+    assert {worker.config.device for worker in chosen} == {"cuda" if names else "cpu"}
+    return [(worker.role[0], worker.gpu, worker.config.gpu_memory_utilization) for worker in chosen]
 
 
 def test_each_worker_has_its_own_gpu(caplog):
-    assert seats("ab") == [("d", "a", 0.8), ("p", "b", 0.8)]
-    assert seats("") == [("d", None, 0.8), ("p", None, 0.8)]
-    assert seats("a", split=Split.NEVER) == [("d", "a", 0.8)]
+    assert assignments("ab") == [("d", "a", 0.8), ("p", "b", 0.8)]
+    assert assignments("") == [("d", None, 0.8), ("p", None, 0.8)]
+    assert assignments("a", split=Split.NEVER) == [("d", "a", 0.8)]
     assert not caplog.text
 
 
 def test_too_few_gpus_cost_prefill_workers_and_the_log_says_so(caplog):
-    assert seats("a") == [("d", "a", 0.8)] and "serving colocated" in caplog.text
-    assert [role for role, _, _ in seats("abc", 2, 3)] == ["d", "d", "p"] and "1 of 3 prefill workers" in caplog.text
+    assert assignments("a") == [("d", "a", 0.8)] and "serving colocated" in caplog.text
+    assert [role for role, _, _ in assignments("abc", 2, 3)] == [
+        "d",
+        "d",
+        "p",
+    ] and "1 of 3 prefill workers" in caplog.text
 
 
 def test_workers_that_must_share_a_gpu_divide_its_memory():
-    assert seats("a", split=Split.ALWAYS) == [("d", "a", 0.4), ("p", "a", 0.4)]
-    assert seats("ab", decode=3) == [("d", "a", 0.4), ("d", "b", 0.8), ("d", "a", 0.4)]
+    assert assignments("a", split=Split.ALWAYS) == [("d", "a", 0.4), ("p", "a", 0.4)]
+    assert assignments("ab", decode=3) == [("d", "a", 0.4), ("d", "b", 0.8), ("d", "a", 0.4)]
 
 
 def test_each_rank_has_its_own_gpu():
-    assert seats("abcde", prefill=3, ranks=(2, 3)) == [("d", "a,b", 0.8), ("p", "c,d,e", 0.8)]
-    assert seats("abc", ranks=(2, 2)) == [("d", "a,b", 0.8)]
-    assert seats("abc", split=Split.ALWAYS, ranks=(2, 2)) == [("d", "a,b", 0.4), ("p", "c,a", 0.4)]
+    assert assignments("abcde", prefill=3, ranks=(2, 3)) == [("d", "a,b", 0.8), ("p", "c,d,e", 0.8)]
+    assert assignments("abc", ranks=(2, 2)) == [("d", "a,b", 0.8)]
+    assert assignments("abc", split=Split.ALWAYS, ranks=(2, 2)) == [("d", "a,b", 0.4), ("p", "c,a", 0.4)]
     with pytest.raises(StartupError, match=r"^--tensor-parallel-size 4 .* but it has 3"):
-        seats("abc", split=Split.ALWAYS, ranks=(4, 1))
+        assignments("abc", split=Split.ALWAYS, ranks=(4, 1))
     with pytest.raises(StartupError, match=r"^--prefill-tensor-parallel-size 4 "):
-        seats("abc", ranks=(1, 4))
+        assignments("abc", ranks=(1, 4))
 
 
 @pytest.fixture

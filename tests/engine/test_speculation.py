@@ -13,7 +13,7 @@ from baton.core.step import ScheduledChunk, Step
 from baton.engine.runner import LocalRunner
 from baton.engine.speculation.config import SpeculationConfig, read_speculation
 from baton.engine.speculation.cost_model import CostModel
-from baton.engine.speculation.ngram import Lookup
+from baton.engine.speculation.ngram import NgramProposer
 from baton.kernels.cpu import CpuKernels
 from benchmarks.driver import Driver
 from tests.engine.test_runner import SIZES, LikeAGpu, blueprint, expected, requests  # noqa: F401
@@ -100,10 +100,10 @@ def test_one_sequence_at_a_time_still_leaves_room_for_guesses():
 
 
 class Reader:
-    """Shows a Lookup a text token by token."""
+    """Shows a NgramProposer a text token by token."""
 
     def __init__(self, **settings):
-        self._lookup = Lookup(SpeculationConfig(**{"num_speculative_tokens": 4} | settings), CostModel())
+        self._lookup = NgramProposer(SpeculationConfig(**{"num_speculative_tokens": 4} | settings), CostModel())
 
     def guesses(self, prompt, answer=()):
         request, made = Request(0, prompt, 1), []

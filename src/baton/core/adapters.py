@@ -7,22 +7,22 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class AdapterRef:
-    """What a router tells a worker of an adapter. Its name stays with the router."""
+    """What a router tells a worker about an adapter. Only the router knows the adapter's name."""
 
-    digest: str  # of all that its results depend on
+    digest: str  # a hash of everything that the adapter's results depend on
     source: str  # a folder, or a Hugging Face id
-    revision: str = ""  # the latter's commit
+    revision: str = ""  # the commit, for a Hugging Face id
 
 
 class Adapter(Protocol):
-    """One that a worker has read."""
+    """An adapter whose weights a worker has read."""
 
     @property
     def ref(self) -> AdapterRef: ...
 
 
 class AdapterSlots:
-    """An adapter keeps its slot while a sequence holds it, and after that until another needs one."""
+    """An LRU cache of slots. An adapter keeps its slot while it is held, and then until another adapter needs it."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -38,9 +38,13 @@ class AdapterSlots:
 
     def acquire(self, digest: str) -> int:
         assert self.has_room_for(digest)
-        slot = self._slots.pop(digest, len(self._slots))
-        if slot == self._size:
-            slot = self._slots.pop(next(other for other in self._slots if other not in self._holders))
+        if digest in self._slots:
+            slot = self._slots.pop(digest)
+        elif len(self._slots) < self._size:
+            slot = len(self._slots)
+        else:
+            oldest_idle = next(other for other in self._slots if other not in self._holders)
+            slot = self._slots.pop(oldest_idle)
         self._slots[digest] = slot
         self._holders[digest] += 1
         return slot

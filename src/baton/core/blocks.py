@@ -1,4 +1,4 @@
-"""The pool of KV blocks: reference counts, and a prefix cache made of the blocks that nobody holds."""
+"""The pool of KV blocks: their reference counts, and a prefix cache made of the blocks that no sequence holds."""
 
 import bisect
 import hashlib
@@ -14,33 +14,38 @@ def blocks_for(tokens: int) -> int:
 
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int], salt: str, adapter: str = "") -> None:
-    """Hash the whole blocks that `hashes` lacks. Each covers the salt, the adapter's digest and all earlier tokens."""
+    """Appends the hashes of the whole blocks that `hashes` lacks.
+
+    The hashes are chained, so each covers its own tokens, all earlier ones, the salt and the adapter's digest.
+    """
     for start in range(len(hashes) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         content = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
-        # The salt has a hash function of its own, so that no salt can pose as a block.
-        before = hashes[-1] if hashes else hashlib.blake2s(f"{len(adapter)} {adapter}{salt}".encode()).digest()
-        hashes.append(hashlib.sha256(before + content).digest())
+        # The chain starts with a different hash function, so that no salt can pose as a block.
+        parent = hashes[-1] if hashes else hashlib.blake2s(f"{len(adapter)} {adapter}{salt}".encode()).digest()
+        hashes.append(hashlib.sha256(parent + content).digest())
 
 
-def key_of(digest: bytes) -> int:
-    """What routers know a block by. It only guides placement, so a collision costs no more than a miss."""
-    return int.from_bytes(digest[:8])
+def key_of(block_hash: bytes) -> int:
+    """Shortens a hash to the key that routers use. Keys only guide placement, so a collision costs just a miss."""
+    return int.from_bytes(block_hash[:8])
 
 
 def prompt_keys(tokens: Sequence[int], salt: str, adapter: str = "") -> Sequence[int]:
-    """Those of the blocks that a cache could supply: the whole ones before the last token."""
-    extend_hashes(hashes := list[bytes](), tokens[:-1], salt, adapter)
+    """Returns the keys of the blocks that a cache could supply, which are the whole ones before the last token."""
+    hashes: list[bytes] = []
+    extend_hashes(hashes, tokens[:-1], salt, adapter)
     return array("Q", map(key_of, hashes))
 
 
 class BlockPool:
+    """A block is held by sequences, or evictable (cached, but held by none), or blank."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self.held: Counter[str] = Counter()  # by tenant, however many of its sequences share a block
+        self.held: Counter[str] = Counter()  # blocks by tenant. A shared block counts once
         self._references = [0] * size
         self._tenants = [""] * size
-        # A stack, so that pages already touched are used again before fresh ones.
-        self._blank = list(reversed(range(size)))
+        self._blank = list(reversed(range(size)))  # a stack, so that memory already touched is used again first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -51,50 +56,55 @@ class BlockPool:
         return len(self._blank) + len(self._evictable)
 
     def take_changes(self) -> dict[int, bool]:
-        """The keys that have entered or left the cache since the last call, and whether each is there now."""
+        """Returns the keys that have entered or left the cache since the last call, and whether each is there now."""
         changes, self._changes = self._changes, {}
         return changes
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
+        """Returns the blocks of the longest cached prefix."""
         blocks = []
-        for digest in hashes:
-            if (block := self._block_of.get(digest)) is None:
+        for block_hash in hashes:
+            block = self._block_of.get(block_hash)
+            if block is None:
                 break
             blocks.append(block)
         return blocks
 
-    def in_use(self, hashes: Iterable[bytes]) -> int:
-        """How many blocks of the longest cached prefix are held already."""
+    def held_prefix_blocks(self, hashes: Iterable[bytes]) -> int:
+        """Counts the blocks of the longest cached prefix that some sequence holds."""
         return sum(block not in self._evictable for block in self.match(hashes))
 
-    def unshared(self, blocks: Sequence[int]) -> int:
-        """How many of a sequence's blocks are its alone, given that shared ones come first."""
-        return len(blocks) - bisect.bisect_left(blocks, True, key=lambda block: self._references[block] == 1)
+    def unshared_blocks(self, blocks: Sequence[int]) -> int:
+        """Counts the blocks of a table that no other sequence holds. Shared blocks are a prefix, so it can bisect."""
+        shared = bisect.bisect_left(blocks, True, key=lambda block: self._references[block] == 1)
+        return len(blocks) - shared
 
     def acquire(self, cached: Sequence[int], fresh: int, tenant: str) -> list[int] | None:
-        """Hold the cached blocks and `fresh` new ones, or nothing if they do not all fit."""
-        if (taken := fresh + sum(block in self._evictable for block in cached)) > self.free:
+        """Holds the `cached` blocks and `fresh` new ones, and returns them all. If they do not fit, it holds none."""
+        newly_held = fresh + sum(block in self._evictable for block in cached)
+        if newly_held > self.free:
             return None
         for block in cached:
             self._evictable.pop(block, None)
-        blocks = [*cached, *(self._blank.pop() if self._blank else self._evict() for _ in range(fresh))]
+        blocks = list(cached)
+        for _ in range(fresh):
+            blocks.append(self._blank.pop() if self._blank else self._evict())
         for block in blocks:
             if not self._references[block]:
                 self._tenants[block] = tenant
             self._references[block] += 1
-        self.held[tenant] += taken
+        self.held[tenant] += newly_held
         return blocks
 
-    def publish(self, block: int, digest: bytes) -> None:
-        """Offer a completely written block to later requests."""
-        if digest not in self._block_of:
-            self._block_of[digest] = block
-            self._hash_of[block] = digest
-            self._changes[key_of(digest)] = True
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Puts a completely written block in the prefix cache."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._changes[key_of(block_hash)] = True
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last block first: a prefix is worth more than its continuation, which is useless without it.
+        # The last block becomes evictable first, because a block is useless without those before it.
         for block in reversed(blocks):
             assert self._references[block] > 0
             self._references[block] -= 1
@@ -108,6 +118,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._block_of[digest := self._hash_of.pop(block)]
-        self._changes[key_of(digest)] = False
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        self._changes[key_of(block_hash)] = False
         return block

@@ -31,17 +31,18 @@ class RequestError(Exception):
         self.message = message
         self.field = field  # the path of the field at fault
         self.reason = reason  # a constant that programs can match, such as CONTEXT_LENGTH_EXCEEDED
-        self.retry_after_s = retry_after_s  # if not 0, how long a retry had better wait
+        self.retry_after_s = retry_after_s  # if not 0, how long the caller should wait before retrying
 
     @property
     def kind(self) -> str:
-        """What to call it where the message, which may quote a prompt, must not go."""
+        """A label for logs and metrics, which must not hold the message, since that may quote a prompt."""
         return self.reason or self.code.name
 
     def about(self, field: str) -> "RequestError":
-        """The same error, for a caller who knows its field by another name."""
-        named = self.field and self.message.startswith(f"{self.field} ")
-        message = field + self.message.removeprefix(self.field) if named else self.message
+        """Returns the same error for a caller who knows the field by another name."""
+        message = self.message
+        if self.field and message.startswith(f"{self.field} "):
+            message = field + message.removeprefix(self.field)
         return RequestError(self.code, message, field, self.reason, self.retry_after_s)
 
 
@@ -62,7 +63,7 @@ NON_FINITE_LOGITS = "NON_FINITE_LOGITS"
 
 
 def non_finite_logits() -> RequestError:
-    """Routers do not try it on another worker, which would compute the same numbers."""
+    """Routers do not retry this error on another worker, which would compute the same numbers."""
     message = (
         "the model computed logits that are NaN or infinite for this request, so its weights or its adapter's are "
         "damaged, or overflow their type; tell the server's operator, who can try another --dtype"
@@ -83,5 +84,5 @@ def check_size(field: str, size: int, limit: int, unit: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in one of ours."""
+    """Returns the first line of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,10 +1,15 @@
-"""The sequences that wait for a worker, and whose turn is next. With one tenant, rank alone decides.
+"""The queue of waiting sequences, with weighted fair sharing among tenants.
 
-Tenants share two things by their weights. Room goes to the tenant that holds the least of it, and a step's tokens to
-the one that has had the fewest. A sequence's rank counts only among its own tenant's.
+Tenants share two things in proportion to their weights:
 
-A sequence that is passed over, as for an adapter's slot, keeps its turn. Otherwise a tenant that holds less would
-always go first, and take what it waits for.
+- Room, which is blocks and places for running sequences. The tenant with the smallest share is admitted next. A
+  tenant's share is the larger of its two fractions, as in dominant resource fairness.
+- The tokens of each step. The tenant that has been served the fewest goes first, as in start-time fair queueing.
+
+`Sequence.order` counts only among one tenant's sequences, so with a single tenant it alone decides.
+
+A sequence that the scheduler skips, for instance because its adapter has no slot, keeps its turn. Otherwise a tenant
+with a smaller share would always go first, and take what the sequence is waiting for.
 """
 
 import bisect
@@ -12,162 +17,211 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from baton.core.blocks import BlockPool, blocks_for
 from baton.core.request import Goal
-from baton.core.sequence import Sequence
+from baton.core.sequence import Sequence, by_order
 
-by_rank = attrgetter("rank")
-
-_UNIT = 1 << 20  # the price for a tenant whose weight is 1
+_UNIT_COST = 1 << 20  # the cost for a weight of 1. It is large so that all costs can be integers
 
 
 @dataclass(eq=False)
 class _Tenant:
     name: str
-    served: int  # tokens times price, from an arbitrary start
-    price: int = _UNIT  # the inverse of its weight
-    sequences: int = 0
-    waiting: list[Sequence] = field(default_factory=list)  # by rank
+    virtual_time: int  # the tokens that it has been served, times its cost, from an arbitrary origin
+    cost: int = _UNIT_COST  # inversely proportional to its weight
+    sequences: int = 0  # in any state
+    waiting: list[Sequence] = field(default_factory=list)  # sorted by `Sequence.order`
+
+
+_Running = dict[_Tenant, list[Sequence]]
 
 
 class FairQueue:
-    """It knows a tenant only while that has sequences, so idleness earns no credit."""
+    """A tenant is forgotten when its last sequence ends, so being idle earns it no credit."""
 
     def __init__(self, pool: BlockPool, max_sequences: int) -> None:
         self.waiting = 0
-        self._pool, self._max_sequences = pool, max_sequences
+        self._pool = pool
+        self._max_sequences = max_sequences
         self._tenants: dict[str, _Tenant] = {}
-        self._passed: dict[_Tenant, Sequence] = {}  # one of each tenant at most, in the order of their turns
-        self._clock = 0  # `served` of whoever last had a prompt computed. One that wanted less banks nothing behind it
+        self._skipped: dict[_Tenant, Sequence] = {}  # at most one for each tenant, in the order of their turns
+        # The virtual time at which the latest prompt chunk started. No tenant's next tokens start earlier, so one that
+        # has asked for little cannot save up for a burst.
+        self._virtual_time = 0
 
     @property
-    def contested(self) -> bool:
+    def has_several_tenants(self) -> bool:
         return len(self._tenants) > 1
 
-    def join(self, sequence: Sequence) -> None:
-        """A new sequence begins to wait."""
-        if (name := sequence.request.tenant) not in self._tenants:
-            self._tenants[name] = _Tenant(name, min((tenant.served for tenant in self._tenants.values()), default=0))
-        self._tenants[name].price = round(_UNIT / sequence.request.weight)
-        self._tenants[name].sequences += 1
-        self.wait(sequence)
+    def add(self, sequence: Sequence) -> None:
+        """Counts a new sequence towards its tenant, and enqueues it."""
+        name = sequence.request.tenant
+        if name not in self._tenants:
+            earliest = min((tenant.virtual_time for tenant in self._tenants.values()), default=0)
+            self._tenants[name] = _Tenant(name, earliest)
+        tenant = self._tenants[name]
+        tenant.cost = round(_UNIT_COST / sequence.request.weight)
+        tenant.sequences += 1
+        self.enqueue(sequence)
 
-    def leave(self, sequence: Sequence) -> None:
-        """It has ended, and is neither waiting nor admitted."""
-        (tenant := self._of(sequence)).sequences -= 1
+    def forget(self, sequence: Sequence) -> None:
+        """Stops counting a sequence that has ended, and is neither waiting nor running."""
+        tenant = self._tenant_of(sequence)
+        tenant.sequences -= 1
         if not tenant.sequences:
-            del self._tenants[sequence.request.tenant]
+            del self._tenants[tenant.name]
 
-    def wait(self, sequence: Sequence) -> None:
-        bisect.insort(self._of(sequence).waiting, sequence, key=by_rank)
+    def enqueue(self, sequence: Sequence) -> None:
+        bisect.insort(self._tenant_of(sequence).waiting, sequence, key=by_order)
         self.waiting += 1
 
-    def stop_waiting(self, sequence: Sequence) -> None:
-        (tenant := self._of(sequence)).waiting.remove(sequence)
-        if self._passed.get(tenant) is sequence:
-            del self._passed[tenant]
+    def dequeue(self, sequence: Sequence) -> None:
+        tenant = self._tenant_of(sequence)
+        tenant.waiting.remove(sequence)
+        if self._skipped.get(tenant) is sequence:
+            del self._skipped[tenant]
         self.waiting -= 1
 
-    def lasts(self) -> list[Sequence]:
-        """The last that waits of each tenant."""
+    def last_of_each_tenant(self) -> list[Sequence]:
         return [tenant.waiting[-1] for tenant in self._tenants.values() if tenant.waiting]
 
-    def least_deserving(self) -> Sequence:
-        """Of those that wait: the last of the longest queue."""
-        return max(self.lasts(), key=lambda last: (len(self._of(last).waiting) * self._of(last).price, last.rank[-1]))
+    def choose_to_shed(self) -> Sequence:
+        """Returns the last sequence of the tenant whose queue is longest for its weight."""
 
-    def in_turn(self, admitted: list[Sequence]) -> Iterator[Sequence]:
-        """Those that wait. Each one's turn depends on whether the caller has admitted those before it."""
+        def weighted_length(last: Sequence) -> tuple[int, int]:
+            tenant = self._tenant_of(last)
+            return len(tenant.waiting) * tenant.cost, last.order.arrival
+
+        return max(self.last_of_each_tenant(), key=weighted_length)
+
+    # Sharing room
+
+    def in_turn(self, running: list[Sequence]) -> Iterator[Sequence]:
+        """Yields the waiting sequences. Which comes next depends on whether the caller has admitted the last one."""
         tenants = [tenant for tenant in self._tenants.values() if tenant.waiting]
         if len(tenants) < 2:
-            yield from list(tenants[0].waiting) if tenants else ()
+            for tenant in tenants:
+                yield from list(tenant.waiting)
             return
-        passed = dict(self._passed)
-        yield from passed.values()
-        queues, running = [list(tenant.waiting) for tenant in tenants], self._by_tenant(admitted)
-        heap = [(self._share(t, len(running[t])), self._start(t), i, 0) for i, t in enumerate(tenants) if t.waiting]
+
+        skipped = dict(self._skipped)
+        yield from skipped.values()
+
+        queues = [list(tenant.waiting) for tenant in tenants]
+        counts = Counter([sequence.request.tenant for sequence in running])
+        # An entry is a tenant's share, its start time, its index in `tenants`, and its next place in its queue.
+        heap = [
+            (self._share(tenant, counts[tenant.name]), self._start_time(tenant), index, 0)
+            for index, tenant in enumerate(tenants)
+            if tenant.waiting
+        ]
         heapq.heapify(heap)
         while heap:
-            _, start, index, place = heapq.heappop(heap)
-            tenant, sequence = tenants[index], queues[index][place]
-            if sequence is not passed.get(tenant):
+            _, start_time, index, place = heapq.heappop(heap)
+            tenant = tenants[index]
+            sequence = queues[index][place]
+            if sequence is not skipped.get(tenant):
                 yield sequence
-                if sequence.blocks:
-                    running[tenant].append(sequence)
+                if sequence.blocks:  # The caller has admitted it.
+                    counts[tenant.name] += 1
                 else:
-                    self._passed.setdefault(tenant, sequence)
+                    self._skipped.setdefault(tenant, sequence)
             if place + 1 < len(queues[index]):
-                heapq.heappush(heap, (self._share(tenant, len(running[tenant])), start, index, place + 1))
+                heapq.heappush(heap, (self._share(tenant, counts[tenant.name]), start_time, index, place + 1))
+
+    def sequences_of_largest_tenant(self, running: list[Sequence]) -> list[Sequence]:
+        """Returns the running sequences of the tenant that would keep the largest share if it lost its last one.
+
+        Going by the present shares would preempt a tenant's one long sequence, which would then be first in the queue,
+        and so on over and over.
+        """
+        return self._largest(self._by_tenant(running))
+
+    def choose_to_preempt_for(self, waiting: Sequence, running: list[Sequence]) -> Sequence | None:
+        """Returns a running sequence that should give up its room, if any.
+
+        The victim's tenant must keep at least the share that the other tenant reaches, so the two never swap back.
+        """
+        if not self.has_several_tenants or not running:
+            return None
+        by_tenant = self._by_tenant(running)
+        claimant = self._tenant_of(waiting)
+        if self._skipped.get(claimant) is waiting:
+            # This sequence is first only because it kept its turn, and it may be holding up a tenant that has less.
+            queued = (tenant for tenant in self._tenants.values() if tenant.waiting)
+            claimant = min(queued, key=lambda tenant: self._share(tenant, len(by_tenant[tenant])))
+            waiting = self._skipped.get(claimant, claimant.waiting[0])
+
+        already_held = self._pool.held_prefix_blocks(waiting.hashes[: waiting.reusable_blocks])
+        new_blocks = blocks_for(len(waiting.tokens)) - already_held
+        claimed_share = self._share(claimant, len(by_tenant[claimant]) + 1, new_blocks)
+        largest = self._largest(by_tenant)
+        if claimed_share > self._share_without_last(largest):
+            return None
+        victim = largest[-1]
+        is_pinned = victim.request.goal is Goal.FILL_KV  # Another worker is reading its blocks.
+        return None if is_pinned else victim
+
+    def _by_tenant(self, running: list[Sequence]) -> _Running:
+        by_tenant: _Running = {tenant: [] for tenant in self._tenants.values()}
+        for sequence in running:
+            by_tenant[self._tenants[sequence.request.tenant]].append(sequence)
+        return by_tenant
+
+    def _largest(self, by_tenant: _Running) -> list[Sequence]:
+        def shares(tenant: _Tenant) -> tuple[int, int]:
+            sequences = by_tenant[tenant]
+            return self._share_without_last(sequences), self._share(tenant, len(sequences))
+
+        holders = (tenant for tenant, sequences in by_tenant.items() if sequences)
+        return by_tenant[max(holders, key=shares)]
+
+    def _share_without_last(self, sequences: list[Sequence]) -> int:
+        """Returns the share that a tenant with these running sequences would keep if the last were preempted."""
+        if len(sequences) == 1:
+            return 0
+        freed_blocks = self._pool.unshared_blocks(sequences[-1].blocks)
+        return self._share(self._tenant_of(sequences[0]), len(sequences) - 1, -freed_blocks)
+
+    def _share(self, tenant: _Tenant, sequences: int, extra_blocks: int = 0) -> int:
+        """Returns the larger of a tenant's fractions of the sequences and of the blocks, divided by its weight.
+
+        Both fractions are multiplied by both denominators, to keep them integers.
+        """
+        blocks = self._pool.held[tenant.name] + extra_blocks
+        return max(sequences * self._pool.size, blocks * self._max_sequences) * tenant.cost
+
+    # Sharing a step's tokens
 
     def sort_for_step(self, *groups: list[Sequence]) -> None:
-        """In each, the sequences of the tenant that has had the fewest tokens come first."""
-        if not self.contested:
+        """Sorts each list so that the tenant that has been served the fewest tokens comes first."""
+        if not self.has_several_tenants:
             return
-        starts = {name: self._start(tenant) for name, tenant in self._tenants.items()}
+        start_times = {name: self._start_time(tenant) for name, tenant in self._tenants.items()}
         for group in groups:
-            group.sort(key=lambda sequence: starts[sequence.request.tenant])
+            group.sort(key=lambda sequence: start_times[sequence.request.tenant])
 
-    def charge_streams(self, streams: list[Sequence]) -> None:
-        """A token for each."""
-        if not self.contested:
+    def charge_decodes(self, decodes: list[Sequence]) -> None:
+        """Charges each sequence's tenant for one token."""
+        if not self.has_several_tenants:
             return
-        for name, tokens in Counter([sequence.request.tenant for sequence in streams]).items():
+        for name, tokens in Counter([sequence.request.tenant for sequence in decodes]).items():
             tenant = self._tenants[name]
-            tenant.served = self._start(tenant) + tokens * tenant.price
+            tenant.virtual_time = self._start_time(tenant) + tokens * tenant.cost
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
-        if not self.contested:
+        """Charges a tenant for a chunk of a prompt."""
+        if not self.has_several_tenants:
             return
-        start = self._start(tenant := self._of(sequence))
-        tenant.served = start + tokens * tenant.price
+        tenant = self._tenant_of(sequence)
+        start_time = self._start_time(tenant)
+        tenant.virtual_time = start_time + tokens * tenant.cost
         if tokens > 1:
-            self._clock = start
+            self._virtual_time = start_time
 
-    def greediest(self, admitted: list[Sequence]) -> list[Sequence]:
-        """The admitted sequences of the tenant that would keep the most room for its weight, if it lost the last.
+    def _start_time(self, tenant: _Tenant) -> int:
+        return max(tenant.virtual_time, self._virtual_time)
 
-        To go by what it has now would send a long sequence to the head of the queue, and back, over and over.
-        """
-        return self._greediest(self._by_tenant(admitted))
-
-    def excess(self, sequence: Sequence, admitted: list[Sequence]) -> Sequence | None:
-        """One that should give its room to this. Its tenant must keep as much, so that they never swap back."""
-        if not (self.contested and admitted):
-            return None
-        running, poor = self._by_tenant(admitted), self._of(sequence)
-        if self._passed.get(poor) is sequence:  # it may be holding up a tenant that has less
-            poor = min((t for t in self._tenants.values() if t.waiting), key=lambda t: self._share(t, len(running[t])))
-            sequence = self._passed.get(poor, poor.waiting[0])
-        more = blocks_for(len(sequence.tokens)) - self._pool.in_use(sequence.hashes[: sequence.reusable_blocks])
-        rich = self._greediest(running)
-        fair = self._share(poor, len(running[poor]) + 1, more) <= self._kept(rich)
-        return (
-            rich[-1] if fair and rich[-1].request.goal is Goal.GENERATE else None
-        )  # blocks that are pinned are being read
-
-    def _of(self, sequence: Sequence) -> _Tenant:
+    def _tenant_of(self, sequence: Sequence) -> _Tenant:
         return self._tenants[sequence.request.tenant]
-
-    def _start(self, tenant: _Tenant) -> int:
-        return max(tenant.served, self._clock)
-
-    def _by_tenant(self, admitted: list[Sequence]) -> dict[_Tenant, list[Sequence]]:
-        running: dict[_Tenant, list[Sequence]] = {tenant: [] for tenant in self._tenants.values()}
-        for sequence in admitted:
-            running[self._tenants[sequence.request.tenant]].append(sequence)
-        return running
-
-    def _greediest(self, running: dict[_Tenant, list[Sequence]]) -> list[Sequence]:
-        holders = filter(None, running.values())
-        return max(holders, key=lambda own: (self._kept(own), self._share(self._of(own[0]), len(own))))
-
-    def _kept(self, own: list[Sequence]) -> int:
-        """The share of a tenant with these sequences, without the last."""
-        return self._share(self._of(own[0]), len(own) - 1, -self._pool.unshared(own[-1].blocks)) if own[1:] else 0
-
-    def _share(self, tenant: _Tenant, sequences: int, more_blocks: int = 0) -> int:
-        """Of whichever it has more of."""
-        blocks = self._pool.held[tenant.name] + more_blocks
-        return max(sequences * self._pool.size, blocks * self._max_sequences) * tenant.price

@@ -8,20 +8,21 @@ from baton.core.errors import Code, RequestError, invalid
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    fingerprint: str  # of the weights, architecture, dtypes and block size; KV crosses only where these agree
+    fingerprint: str  # a hash of the weights, architecture, dtypes and block size; KV moves only where it is equal
     vocabulary_digest: str
     numerics: str  # the back end and its version
-    exact: bool
+    exact: bool  # whether its kernels keep the exactness promise
     vocab_size: int
     max_model_len: int
-    max_lora_rank: int = 0  # 0 if it serves no adapters
+    max_lora_rank: int = 0  # 0 if the worker serves no adapters
 
     def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
-        if (largest := max(token_ids, default=0)) >= self.vocab_size:
+        largest = max(token_ids, default=0)
+        if largest >= self.vocab_size:
             raise invalid(field, f"holds the token id {largest}, but ids end at {self.vocab_size - 1}")
 
     def check_fits(self, tokens: Sequence[int], max_tokens: int) -> None:
-        """Refuse a sequence that would take a kernel outside its buffers."""
+        """Refuses a sequence that would take a kernel outside its buffers."""
         if not tokens:
             raise invalid("prompt", "must hold at least one token")
         self.check_ids("prompt", tokens)

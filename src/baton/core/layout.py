@@ -1,11 +1,11 @@
-"""How a worker's ranks divide a model among them."""
+"""How a worker's ranks divide a model among them, by tensor and pipeline parallelism."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Box:
-    """A part of every KV block."""
+    """A part of every KV block: some of its layers, and some of their KV heads."""
 
     layers: range
     heads: range
@@ -15,14 +15,17 @@ class Box:
 class Rank:
     """Where one rank listens, and what it holds."""
 
-    address: str  # which the worker's other ranks can dial
+    address: str  # where the worker's other ranks can dial it
     box: Box
-    beside_leader: bool = True  # on its host, so other workers dial the host by which they reached the leader
+    beside_leader: bool = True  # if it is on the leader's host, other workers dial it by the leader's host name
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's place. Rank 0 leads the worker, and is in the last stage, so tokens are drawn where requests are."""
+    """One rank's place in its worker.
+
+    Rank 0 is the leader. It is in the last stage, so tokens are drawn in the process that holds the requests.
+    """
 
     tensor: int = 1  # ranks in each stage
     pipeline: int = 1  # stages
@@ -38,7 +41,7 @@ class Shard:
 
     @property
     def index(self) -> int:
-        """Within its stage."""
+        """The rank's index within its stage."""
         return self.rank % self.tensor
 
     @property
@@ -53,17 +56,19 @@ class Shard:
         return [replace(self, rank=rank) for rank in range(self.ranks)]
 
     def layers(self, total: int) -> range:
-        """Any that are left over go to the earlier stages, since the last also has the head."""
-        each, over = divmod(total, self.pipeline)
-        return range(*(stage * each + min(stage, over) for stage in (self.stage, self.stage + 1)))
+        """Leftover layers go to the earlier stages, since the last stage also has the output head."""
+        each, leftover = divmod(total, self.pipeline)
+        first = self.stage * each + min(self.stage, leftover)
+        count = each + 1 if self.stage < leftover else each
+        return range(first, first + count)
 
     def kv_heads(self, total: int) -> range:
-        """With fewer heads than ranks, neighbours hold the same one."""
+        """With fewer heads than ranks, neighbouring ranks hold the same head."""
         first = self.index * total // self.tensor
         return range(first, first + max(1, total // self.tensor))
 
     def share(self, total: int) -> range:
-        """Of equal length on every rank, so the last ones may reach past `total`."""
+        """Returns this rank's slice of `total`. Slices are equally long, so the last may reach past the end."""
         each = -(-total // self.tensor)
         return range(self.index * each, (self.index + 1) * each)
 

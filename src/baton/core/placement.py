@@ -1,4 +1,4 @@
-"""Chooses the workers for a prompt: those where it costs least, in seconds of its own and of other requests."""
+"""Chooses the workers for a prompt: those where it costs least, in seconds of its own time and of other requests'."""
 
 import enum
 import statistics
@@ -11,23 +11,24 @@ from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.pace import Pace
 from baton.core.worker_view import WorkerView
 
-D = TypeVar("D", bound=WorkerView)
-P = TypeVar("P", bound=WorkerView)
+D = TypeVar("D", bound=WorkerView)  # a decode worker
+P = TypeVar("P", bound=WorkerView)  # a prefill worker
 
-# Under `auto`, fewer uncached blocks than this are computed by the decode worker: they delay its streams by about
-# one step of a full batch, and save the request a queue and a transfer.
+# Under `auto`, the decode worker computes a prompt that has fewer uncached blocks than this. That delays its other
+# sequences by about one step of a full batch, and saves the request a queue and a transfer.
 AUTO_MIN_BLOCKS = 4
 # Computing a prompt also holds up requests that have not arrived yet. This many are assumed.
 _LATER_REQUESTS = 2
-# Sharing a worker with one more sequence costs about a token's work in each step of an answer this long.
+# Each sequence already on a worker costs about one token's work in every step of an answer of this length.
 _ANSWER_TOKENS = 128
-# Giving an adapter a slot means reading it, and may take the slot from another. It counts as this many tokens' work.
+# Giving an adapter a slot means reading it, and may take the slot from another. That counts as this many tokens' work.
 _ADAPTER_TOKENS = 512
-# A transfer that hides behind computing still takes room in a second pool. It counts as this share of computing.
+# A transfer that overlaps computing still takes room in a second pool. It costs at least this fraction of computing.
 _LEAST_TRANSFER_SHARE = 0.1
-# A pace depends on the prompts that it was measured on, so it counts as usual unless it is this many times slower.
+# A pace depends on the prompts that it was measured on, so a worker counts as slow only beyond this factor.
 _PACE_NOISE = 2
-_UNMEASURED_TOKEN_S = 0.001  # it only ranks workers; no request is refused on its strength
+# Assumed until some worker has been measured. It only compares workers, and no request is refused because of it.
+_UNMEASURED_TOKEN_S = 0.001
 
 
 class Split(enum.StrEnum):
@@ -37,7 +38,7 @@ class Split(enum.StrEnum):
 
 
 class Reason(enum.Enum):
-    """As RouteReason in inference.proto."""
+    """Why a prompt is split between two workers, or is not. See RouteReason in inference.proto."""
 
     SPLIT = enum.auto()
     SHORT_PROMPT = enum.auto()
@@ -49,88 +50,106 @@ class Reason(enum.Enum):
     LOCAL_IS_FASTER = enum.auto()
 
 
-_OFFERED = (Reason.SPLIT, Reason.CACHED)  # a prefill worker; cached blocks may be gone by the time that they are needed
-
-
 @dataclass(frozen=True)
 class Demand:
+    """What placement needs to know of a prompt."""
+
     tokens: int
-    keys: Sequence[int] = ()  # of the blocks that a cache could supply
+    keys: Sequence[int] = ()  # the keys of the blocks that a cache could supply
     sequences: int = 1
     priority: int = 0
-    scored: bool = False  # the decode worker must compute all of it
-    adapter: str = ""  # its digest
+    scored: bool = False  # whether prompt logprobs are wanted, so that the decode worker must compute every token
+    adapter: str = ""  # the adapter's digest
 
 
 @dataclass(frozen=True)
 class Placement(Generic[D, P]):
     decode: D
     reason: Reason
-    wait_s: float  # behind other requests, as far as measurements tell
-    decode_has: int  # blocks
+    wait_s: float  # the predicted wait behind other requests; 0 until the workers have been measured
+    decode_cached_blocks: int
     prefill: P | None = None
-    prefill_has: int = 0
+    prefill_cached_blocks: int = 0
+
+
+@dataclass(frozen=True)
+class _PrefillOption(Generic[P]):
+    worker: P
+    cached_blocks: int
+    cost_s: float  # the time until the blocks are ready, plus a penalty for redoing what a decode worker has
+
+
+# A worker, how many of the prompt's blocks it has, and its `affinity`. A plain tuple is quick to make for each worker.
+_Match = tuple[D, int, int]
 
 
 def min_transfer_blocks(split: Split) -> int:
-    """The decode worker has the last word, since it knows what its cache lacks by the time that there is room."""
+    """The decode worker applies this limit again at admission, when it knows for certain what its cache lacks."""
     return AUTO_MIN_BLOCKS if split is Split.AUTO else 1
 
 
 def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P]) -> Placement[D, P]:
-    """Among equals, the first wins."""
-    keys, usual = array("Q", demand.keys), _usual_pace(decode, prefill)
-    holdings, offers = _holdings(keys, decode), {}
+    """Changes nothing. Workers with room come before full ones, and among equals the first in its list wins."""
+    keys = array("Q", demand.keys)
+    typical = _typical_pace(decode, prefill)
+    matches = _match_prefixes(keys, decode)
+    options: dict[str, _PrefillOption[P]] = {}
     if prefill and split is not Split.NEVER:
-        decode_has = max(pull for _, _, pull in holdings)
-        offers = _best_offers(keys, demand.adapter, prefill, _usual_pace(prefill, decode), decode_has)
+        decode_affinity = max(affinity for _, _, affinity in matches)
+        options = _best_prefill_options(keys, demand.adapter, prefill, _typical_pace(prefill, decode), decode_affinity)
 
-    def rank(holding: tuple[D, int, int]) -> tuple[bool, float]:
-        worker, has, pull = holding
-        cost_s, _ = _route(demand, split, worker, pull, offers.get(worker.fingerprint), usual)
-        return _is_full(demand, worker, has), cost_s
+    def score(match: _Match[D]) -> tuple[bool, float]:
+        worker, cached, affinity = match
+        cost_s, _ = _route(demand, split, worker, affinity, options.get(worker.fingerprint), typical)
+        return _is_full(demand, worker, cached), cost_s
 
-    worker, has, _ = min(_contenders(demand, holdings, usual), key=rank)
-    offer = offers.get(worker.fingerprint)
-    _, reason = _route(demand, split, worker, has, offer, usual)
-    wait_s = max(_wait_s(worker, demand.adapter), _wait_s(offer.worker) if offer and reason is Reason.SPLIT else 0)
+    worker, cached, _ = min(_shortlist(demand, matches, typical), key=score)
+    option = options.get(worker.fingerprint)
+    _, reason = _route(demand, split, worker, cached, option, typical)
+
+    wait_s = _wait_s(worker, demand.adapter)
+    if option and reason is Reason.SPLIT:
+        wait_s = max(wait_s, _wait_s(option.worker))
     if worker.load.last_priority is not None and demand.priority < worker.load.last_priority:
-        wait_s = 0  # it passes the queue
-    if offer and reason in _OFFERED:
-        return Placement(worker, reason, wait_s, has, offer.worker, offer.has)
-    return Placement(worker, reason, wait_s, has)
+        wait_s = 0  # Its priority takes it past the queue.
+
+    # A cached prompt is given a prefill worker too, since its blocks may be evicted before it is admitted.
+    if option and reason in (Reason.SPLIT, Reason.CACHED):
+        return Placement(worker, reason, wait_s, cached, option.worker, option.cached_blocks)
+    return Placement(worker, reason, wait_s, cached)
 
 
 class Reservation:
-    """Counts a placement against its workers: the prompt until it is `filled`, and the sequences until they `end`."""
+    """Counts a placement in its workers' views: the prompt until it is `filled`, and the sequences until they `end`."""
 
     def __init__(self, demand: Demand, placement: Placement[D, P]) -> None:
-        decode, prefill = placement.decode, placement.prefill if placement.reason is Reason.SPLIT else None
-        self._decode: WorkerView = decode
+        self._decode: WorkerView = placement.decode
         self._sequences = demand.sequences
         self._keys = array("Q", demand.keys)
         self._adapter = demand.adapter
-        local = 0 if prefill else demand.tokens - placement.decode_has * BLOCK_TOKENS
-        self._work: list[tuple[WorkerView, int]] = [(decode, local)]
-        decode.sequences.add(demand.sequences)
-        decode.expect(self._keys, placement.decode_has, local)
-        if prefill:
-            remote = (len(demand.keys) - placement.prefill_has) * BLOCK_TOKENS
-            self._work.append((prefill, remote))
-            prefill.expect(self._keys, placement.prefill_has, remote)
-        for worker, _ in self._work if self._adapter else ():
-            worker.use(self._adapter, 1)
+        self._expecting: list[tuple[WorkerView, int]] = []  # each worker, and the tokens that it is to compute
+
+        self._decode.sequences.add(demand.sequences)
+        if placement.prefill and placement.reason is Reason.SPLIT:
+            uncached_tokens = (len(demand.keys) - placement.prefill_cached_blocks) * BLOCK_TOKENS
+            self._expect(placement.decode, placement.decode_cached_blocks, 0)
+            self._expect(placement.prefill, placement.prefill_cached_blocks, uncached_tokens)
+        else:
+            uncached_tokens = demand.tokens - placement.decode_cached_blocks * BLOCK_TOKENS
+            self._expect(placement.decode, placement.decode_cached_blocks, uncached_tokens)
 
     def filled(self) -> None:
-        while self._work:
-            worker, tokens = self._work.pop()
+        """Records that the prompt has been computed."""
+        while self._expecting:
+            worker, tokens = self._expecting.pop()
             worker.stop_expecting(self._keys, tokens)
             if self._adapter and worker is not self._decode:
-                worker.use(self._adapter, -1)
+                worker.release_adapter(self._adapter)
 
     def shrink(self, sequences: int) -> None:
-        """No more than this many are left."""
-        self._decode.sequences.add(-(ended := max(0, self._sequences - sequences)))
+        """Records that at most this many sequences are left."""
+        ended = max(0, self._sequences - sequences)
+        self._decode.sequences.add(-ended)
         self._sequences -= ended
         if not sequences:
             self.filled()
@@ -138,83 +157,99 @@ class Reservation:
     def end(self) -> None:
         self.shrink(0)
         if self._adapter:
-            self._decode.use(self._adapter, -1)
+            self._decode.release_adapter(self._adapter)
             self._adapter = ""
 
+    def _expect(self, worker: WorkerView, cached_blocks: int, tokens: int) -> None:
+        worker.expect(self._keys, cached_blocks, tokens)
+        self._expecting.append((worker, tokens))
+        if self._adapter:
+            worker.acquire_adapter(self._adapter)
 
-@dataclass(frozen=True)
-class _Offer(Generic[P]):
-    worker: P
-    has: int
-    cost_s: float
 
-
-def _holdings(keys: "array[int]", workers: Sequence[D]) -> list[tuple[D, int, int]]:
-    """Each worker, how many of the blocks it has, and how many of those pull the prompt there."""
-    holdings, has = [], 0
+def _match_prefixes(keys: "array[int]", workers: Sequence[D]) -> list[_Match[D]]:
+    matches = []
+    cached = 0
     for worker in workers:
-        has = worker.blocks_of(keys, guess=has)  # most have the same system prompt, and no more
-        holdings.append((worker, has, worker.pull(keys, has)))
-    return holdings
+        cached = worker.match_prefix(keys, hint=cached)  # Most workers have the same system prompt, and no more.
+        matches.append((worker, cached, worker.affinity(keys, cached)))
+    return matches
 
 
-def _contenders(demand: Demand, holdings: list[tuple[D, int, int]], usual: Pace) -> Iterator[tuple[D, int, int]]:
-    """To save time: none can beat an earlier worker with room, the usual pace, the same holdings and no more load."""
-    loads: dict[tuple[str, int, object], tuple[int, int]] = {}
+def _shortlist(demand: Demand, matches: list[_Match[D]], typical: Pace) -> Iterator[_Match[D]]:
+    """Leaves out workers that cannot win, which saves scoring most of a large fleet.
+
+    A worker cannot beat an earlier one of its kind that has room, is not slow, and has no more load.
+    """
     adapter = demand.adapter
-    for worker, has, pull in holdings:
-        kind = worker.fingerprint, pull, adapter and worker.lacks(adapter)
-        streams, backlog = worker.sequences.value, worker.backlog.value
-        if (earlier := loads.get(kind)) and earlier[0] <= streams and earlier[1] <= backlog:
+    best_loads: dict[tuple[str, int, object], tuple[int, int]] = {}
+    for worker, cached, affinity in matches:
+        kind = (worker.fingerprint, affinity, adapter and worker.lacks_adapter(adapter))
+        sequences = worker.sequences.value
+        backlog = worker.backlog.value
+        best = best_loads.get(kind)
+        if best and best[0] <= sequences and best[1] <= backlog:
             continue
-        yield worker, has, pull
-        slow_link = worker.pace.transfer_token_s > usual.transfer_token_s * _PACE_NOISE
-        if not (slow_link or worker.pace.token_s > usual.token_s * _PACE_NOISE or _is_full(demand, worker, has)):
-            loads[kind] = streams, backlog
+        yield worker, cached, affinity
+        computes_slowly = worker.pace.token_s > typical.token_s * _PACE_NOISE
+        transfers_slowly = worker.pace.transfer_token_s > typical.transfer_token_s * _PACE_NOISE
+        if not (computes_slowly or transfers_slowly or _is_full(demand, worker, cached)):
+            best_loads[kind] = (sequences, backlog)
 
 
-def _best_offers(
-    keys: "array[int]", adapter: str, prefill: Sequence[P], usual: Pace, decode_has: int
-) -> dict[str, _Offer[P]]:
-    """One for each fingerprint. It costs the time until the blocks are ready, and more if a decode worker has them."""
-    best: dict[str, tuple[float, _Offer[P]]] = {}
-    for worker, has, pull in _holdings(keys, prefill):
-        block_s = BLOCK_TOKENS * _steadied(worker.pace.token_s, usual.token_s)
-        queue_s = worker.backlog.value * (worker.pace.token_s or usual.token_s)
-        rank = queue_s + (len(keys) - pull) * block_s * (1 + _LATER_REQUESTS)
-        if adapter and worker.lacks(adapter):
-            rank += _ADAPTER_TOKENS * usual.token_s
-        if worker.fingerprint not in best or rank < best[worker.fingerprint][0]:
-            blocks = len(keys) - has + max(0, decode_has - has) * _LATER_REQUESTS
-            best[worker.fingerprint] = rank, _Offer(worker, has, queue_s + blocks * block_s)
-    return {fingerprint: offer for fingerprint, (_, offer) in best.items()}
+def _best_prefill_options(
+    keys: "array[int]", adapter: str, prefill: Sequence[P], typical: Pace, decode_affinity: int
+) -> dict[str, _PrefillOption[P]]:
+    """Returns the best prefill worker for each fingerprint, since KV moves only between workers that share one."""
+    options: dict[str, _PrefillOption[P]] = {}
+    best_scores: dict[str, float] = {}
+    for worker, cached, affinity in _match_prefixes(keys, prefill):
+        block_s = BLOCK_TOKENS * _unless_slow(worker.pace.token_s, typical.token_s)
+        queue_s = worker.backlog.value * (worker.pace.token_s or typical.token_s)
+        score = queue_s + (len(keys) - affinity) * block_s * (1 + _LATER_REQUESTS)
+        if adapter and worker.lacks_adapter(adapter):
+            score += _ADAPTER_TOKENS * typical.token_s
+        if worker.fingerprint not in options or score < best_scores[worker.fingerprint]:
+            redone_blocks = max(0, decode_affinity - cached)
+            blocks = len(keys) - cached + redone_blocks * _LATER_REQUESTS
+            options[worker.fingerprint] = _PrefillOption(worker, cached, queue_s + blocks * block_s)
+            best_scores[worker.fingerprint] = score
+    return options
 
 
 def _route(
-    demand: Demand, split: Split, worker: WorkerView, has: int, offer: _Offer[P] | None, usual: Pace
+    demand: Demand, split: Split, worker: WorkerView, cached: int, option: _PrefillOption[P] | None, typical: Pace
 ) -> tuple[float, Reason]:
-    """What the prompt costs with this decode worker, and how it would be served."""
-    pace, streams, lacking = worker.pace, worker.sequences.value, demand.tokens - has * BLOCK_TOKENS
-    token_s = _steadied(pace.token_s, usual.token_s)
-    work = worker.backlog.value + streams * _ANSWER_TOKENS
-    if demand.adapter and worker.lacks(demand.adapter):
-        work += _ADAPTER_TOKENS
-    load_s = work * token_s + _room_wait_s(worker, demand.adapter)
-    local_s = load_s + lacking * token_s * (1 + streams + _LATER_REQUESTS)
-    if not offer:
-        return local_s, Reason.SPLIT_OFF if split is Split.NEVER else Reason.NO_PREFILL_WORKER
+    """Returns what the prompt costs with this decode worker, and whether it would be split."""
+    sequences = worker.sequences.value
+    uncached_tokens = demand.tokens - cached * BLOCK_TOKENS
+    token_s = _unless_slow(worker.pace.token_s, typical.token_s)
+    work_tokens = worker.backlog.value + sequences * _ANSWER_TOKENS
+    if demand.adapter and worker.lacks_adapter(demand.adapter):
+        work_tokens += _ADAPTER_TOKENS
+    load_s = work_tokens * token_s + _admission_wait_s(worker, demand.adapter)
+    local_s = load_s + uncached_tokens * token_s * (1 + sequences + _LATER_REQUESTS)
+
+    if not option:
+        return local_s, (Reason.SPLIT_OFF if split is Split.NEVER else Reason.NO_PREFILL_WORKER)
     if demand.scored:
         return local_s, Reason.PROMPT_LOGPROBS
-    if len(demand.keys) - has < (least := min_transfer_blocks(split)):
-        return local_s, Reason.SHORT_PROMPT if len(demand.keys) < least else Reason.CACHED
-    transfer_token_s = max(_steadied(pace.transfer_token_s, usual.transfer_token_s), token_s * _LEAST_TRANSFER_SHARE)
-    split_s = load_s + offer.cost_s + lacking * transfer_token_s + usual.step_s
+    min_blocks = min_transfer_blocks(split)
+    if len(demand.keys) < min_blocks:
+        return local_s, Reason.SHORT_PROMPT
+    if len(demand.keys) - cached < min_blocks:
+        return local_s, Reason.CACHED
+
+    transfer_token_s = _unless_slow(worker.pace.transfer_token_s, typical.transfer_token_s)
+    transfer_token_s = max(transfer_token_s, token_s * _LEAST_TRANSFER_SHARE)
+    split_s = load_s + option.cost_s + uncached_tokens * transfer_token_s + typical.step_s
     if split_s <= local_s or split is Split.ALWAYS:
         return split_s, Reason.SPLIT
     return local_s, Reason.LOCAL_IS_FASTER
 
 
-def _usual_pace(peers: Sequence[WorkerView], others: Sequence[WorkerView]) -> Pace:
+def _typical_pace(peers: Sequence[WorkerView], others: Sequence[WorkerView]) -> Pace:
+    """Returns the median pace of `peers`. If none of them has computed a prompt, `others` stand in for that."""
     paces = [worker.pace for worker in peers]
     token_s = _median([pace.token_s for pace in paces]) or _median([worker.pace.token_s for worker in others])
     return Pace(
@@ -225,28 +260,35 @@ def _usual_pace(peers: Sequence[WorkerView], others: Sequence[WorkerView]) -> Pa
 
 
 def _median(seconds: list[float]) -> float:
-    """Of those that were measured."""
-    return statistics.median_low(list(filter(None, seconds)) or [0])
+    measured = list(filter(None, seconds))
+    return statistics.median_low(measured) if measured else 0
 
 
-def _steadied(own_s: float, usual_s: float) -> float:
-    """One that looked faster would get every prompt of an idle fleet. If it is, its shorter queue will earn it more."""
-    return own_s if own_s > usual_s * _PACE_NOISE else usual_s
+def _unless_slow(own_s: float, typical_s: float) -> float:
+    """Returns the typical time, unless the worker's own is much longer.
+
+    A worker that looked faster by chance would get every prompt of an idle fleet. One that really is faster gets more
+    anyway, because its queue is shorter.
+    """
+    return own_s if own_s > typical_s * _PACE_NOISE else typical_s
 
 
-def _is_full(demand: Demand, worker: WorkerView, has: int) -> bool:
-    blocks = worker.load.held_blocks + blocks_for(demand.tokens) - has
-    crowded = worker.load.crowded or (demand.adapter != "" and worker.slots_short(demand.adapter) > 0)
-    return crowded or worker.sequences.value >= worker.capacity.sequences or blocks > worker.capacity.blocks
+def _is_full(demand: Demand, worker: WorkerView, cached: int) -> bool:
+    if worker.load.crowded or worker.sequences.value >= worker.capacity.sequences:
+        return True
+    if demand.adapter and worker.slot_shortfall(demand.adapter) > 0:
+        return True
+    return worker.load.held_blocks + blocks_for(demand.tokens) - cached > worker.capacity.blocks
 
 
-def _room_wait_s(worker: WorkerView, adapter: str) -> float:
-    """Each sequence that ends lets in about one."""
-    reported = worker.load.waiting / max(1, worker.load.running) if worker.load.crowded else 0
-    for_slot = worker.slots_short(adapter) / max(1, worker.capacity.adapters) if adapter else 0
-    return max(reported, for_slot, worker.sequences.value / worker.capacity.sequences - 1) * worker.pace.stay_s
+def _admission_wait_s(worker: WorkerView, adapter: str) -> float:
+    """Predicts the wait for room. Each sequence that ends admits about one, so a full batch ahead takes `stay_s`."""
+    batches_reported = worker.load.waiting / max(1, worker.load.running) if worker.load.crowded else 0
+    batches_for_slot = worker.slot_shortfall(adapter) / max(1, worker.capacity.adapters) if adapter else 0
+    batches_placed = worker.sequences.value / worker.capacity.sequences - 1
+    return max(batches_reported, batches_for_slot, batches_placed) * worker.pace.stay_s
 
 
 def _wait_s(worker: WorkerView, adapter: str = "") -> float:
-    """Waiting for room and waiting for earlier prompts overlap."""
-    return max(_room_wait_s(worker, adapter), worker.least_backlog() * worker.pace.token_s)
+    """The wait for room and the wait for earlier prompts overlap, so the longer counts."""
+    return max(_admission_wait_s(worker, adapter), worker.least_backlog() * worker.pace.token_s)

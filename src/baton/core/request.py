@@ -1,4 +1,4 @@
-"""What a worker is asked to do, and what it reports."""
+"""What a worker is asked to do, and the events and load that its scheduler reports."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from baton.core.errors import RequestError, check_range, check_size, invalid
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 1024
-MIN_WEIGHT, MAX_WEIGHT = 0.01, 1000
+MIN_WEIGHT = 0.01
+MAX_WEIGHT = 1000
 
 _RANGES = {
     "temperature": (0, 1_000_000),
@@ -56,17 +57,17 @@ class Grammar(Protocol):
     """Which tokens may come next in one sequence. Raises a RequestError if it cannot go on."""
 
     def mask(self) -> bytes:
-        """A bit for each token id, lowest first."""
+        """Returns a bit for each token id, lowest first, which is set if the token is allowed."""
 
     def advance(self, token: int) -> None: ...
 
     def fork(self) -> "Grammar":
-        """A copy that can advance by itself."""
+        """Returns a copy that advances independently."""
 
 
 @dataclass(frozen=True)
 class PrefillSource:
-    """A prefill worker that can supply blocks, and how many must be lacking for that to be worth it."""
+    """A prefill worker that can supply blocks, and how many must be missing for a hand-off to be worth it."""
 
     address: str
     min_blocks: int = 1
@@ -83,20 +84,20 @@ class Request:
     tokens: Sequence[int]
     max_tokens: int = 0  # at least 1 if the goal is to generate
     sampling: Sampling = field(default_factory=Sampling)
-    choice: int = 0
+    choice: int = 0  # its index among a prompt's choices, which varies the sampling noise
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int | None = None  # None for no logprobs at all
     source: PrefillSource | None = None
     generated: int = 0  # how many of `tokens`, at their end, an earlier attempt generated
-    min_tokens: int = 0  # those included
-    grammar: Grammar | None = None  # already past them
-    priority: int = 0  # lower goes first, among a tenant's
+    min_tokens: int = 0  # stop tokens are held back until this many are generated, counting `generated`
+    grammar: Grammar | None = None  # already advanced past the `generated` tokens
+    priority: int = 0  # among one tenant's requests, the lower goes first
     cache_salt: str = ""
     score_from: int = 0  # if not 0, `tokens` from this position on are reported too, with their logprobs
-    score_logprobs: int = 0  # and with this many of the likeliest tokens
+    score_logprobs: int = 0  # how many of the likeliest tokens to report with each of those
     adapter: Adapter | None = None
-    tenant: str = ""  # whose turns it takes
-    weight: float = 1  # that tenant's
+    tenant: str = ""
+    weight: float = 1  # the tenant's weight in the fair queue
     goal: Goal = Goal.GENERATE
 
     def __post_init__(self) -> None:
@@ -134,19 +135,19 @@ class Admitted:
 
 
 class Token(NamedTuple):
-    """A tuple, since a frozen dataclass takes several times as long to make."""
+    """A token that was generated or scored. This is a tuple, since a frozen dataclass is much slower to make."""
 
     request_id: int
     position: int
     token: int
     logprobs: Logprobs = ()
     finish: Finish | None = None
-    provenance: Provenance | None = None  # with the first token generated
+    provenance: Provenance | None = None  # set on the first generated token
 
 
 @dataclass(frozen=True)
 class Filled:
-    """Further blocks of a request for KV alone are ready to be read."""
+    """More blocks of a FILL_KV request are written, and can be read."""
 
     request_id: int
     blocks: Sequence[int]
@@ -154,7 +155,7 @@ class Filled:
 
 @dataclass(frozen=True)
 class HandOff:
-    """Fetch KV into these blocks, then call `end_hand_off`, come what may: until then nothing else may use them."""
+    """Asks the service to fetch KV into these blocks. They stay held until it calls `end_hand_off`, as it must."""
 
     request_id: int
     address: str
@@ -165,7 +166,7 @@ class HandOff:
 
 @dataclass(frozen=True)
 class AbortHandOff:
-    """Stop that hand-off soon; its request was cancelled, or its blocks are needed."""
+    """Asks the service to stop a hand-off soon, because its request was cancelled or preempted."""
 
     request_id: int
 
@@ -178,13 +179,15 @@ class Failed:
 
 @dataclass(frozen=True)
 class Isolated:
-    """The worker is reserved for this request, and is computing nothing else."""
+    """`Scheduler.isolate` has taken effect: the worker computes nothing but this request."""
 
     request_id: int
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """A step has finished."""
+
     seconds: float
     rows: int
     samples: int
@@ -200,15 +203,17 @@ Event = Admitted | Token | Filled | HandOff | AbortHandOff | Failed | Isolated |
 
 @dataclass(frozen=True)
 class Load:
+    """A snapshot of the scheduler. See WorkerLoad in worker.proto."""
+
     running: int = 0
     waiting: int = 0
     held_blocks: int = 0
     preemptions: int = 0
     memory_retries: int = 0
-    crowded: bool = False  # whether those that wait do so for room, and not just for a prefix that another is filling
-    backlog_tokens: int = 0  # of admitted prompts, that are yet to be computed here
+    crowded: bool = False  # whether sequences wait for room, and not just for a prefix that another is filling
+    backlog_tokens: int = 0  # the tokens of admitted prompts that this worker has yet to compute
     last_priority: int | None = None  # the worst among the sequences that wait, or whose prompts are not yet filled
-    adapters: Sequence[str] = ()  # the digests of those that have a slot
+    adapters: Sequence[str] = ()  # the digests of the adapters that have a slot
     short_of_slots: bool = False  # whether sequences with adapters must wait
-    guessed_tokens: int = 0  # that speculation has put into steps
-    accepted_tokens: int = 0  # those of them that were right
+    guessed_tokens: int = 0  # how many guesses speculation has put into steps
+    accepted_tokens: int = 0  # how many of those were right

@@ -1,10 +1,19 @@
-"""Decides which sequences hold blocks, and takes in what steps and hand-offs have written to them.
+"""Decides which sequences hold KV blocks, and records what steps and hand-offs have written to those blocks.
 
-There are no phases. A prompt chunk, a prefix hit, a hand-off and a return from preemption all leave a sequence with
-fewer tokens computed than known. `planner.py` closes those gaps, and `turns.py` says who is next.
+There is no prefill phase and no decode phase. A new prompt, a prefix-cache hit, a hand-off and a return from
+preemption all leave a sequence with more tokens than it has KV for, and steps close that gap. `step_planner.py` fills
+the steps, and `fair_queue.py` orders the sequences that wait.
+
+A sequence is in one of three states:
+
+    waiting     It is in the queue, and holds no blocks.
+    running     It has been admitted, and holds blocks for all of its tokens.
+    releasing   It has ended or been preempted, but a step or a hand-off is still writing its blocks. When the last
+                writer is done, the blocks go back to the pool, and a preempted sequence goes back to waiting.
 """
 
 import bisect
+import enum
 import itertools
 from array import array
 from collections import deque
@@ -13,7 +22,7 @@ from dataclasses import dataclass, replace
 from baton.core.adapters import AdapterSlots
 from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from baton.core.errors import Code, RequestError, overloaded
-from baton.core.fair_queue import FairQueue, by_rank
+from baton.core.fair_queue import FairQueue
 from baton.core.request import (
     AbortHandOff,
     Admitted,
@@ -27,7 +36,7 @@ from baton.core.request import (
     Provenance,
     Request,
 )
-from baton.core.sequence import Sequence
+from baton.core.sequence import Sequence, by_order
 from baton.core.step import Step, StepResult
 from baton.core.step_planner import StepPlanner
 
@@ -38,239 +47,326 @@ class SchedulerConfig:
     max_sequences: int
     max_step_tokens: int
     max_waiting: int = 8192
-    hand_off_share: float = 0.5  # of the pool, for blocks that are still on their way
+    hand_off_share: float = 0.5  # the fraction of the pool that unfinished hand-offs may hold
     max_adapters: int = 0
-    lookahead: int = 0  # how many tokens beyond the planned one a runner may yield for a sequence
-    stages: int = 1  # of a pipeline, in which a step's tokens come too late for the next to take
+    lookahead: int = 0  # how many guesses speculation may add to a sequence in one step
+    stages: int = 1  # pipeline stages
+
+
+class _Admission(enum.Enum):
+    ADMITTED = enum.auto()
+    SKIPPED = enum.auto()  # the sequence waits for something other than room, so later ones may pass it
+    NO_ROOM = enum.auto()  # later sequences must wait too, or small ones would starve a large one
 
 
 class Scheduler:
-    """Its caller plans steps, commits them in the same order, and collects `take_events()` after each call."""
+    """One thread plans steps, commits them in the same order, and calls `take_events` to learn what has happened."""
 
     def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
         self._pool = BlockPool(config.blocks)
         self._adapters = AdapterSlots(config.max_adapters)
-        self.config = config
-        self._sequences: dict[int, Sequence] = {}
-        self._turns = FairQueue(self._pool, config.max_sequences)  # has those that wait; they hold no blocks
+        self._queue = FairQueue(self._pool, config.max_sequences)
         self._planner = StepPlanner(
             self._pool,
-            self._turns,
+            self._queue,
             max_rows=config.max_step_tokens,
             max_samples=config.max_sequences,
             lookahead=config.lookahead,
             stages=config.stages,
         )
-        self._admitted: list[Sequence] = []  # by rank
-        self._leaving: set[Sequence] = set()  # ended or preempted, but something is still writing their blocks
-        self._hand_offs: dict[int, Sequence] = {}  # by request id
-        self._filling: dict[bytes, Sequence] = {}  # who will publish the block with this hash
-        self._in_flight: deque[tuple[Step, list[Sequence]]] = deque()  # a sequence for each run
-        self._share_is_full = False  # a hand-off waits for its share; later ones must not pass it, but the rest may
-        self._slots_are_full = False  # likewise for a sequence whose adapter waits for a slot
-        self._crowded = False
-        self._reserved_for: int | None = None
-        self._clearing = False
         self._arrivals = itertools.count()
         self._events: list[Event] = []
+
+        self._sequences: dict[int, Sequence] = {}  # every sequence that has not ended, by request id
+        self._running: list[Sequence] = []  # sorted by `Sequence.order`
+        self._releasing: set[Sequence] = set()
+        self._in_flight: deque[tuple[Step, list[Sequence]]] = deque()  # each step, with the sequence of each chunk
+        self._hand_offs: dict[int, Sequence] = {}  # by request id
+        self._producers: dict[bytes, Sequence] = {}  # for the hash of a block not yet cached, who will fill it
+
+        # What the latest round of admission found. When a sequence is skipped for want of a hand-off or of an adapter's
+        # slot, later sequences that want the same are skipped too, so that they cannot starve it.
+        self._hand_offs_blocked = False
+        self._adapters_blocked = False
+        self._crowded = False
+
+        self._isolated_id: int | None = None
+        self._owes_isolated_event = False
+
         self._preemptions = 0
         self._memory_retries = 0
-        self._guessed = self._accepted = 0
-
-    def load(self) -> Load:
-        held = self._pool.size - self._pool.free
-        filling = [s for s in self._admitted if len(s.tokens) - s.computed > 1]
-        return Load(
-            *(len(self._admitted), self._turns.waiting, held, self._preemptions, self._memory_retries),
-            crowded=self._crowded and bool(self._turns.waiting),
-            backlog_tokens=sum(len(s.tokens) - s.computed for s in filling if not s.arriving),
-            last_priority=max((s.request.priority for s in filling[-1:] + self._turns.lasts()), default=None),
-            adapters=self._adapters.resident,
-            short_of_slots=self._slots_are_full and bool(self._turns.waiting),
-            guessed_tokens=self._guessed,
-            accepted_tokens=self._accepted,
-        )
-
-    def take_cache_changes(self) -> dict[int, bool]:
-        return self._pool.take_changes()
-
-    def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
-        return events
+        self._guessed_tokens = 0
+        self._accepted_tokens = 0
 
     def add(self, request: Request) -> None:
         assert request.tokens and request.id not in self._sequences
         sequence = Sequence.of(request, next(self._arrivals))
-        if (needed := blocks_for(sequence.final_length)) > self._pool.size:
+        needed = blocks_for(sequence.max_kv_tokens)
+        if needed > self._pool.size:
             message = f"the request needs {needed} KV blocks, and the pool has only {self._pool.size}"
             self._events.append(Failed(request.id, RequestError(Code.FAILED_PRECONDITION, message)))
             return
         sequence.hash_blocks()
         self._sequences[request.id] = sequence
-        self._turns.join(sequence)
-        if self._turns.waiting > self.config.max_waiting:
-            self._fail(self._turns.least_deserving(), overloaded("the worker's queue is full"))
-
-    def isolate(self, request_id: int | None) -> None:
-        """Send every sequence back to wait, and admit none but this request, until it is called with None."""
-        self._reserved_for, self._clearing = request_id, request_id is not None
-        for sequence in list(self._admitted) if self._clearing else ():
-            self._evict(sequence)
+        self._queue.add(sequence)
+        if self._queue.waiting > self.config.max_waiting:
+            self._fail(self._queue.choose_to_shed(), overloaded("the worker's queue is full"))
 
     def cancel(self, request_id: int) -> None:
-        """End a request, whatever it is doing. One that has already ended is left alone."""
+        """Ends a request in any state. A request that has already ended is ignored."""
         if sequence := self._sequences.get(request_id):
             self._end(sequence)
 
-    def end_hand_off(self, request_id: int, received: int) -> None:
-        """The copy has stopped, with the first `received` of its blocks whole."""
-        sequence = self._hand_offs.pop(request_id)
-        expected, sequence.arriving = sequence.arriving, 0
-        self._advance(sequence, sequence.computed + received * BLOCK_TOKENS)
-        sequence.planned = sequence.computed
-        broken = received < expected and sequence not in self._leaving
-        sequence.provenance = replace(sequence.provenance, transferred=received * BLOCK_TOKENS, broken=broken)
-        if broken:
-            sequence.source = None  # the rest is computed here
-        self._writer_done(sequence)
-
     def admit(self) -> None:
-        """Hand out blocks, to running sequences first. Called between plans, it starts hand-offs mid-step."""
-        self._crowded = self._reserved_for is None
-        if self._reserved_for is not None:
-            self._admit_alone(self._reserved_for)
+        """Hands out blocks: first to running sequences that have grown, then to waiting ones.
+
+        `plan` calls this. Calling it between plans too lets a hand-off start while a step is running.
+        """
+        if self._isolated_id is not None:
+            self._crowded = False
+            self._admit_isolated(self._isolated_id)
             return
-        if not self._grow_all() or not all(sequence.ended for sequence in self._leaving):
-            return  # a preemption is under way, and the blocks that it frees are spoken for
-        self._share_is_full = self._slots_are_full = False
-        eligible = (s for s in self._turns.in_turn(self._admitted) if not (self._slots_are_full and s.request.adapter))
-        for sequence in itertools.islice(eligible, self.config.max_sequences):
-            if len(self._admitted) == self.config.max_sequences and not self._turns.contested:
-                break
-            if sequence.awaited not in self._filling and not self._try_admit(sequence):
-                if not self._leaving and (excess := self._turns.excess(sequence, self._admitted)):
-                    self._preempt([excess])
-                break
-        else:
-            self._crowded = self._share_is_full
+        had_room = self._grow_running()
+        if not had_room or any(not sequence.ended for sequence in self._releasing):
+            self._crowded = True  # A preemption is under way, and running sequences need the blocks that it frees.
+            return
+        had_room = self._admit_waiting()
+        self._crowded = not had_room or self._hand_offs_blocked
 
     def plan(self) -> Step | None:
-        """The next step, or None if there is nothing to compute just now."""
+        """Returns the next step, or None if there is nothing to compute just now."""
         self.admit()
-        if not (planned := self._planner.plan(self._admitted, not (self._turns.waiting or self._leaving))):
+        has_spare_blocks = not self._queue.waiting and not self._releasing
+        step, sequences = self._planner.plan(self._running, has_spare_blocks)
+        if not sequences:
             return None
-        self._in_flight.append(planned)
-        return planned[0]
+        self._in_flight.append((step, sequences))
+        return step
 
     def commit(self, step: Step, result: StepResult) -> None:
+        """Takes in the result of the oldest step in flight."""
         oldest, sequences = self._in_flight.popleft()
         assert step is oldest
         self._memory_retries += result.memory_retries
-        self._guessed += result.guessed
-        for index, (sequence, run) in enumerate(zip(sequences, step.chunks, strict=True)):
+        self._guessed_tokens += result.guessed
+        samples_by_chunk = result.kept or [chunk.samples for chunk in step.chunks]
+        for sequence, chunk, samples in zip(sequences, step.chunks, samples_by_chunk, strict=True):
             if not sequence.ended:
-                self._advance(sequence, run.end)
-            for sample in result.kept[index] if result.kept else run.samples:
-                if sequence.ended:
-                    break
-                if sequence.unreported > sequence.computed:  # the token before was guessed, so it has its KV
-                    self._advance(sequence, sequence.unreported)
-                    sequence.planned, self._accepted = sequence.computed, self._accepted + 1
-                if error := result.errors.get(sample):
-                    self._fail(sequence, error)
-                    break
-                self._events.append(token := sequence.report(result.tokens[sample], result.logprobs.get(sample, ())))
-                if token.finish:
-                    self._end(sequence)
+                self._mark_computed(sequence, chunk.end)
+                self._report_samples(sequence, samples, result)
             self._writer_done(sequence)
 
-    def _admit_alone(self, request_id: int) -> None:
-        if self._leaving or not self._grow_all():
-            return
-        if self._clearing:
-            self._clearing = False
-            self._events.append(Isolated(request_id))
-        if (sequence := self._sequences.get(request_id)) and not sequence.blocks:
-            self._share_is_full = self._slots_are_full = False
-            self._try_admit(sequence)
+    def end_hand_off(self, request_id: int, received: int) -> None:
+        """Records that a hand-off has stopped writing, and that its first `received` blocks are whole."""
+        sequence = self._hand_offs.pop(request_id)
+        broken = received < sequence.incoming_blocks and sequence not in self._releasing
+        sequence.incoming_blocks = 0
+        self._mark_computed(sequence, sequence.num_computed + received * BLOCK_TOKENS)
+        sequence.num_planned = sequence.num_computed
+        sequence.provenance = replace(sequence.provenance, transferred=received * BLOCK_TOKENS, broken=broken)
+        if broken:
+            sequence.source = None  # This worker computes the rest.
+        self._writer_done(sequence)
 
-    def _grow_all(self) -> bool:
-        """Give each sequence a slot for its next token, preempting if need be. Says whether there was room to spare."""
-        roomy = True
-        for sequence in [s for s in self._admitted if s.planned == len(s.blocks) * BLOCK_TOKENS < s.final_length]:
-            # Blocks of a leaving sequence come back within a step, which is cheaper than another preemption.
-            while not self._pool.free and not self._leaving and sequence.blocks:
-                self._preempt(self._turns.greediest(self._admitted))
-                roomy = False
-            if sequence.blocks and sequence not in self._leaving:  # it is still admitted
-                grown = self._pool.acquire((), 1, sequence.request.tenant)
-                sequence.blocks.extend(grown or ())
-                roomy = roomy and grown is not None
-        return roomy
+    def isolate(self, request_id: int | None) -> None:
+        """Sends every sequence back to the queue and admits only this request, until it is called with None.
 
-    def _preempt(self, among: list[Sequence]) -> None:
-        """Hand-offs give way before running sequences do, and the last in rank first."""
-        self._preemptions += 1
-        self._evict(max(among, key=lambda s: (s.arriving > 0, s.rank)))
+        An `Isolated` event tells when the other sequences have left.
+        """
+        self._isolated_id = request_id
+        self._owes_isolated_event = request_id is not None
+        if request_id is not None:
+            for sequence in list(self._running):
+                self._stop_running(sequence)
 
-    def _try_admit(self, sequence: Sequence) -> bool:
-        """Reserve all of a sequence's blocks, or have it wait and let others pass. False if it must wait for room."""
-        adapter = sequence.request.adapter_digest
-        if adapter and (self._slots_are_full or not self._adapters.has_room_for(adapter)):
-            self._slots_are_full = True
-            return True
-        reusable = sequence.hashes[: sequence.reusable_blocks]
-        cached = self._pool.match(reusable)
-        lacking = reusable[len(cached) :]
-        if shared := list(itertools.takewhile(self._filling.__contains__, lacking)):
-            sequence.awaited = shared[-1]
-            return True
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
 
-        source = sequence.source if sequence.source and len(lacking) >= max(1, sequence.source.min_blocks) else None
-        on_their_way = sum(other.arriving for other in self._hand_offs.values())
-        over_share = on_their_way and on_their_way + len(lacking) > self.config.hand_off_share * self._pool.size
-        if source and (over_share or self._share_is_full):
-            self._share_is_full = True
-            self._slots_are_full |= bool(adapter)  # or others would take its slot meanwhile, and then its share
-            return True
-        if len(self._admitted) == self.config.max_sequences:
-            return False
-        blocks = self._pool.acquire(cached, blocks_for(len(sequence.tokens)) - len(cached), sequence.request.tenant)
-        if blocks is None:
-            return False
+    def take_cache_changes(self) -> dict[int, bool]:
+        return self._pool.take_changes()
 
-        self._turns.stop_waiting(sequence)
-        bisect.insort(self._admitted, sequence, key=by_rank)
-        sequence.blocks = array("i", blocks)
-        if adapter:
-            sequence.adapter_slot = self._adapters.acquire(adapter)
-        sequence.computed = sequence.planned = len(cached) * BLOCK_TOKENS
-        sequence.provenance = Provenance(cached=sequence.computed)
-        for digest in lacking:
-            self._filling.setdefault(digest, sequence)
-        request = sequence.request
-        self._events.append(Admitted(request.id))
-        if source:
-            sequence.writers += 1
-            self._hand_offs[request.id], sequence.arriving = sequence, len(lacking)
-            tokens, targets = sequence.tokens[: len(reusable) * BLOCK_TOKENS], blocks[len(cached) : len(reusable)]
-            self._events.append(HandOff(request.id, source.address, tokens, len(cached), targets))
-        if cached and request.goal is Goal.FILL_KV:
-            self._events.append(Filled(request.id, cached))
+    def load(self) -> Load:
+        prompts = [each for each in self._running if len(each.tokens) - each.num_computed > 1]
+        last_in_order = prompts[-1:] + self._queue.last_of_each_tenant()
+        any_waiting = self._queue.waiting > 0
+        return Load(
+            running=len(self._running),
+            waiting=self._queue.waiting,
+            held_blocks=self._pool.size - self._pool.free,
+            preemptions=self._preemptions,
+            memory_retries=self._memory_retries,
+            crowded=self._crowded and any_waiting,
+            backlog_tokens=sum(len(each.tokens) - each.num_computed for each in prompts if not each.incoming_blocks),
+            last_priority=max((each.request.priority for each in last_in_order), default=None),
+            adapters=self._adapters.resident,
+            short_of_slots=self._adapters_blocked and any_waiting,
+            guessed_tokens=self._guessed_tokens,
+            accepted_tokens=self._accepted_tokens,
+        )
+
+    # From waiting to running
+
+    def _admit_waiting(self) -> bool:
+        """Admits waiting sequences in their turn. Returns False if it stopped for lack of room."""
+        self._hand_offs_blocked = False
+        self._adapters_blocked = False
+        # This is lazy, because each attempt can change both the flag and whose turn is next.
+        candidates = (
+            sequence
+            for sequence in self._queue.in_turn(self._running)
+            if not (self._adapters_blocked and sequence.request.adapter)
+        )
+        for sequence in itertools.islice(candidates, self.config.max_sequences):
+            if len(self._running) == self.config.max_sequences and not self._queue.has_several_tenants:
+                return False
+            if sequence.awaited_hash in self._producers:
+                continue
+            if self._try_admit(sequence) is _Admission.NO_ROOM:
+                self._preempt_for_fairness(sequence)
+                return False
         return True
 
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        """Record that KV is written up to here, and publish the blocks which that completes."""
-        first, end = sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS
-        sequence.computed = computed
-        if first == end:
+    def _admit_isolated(self, request_id: int) -> None:
+        if self._releasing or not self._grow_running():
+            return
+        if self._owes_isolated_event:
+            self._owes_isolated_event = False
+            self._events.append(Isolated(request_id))
+        sequence = self._sequences.get(request_id)
+        if sequence and not sequence.blocks:
+            self._hand_offs_blocked = False
+            self._adapters_blocked = False
+            self._try_admit(sequence)
+
+    def _try_admit(self, sequence: Sequence) -> _Admission:
+        """Gives a sequence blocks for all of its tokens, or none at all."""
+        adapter = sequence.request.adapter_digest
+        if adapter and (self._adapters_blocked or not self._adapters.has_room_for(adapter)):
+            self._adapters_blocked = True
+            return _Admission.SKIPPED
+
+        reusable = sequence.hashes[: sequence.reusable_blocks]
+        cached = self._pool.match(reusable)
+        missing = reusable[len(cached) :]
+        being_filled = list(itertools.takewhile(self._producers.__contains__, missing))
+        if being_filled:  # Another sequence is computing this prefix, and waiting saves computing it twice.
+            sequence.awaited_hash = being_filled[-1]
+            return _Admission.SKIPPED
+
+        wants_hand_off = sequence.source is not None and len(missing) >= max(1, sequence.source.min_blocks)
+        if wants_hand_off and (self._hand_offs_blocked or not self._hand_off_fits(len(missing))):
+            self._hand_offs_blocked = True
+            if adapter:  # Otherwise it could lose the slot while it waits for a hand-off, and so on by turns.
+                self._adapters_blocked = True
+            return _Admission.SKIPPED
+
+        if len(self._running) == self.config.max_sequences:
+            return _Admission.NO_ROOM
+        blocks = self._pool.acquire(cached, blocks_for(len(sequence.tokens)) - len(cached), sequence.request.tenant)
+        if blocks is None:
+            return _Admission.NO_ROOM
+
+        self._start_running(sequence, blocks, len(cached))
+        for block_hash in missing:
+            self._producers.setdefault(block_hash, sequence)
+        if wants_hand_off:
+            self._start_hand_off(sequence, len(cached), len(reusable))
+        if cached and sequence.request.goal is Goal.FILL_KV:
+            self._events.append(Filled(sequence.request.id, cached))
+        return _Admission.ADMITTED
+
+    def _hand_off_fits(self, blocks: int) -> bool:
+        """A lone hand-off may exceed the share, or a long prompt could never start."""
+        incoming = sum(sequence.incoming_blocks for sequence in self._hand_offs.values())
+        return incoming == 0 or incoming + blocks <= self.config.hand_off_share * self._pool.size
+
+    def _start_running(self, sequence: Sequence, blocks: list[int], cached_blocks: int) -> None:
+        self._queue.dequeue(sequence)
+        bisect.insort(self._running, sequence, key=by_order)
+        sequence.blocks = array("i", blocks)
+        if sequence.request.adapter:
+            sequence.adapter_slot = self._adapters.acquire(sequence.request.adapter_digest)
+        sequence.num_computed = sequence.num_planned = cached_blocks * BLOCK_TOKENS
+        sequence.provenance = Provenance(cached=sequence.num_computed)
+        self._events.append(Admitted(sequence.request.id))
+
+    def _start_hand_off(self, sequence: Sequence, first_block: int, end_block: int) -> None:
+        assert sequence.source
+        sequence.writers += 1
+        sequence.incoming_blocks = end_block - first_block
+        self._hand_offs[sequence.request.id] = sequence
+        tokens = sequence.tokens[: end_block * BLOCK_TOKENS]
+        blocks = sequence.blocks[first_block:end_block].tolist()
+        self._events.append(HandOff(sequence.request.id, sequence.source.address, tokens, first_block, blocks))
+
+    # While running
+
+    def _grow_running(self) -> bool:
+        """Gives a block to each sequence that has filled its last. Returns False if the pool was short of blocks."""
+        had_room = True
+        outgrown = [
+            sequence
+            for sequence in self._running
+            if sequence.num_planned == len(sequence.blocks) * BLOCK_TOKENS < sequence.max_kv_tokens
+        ]
+        for sequence in outgrown:
+            # A releasing sequence frees its blocks within a step, and waiting for that is cheaper than preempting.
+            while not self._pool.free and not self._releasing and sequence.blocks:
+                self._preempt(_choose_victim(self._queue.sequences_of_largest_tenant(self._running)))
+                had_room = False
+            if not sequence.blocks or sequence in self._releasing:
+                continue  # It has just been preempted itself.
+            block = self._pool.acquire((), 1, sequence.request.tenant)
+            if block is None:
+                had_room = False
+            else:
+                sequence.blocks.extend(block)
+        return had_room
+
+    def _mark_computed(self, sequence: Sequence, num_computed: int) -> None:
+        """Records that this many tokens have KV, and puts the blocks which that completes in the prefix cache."""
+        first_block = sequence.num_computed // BLOCK_TOKENS
+        end_block = num_computed // BLOCK_TOKENS
+        sequence.num_computed = num_computed
+        if first_block == end_block:
             return
         sequence.hash_blocks()
-        for index in range(first, end):
+        for index in range(first_block, end_block):
             self._pool.publish(sequence.blocks[index], sequence.hashes[index])
-            self._filling.pop(sequence.hashes[index], None)
+            self._producers.pop(sequence.hashes[index], None)
         if sequence.request.goal is Goal.FILL_KV:
-            self._events.append(Filled(sequence.request.id, sequence.blocks[first:end].tolist()))
+            self._events.append(Filled(sequence.request.id, sequence.blocks[first_block:end_block].tolist()))
+
+    def _report_samples(self, sequence: Sequence, samples: range, result: StepResult) -> None:
+        for sample in samples:
+            if sequence.num_reported > sequence.num_computed:
+                # The previous token was a right guess, so this step has computed its KV as well.
+                self._mark_computed(sequence, sequence.num_reported)
+                sequence.num_planned = sequence.num_computed
+                self._accepted_tokens += 1
+            if sample in result.errors:
+                self._fail(sequence, result.errors[sample])
+                return
+            token = sequence.report(result.tokens[sample], result.logprobs.get(sample, ()))
+            self._events.append(token)
+            if token.finish:
+                self._end(sequence)
+                return
+
+    # From running to releasing, and from there to waiting or to the end
+
+    def _preempt_for_fairness(self, waiting: Sequence) -> None:
+        """Makes room for a waiting sequence, if another tenant holds more than its share."""
+        if self._releasing:
+            return  # Blocks are about to come back anyway.
+        if victim := self._queue.choose_to_preempt_for(waiting, self._running):
+            self._preempt(victim)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._preemptions += 1
+        self._stop_running(sequence)
 
     def _fail(self, sequence: Sequence, error: RequestError) -> None:
         self._events.append(Failed(sequence.request.id, error))
@@ -280,33 +376,38 @@ class Scheduler:
         del self._sequences[sequence.request.id]
         sequence.ended = True
         if not sequence.blocks:
-            self._turns.stop_waiting(sequence)
-        elif sequence not in self._leaving:
-            self._evict(sequence)
-        self._turns.leave(sequence)
+            self._queue.dequeue(sequence)
+        elif sequence not in self._releasing:
+            self._stop_running(sequence)
+        self._queue.forget(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
-        self._admitted.remove(sequence)
-        self._leaving.add(sequence)
-        for digest in sequence.hashes[sequence.computed // BLOCK_TOKENS :]:
-            if self._filling.get(digest) is sequence:
-                del self._filling[digest]  # whoever waits for it takes over
-        if sequence.arriving:
+    def _stop_running(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._releasing.add(sequence)
+        for block_hash in sequence.hashes[sequence.num_computed // BLOCK_TOKENS :]:
+            if self._producers.get(block_hash) is sequence:
+                del self._producers[block_hash]  # A sequence that waits for this block will now compute it.
+        if sequence.incoming_blocks:
             self._events.append(AbortHandOff(sequence.request.id))
         if not sequence.writers:
             self._release(sequence)
 
     def _writer_done(self, sequence: Sequence) -> None:
         sequence.writers -= 1
-        if not sequence.writers and sequence in self._leaving:
+        if not sequence.writers and sequence in self._releasing:
             self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self._leaving.remove(sequence)
+        self._releasing.remove(sequence)
         self._pool.release(sequence.blocks)
         del sequence.blocks[:]
         if sequence.request.adapter:
             self._adapters.release(sequence.request.adapter_digest)
         if not sequence.ended:
             sequence.hash_blocks()
-            self._turns.wait(sequence)
+            self._queue.enqueue(sequence)
+
+
+def _choose_victim(sequences: list[Sequence]) -> Sequence:
+    """A sequence whose hand-off is unfinished is preempted before any other. Among equals, the last in order is."""
+    return max(sequences, key=lambda sequence: (sequence.incoming_blocks > 0, sequence.order))

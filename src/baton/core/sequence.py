@@ -1,11 +1,24 @@
-"""A request's progress on one worker. Only the scheduler and its planner write it."""
+"""A request's progress on one worker. Only the scheduler and its step planner write it."""
 
 from array import array
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import NamedTuple
 
 from baton.core.blocks import BLOCK_TOKENS, extend_hashes
 from baton.core.request import Finish, Goal, Logprobs, PrefillSource, Provenance, Request, Token
 from baton.core.step import NO_ADAPTER
+
+
+class Order(NamedTuple):
+    """Sorts one tenant's sequences. The least is admitted first and preempted last."""
+
+    priority: int
+    is_new: bool  # False for an answer that an earlier attempt began
+    arrival: int
+
+
+by_order = attrgetter("order")
 
 
 @dataclass(eq=False, slots=True)
@@ -13,22 +26,27 @@ class Sequence:
     """Tokens, a block table, and how many of the tokens have KV."""
 
     request: Request
-    rank: tuple[int, bool, int]  # priority; then answers that are under way before new ones; then arrival
-    tokens: list[int]
+    order: Order
+    tokens: list[int]  # the prompt, then the tokens generated so far
     source: PrefillSource | None
-    unreported: int  # the position of the next token to report: one to score, or the next to generate
-    final_length: int  # how many tokens have KV at the latest by the end
-    hashes: list[bytes] = field(default_factory=list)  # of the whole blocks of `tokens`
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    adapter_slot: int = NO_ADAPTER  # held for as long as its blocks are
-    computed: int = 0  # tokens whose KV is written
-    planned: int = 0  # the same, once the steps in flight are done
-    arriving: int = 0  # blocks that a hand-off is fetching
-    due: int = 0  # its place among prompts, on a clock that counts the rows planned
-    writers: int = 0  # steps in flight, or a hand-off; its blocks outlive them all
-    last_step: int = -1  # the number of the step that draws the newest token planned
-    last_sample: int = -1  # and its sample there
-    awaited: bytes | None = None  # the hash of a block that another sequence is filling for this one
+    max_kv_tokens: int  # how many tokens have KV if the answer runs to `max_tokens`
+
+    # Each of these counts tokens from the start of `tokens`.
+    num_reported: int  # tokens that have been reported or need not be, so the position of the next `Token` event
+    num_computed: int = 0  # tokens whose KV is written
+    num_planned: int = 0  # tokens whose KV will be written when the steps in flight are done
+
+    hashes: list[bytes] = field(default_factory=list)  # one for each whole block of `tokens`
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # the block table; empty while it waits
+    adapter_slot: int = NO_ADAPTER  # held for as long as the blocks are
+    writers: int = 0  # the steps and the hand-off that are writing its blocks, which are not freed before this is 0
+    incoming_blocks: int = 0  # how many blocks a hand-off is fetching
+    awaited_hash: bytes | None = None  # the hash of a block that it waits for another sequence to fill
+
+    virtual_deadline: int = 0  # orders it among prompts; see `StepPlanner`
+    last_step: int = -1  # the number of the latest step that draws a token for it
+    last_sample: int = -1  # the index of that token among the step's samples
+
     provenance: Provenance = field(default_factory=Provenance)
     ended: bool = False
 
@@ -36,34 +54,39 @@ class Sequence:
     def of(cls, request: Request, arrival: int) -> "Sequence":
         return cls(
             request,
-            rank=(request.priority, not request.generated, arrival),
+            order=Order(request.priority, not request.generated, arrival),
             tokens=list(request.tokens),
             source=request.source,
-            unreported=request.score_from or len(request.tokens),
-            final_length=len(request.tokens) + max(0, request.max_tokens - 1),  # the last drawn has no KV
+            max_kv_tokens=len(request.tokens) + max(0, request.max_tokens - 1),  # The last token drawn needs no KV.
+            num_reported=request.score_from or len(request.tokens),
         )
 
     @property
     def reusable_blocks(self) -> int:
-        """How many blocks may come from elsewhere. A token whose logits are wanted must be computed here."""
+        """How many blocks may come from a cache or a hand-off. A token whose logits are needed is computed here."""
         needs_logits = self.request.goal is Goal.GENERATE
-        reusable_tokens = self.unreported - 1 if needs_logits else self.unreported
+        reusable_tokens = self.num_reported - 1 if needs_logits else self.num_reported
         return reusable_tokens // BLOCK_TOKENS
 
     def hash_blocks(self) -> None:
         extend_hashes(self.hashes, self.tokens, self.request.cache_salt, self.request.adapter_digest)
 
     def report(self, token: int, logprobs: Logprobs) -> Token:
-        """Take the next sample: a token of the prompt that was scored, or a new one."""
-        request, position, finish, provenance = self.request, self.unreported, None, None
-        self.unreported += 1
-        if position == len(self.tokens):
-            self.tokens.append(token)
-            if position == len(request.tokens):
-                known = self.provenance
-                provenance = replace(known, computed=position - known.cached - known.transferred)
-            if token in request.stop_tokens:
-                finish = Finish.STOP
-            elif position >= self.final_length:
-                finish = Finish.LENGTH
+        """Takes in the next sample, which is a prompt token that was scored or a new token, and returns its event."""
+        request = self.request
+        position = self.num_reported
+        self.num_reported += 1
+        if position < len(self.tokens):
+            return Token(request.id, position, token, logprobs)
+
+        self.tokens.append(token)
+        provenance = None
+        if position == len(request.tokens):
+            reused = self.provenance.cached + self.provenance.transferred
+            provenance = replace(self.provenance, computed=position - reused)
+        finish = None
+        if token in request.stop_tokens:
+            finish = Finish.STOP
+        elif position >= self.max_kv_tokens:
+            finish = Finish.LENGTH
         return Token(request.id, position, token, logprobs, finish, provenance)

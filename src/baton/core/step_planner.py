@@ -1,7 +1,7 @@
-"""Fills a step with rows of the sequences that are admitted.
+"""Fills a step with rows of the running sequences, up to the step's budget of tokens.
 
-Each sequence has fewer tokens computed than known, and a step closes such gaps within its budget. Streams, which lack
-one token, go first, so that prompts slow them down but never starve them.
+A sequence that lacks the KV of just its newest token is a *decode*, and any other is a *prompt*. Decodes go first, so
+prompts can slow them down but never starve them. The prompt that does not fit is cut, which is chunked prefill.
 """
 
 from baton.core.blocks import BLOCK_TOKENS, BlockPool, blocks_for
@@ -10,90 +10,129 @@ from baton.core.request import Goal
 from baton.core.sequence import Sequence
 from baton.core.step import DRAW, ScheduledChunk, Step
 
-# A later, shorter prompt passes a long one, unless this many times their difference in length was computed in between.
-_PATIENCE = 4
+# Prompts run earliest deadline first, on a clock that counts planned rows. A prompt's deadline is this many times its
+# length after it became ready. So a short prompt passes a long one, but later arrivals cannot do so for ever.
+_DEADLINE_PER_TOKEN = 4
 
 
 class StepPlanner:
     def __init__(
-        self, pool: BlockPool, turns: FairQueue, *, max_rows: int, max_samples: int, lookahead: int, stages: int
+        self, pool: BlockPool, queue: FairQueue, *, max_rows: int, max_samples: int, lookahead: int, stages: int
     ) -> None:
-        self._pool, self._turns = pool, turns
-        self._max_rows, self._max_samples = max_rows, max_samples
-        self._lookahead, self._stages = lookahead, stages
-        self._steps = self._rows = 0  # planned so far
+        self._pool = pool
+        self._queue = queue
+        self._max_rows = max_rows
+        self._max_samples = max_samples
+        self._lookahead = lookahead
+        self._stages = stages
+        self._steps_planned = 0
+        self._rows_planned = 0
 
-    def plan(self, admitted: list[Sequence], blocks_are_spare: bool) -> tuple[Step, list[Sequence]] | None:
-        """A step, and the sequence of each of its runs. Room for guesses takes blocks only if they are spare."""
-        streams, prompts = self._ready(admitted)
-        self._turns.sort_for_step(streams, prompts)
-        planned = streams[: min(self._max_rows, -(-len(admitted) // self._stages))]  # a step of them for each stage
-        step = self._of_streams(planned, blocks_are_spare)
-        self._turns.charge_streams(planned)
+    def plan(self, running: list[Sequence], has_spare_blocks: bool) -> tuple[Step, list[Sequence]]:
+        """Returns a step, and the sequence of each of its chunks. Both are empty if no sequence is ready."""
+        decodes, prompts = self._find_ready(running)
+        self._queue.sort_for_step(decodes, prompts)
+
+        # A pipeline is busy only with a step in each stage, so the decodes are spread over that many steps.
+        decodes_per_stage = -(-len(running) // self._stages)
+        sequences = decodes[: min(self._max_rows, decodes_per_stage)]
+        step = self._step_of_decodes(sequences, has_spare_blocks)
+        self._queue.charge_decodes(sequences)
+
         for sequence in prompts:
             if len(step.token_ids) == self._max_rows or len(step.sample_rows) == self._max_samples:
                 break
-            self._add_chunk(step, sequence, blocks_are_spare)
-            planned.append(sequence)
-            self._turns.charge(sequence, len(step.chunks[-1].rows))
-        if not planned:
-            return None
-        self._steps += 1
-        self._rows += len(step.token_ids)
-        return step, planned
+            self._add_chunk(step, sequence, has_spare_blocks)
+            sequences.append(sequence)
+            self._queue.charge(sequence, len(step.chunks[-1].rows))
 
-    def _ready(self, admitted: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """The streams, which lack one token and then draw the next, and the prompts, each in their order."""
-        streams, prompts = list[Sequence](), list[Sequence]()
-        previous_step = self._steps - 1 if self._stages == 1 else None
-        for sequence in admitted:
-            planned = sequence.planned
-            if planned >= sequence.final_length or planned >= len(sequence.blocks) * BLOCK_TOKENS:
+        if sequences:
+            self._steps_planned += 1
+            self._rows_planned += len(step.token_ids)
+        return step, sequences
+
+    def _find_ready(self, running: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns the decodes and the prompts that can be computed now, each in the order to serve them."""
+        decodes: list[Sequence] = []
+        prompts: list[Sequence] = []
+        # A step can take its input from the previous step's samples, except in a pipeline, where they come too late.
+        previous_step = self._steps_planned - 1 if self._stages == 1 else None
+        for sequence in running:
+            num_planned = sequence.num_planned
+            if num_planned >= sequence.max_kv_tokens or num_planned >= len(sequence.blocks) * BLOCK_TOKENS:
+                continue  # It needs no more KV, or it waits for a block.
+            unplanned = len(sequence.tokens) - num_planned
+            if unplanned <= 0:  # A step in flight is drawing its next token.
+                if sequence.last_step == previous_step:
+                    decodes.append(sequence)
+            elif sequence.incoming_blocks:
                 continue
-            if (lacking := len(sequence.tokens) - planned) <= 0:
-                if sequence.last_step == previous_step:  # its token is being drawn, where the next step can take it
-                    streams.append(sequence)
-            elif not sequence.arriving:
-                (streams if lacking == 1 and sequence.request.goal is Goal.GENERATE else prompts).append(sequence)
-        for sequence in prompts:  # it never changes and the clock only runs on, so newcomers cannot pass for ever
-            sequence.due = sequence.due or self._rows + _PATIENCE * (len(sequence.tokens) - sequence.planned)
-        return streams, sorted(prompts, key=lambda sequence: (sequence.rank[:2], sequence.due))
+            elif unplanned == 1 and sequence.request.goal is Goal.GENERATE:
+                decodes.append(sequence)
+            else:
+                if not sequence.virtual_deadline:
+                    sequence.virtual_deadline = self._rows_planned + _DEADLINE_PER_TOKEN * unplanned
+                prompts.append(sequence)
+        prompts.sort(key=lambda prompt: (prompt.order.priority, prompt.order.is_new, prompt.virtual_deadline))
+        return decodes, prompts
 
-    def _of_streams(self, streams: list[Sequence], blocks_are_spare: bool) -> Step:
-        """What `_add_chunk` would make of them, several times quicker."""
-        token_ids, runs = [], []
-        for row, sequence in enumerate(streams):
-            tokens, start, own = sequence.tokens, sequence.planned, range(row, row + 1)
-            token_ids.append(tokens[start] if start < len(tokens) else ~sequence.last_sample)
-            sequence.planned, sequence.last_step, sequence.last_sample = start + 1, self._steps, row
+    def _step_of_decodes(self, decodes: list[Sequence], has_spare_blocks: bool) -> Step:
+        """Starts a step with one row for each decode. This is several times quicker than `_add_chunk` for each."""
+        token_ids = []
+        chunks = []
+        for row, sequence in enumerate(decodes):
+            tokens = sequence.tokens
+            position = sequence.num_planned
+            token_ids.append(tokens[position] if position < len(tokens) else ~sequence.last_sample)
+            sequence.num_planned = position + 1
+            sequence.last_step = self._steps_planned
+            sequence.last_sample = row
             sequence.writers += 1
-            room = self._look_ahead(sequence, blocks_are_spare) if self._lookahead else 0
-            runs.append(ScheduledChunk(sequence.request, tokens, start, own, own, room))
-        return Step.of_draws(runs, token_ids, [s.blocks for s in streams], [s.adapter_slot for s in streams])
+            lookahead = self._reserve_lookahead(sequence, has_spare_blocks) if self._lookahead else 0
+            rows = samples = range(row, row + 1)
+            chunks.append(ScheduledChunk(sequence.request, tokens, position, rows, samples, lookahead))
+        block_tables = [sequence.blocks for sequence in decodes]
+        adapter_slots = [sequence.adapter_slot for sequence in decodes]
+        return Step.of_decodes(chunks, token_ids, block_tables, adapter_slots)
 
-    def _add_chunk(self, step: Step, sequence: Sequence, blocks_are_spare: bool) -> None:
-        request, tokens, start = sequence.request, sequence.tokens, sequence.planned
-        first_row, first_sample, room = len(step.token_ids), len(step.sample_rows), 0
-        # A row's logits tell of the token after it.
-        first_wanted = max(start, sequence.unreported - 1) if request.goal is Goal.GENERATE else sequence.final_length
-        end = min(len(tokens), start + self._max_rows - first_row, first_wanted + self._max_samples - first_sample)
-        sequence.planned = end
-        for position in range(first_wanted, end):
+    def _add_chunk(self, step: Step, sequence: Sequence, has_spare_blocks: bool) -> None:
+        """Adds as much of a prompt as the step has rows and samples left for."""
+        request = sequence.request
+        first_row = len(step.token_ids)
+        first_sample = len(step.sample_rows)
+        rows_left = self._max_rows - first_row
+        samples_left = self._max_samples - first_sample
+
+        # These are positions in the sequence. A row's logits predict the token at the next position.
+        start = sequence.num_planned
+        needs_logits = request.goal is Goal.GENERATE
+        sampled_from = max(start, sequence.num_reported - 1) if needs_logits else sequence.max_kv_tokens
+        end = min(len(sequence.tokens), start + rows_left, sampled_from + samples_left)
+        sequence.num_planned = end
+        sequence.writers += 1
+
+        lookahead = 0
+        for position in range(sampled_from, end):
             target = request.tokens[position + 1] if position + 1 < len(request.tokens) else DRAW
             step.add_sample(first_row + position - start, request, target)
             if target == DRAW:
-                sequence.last_step, sequence.last_sample = self._steps, len(step.sample_rows) - 1
-                room = self._look_ahead(sequence, blocks_are_spare) if self._lookahead else 0
-        step.add_rows(tokens[start:end], start, sequence.blocks, sequence.adapter_slot)
+                sequence.last_step = self._steps_planned
+                sequence.last_sample = len(step.sample_rows) - 1
+                lookahead = self._reserve_lookahead(sequence, has_spare_blocks) if self._lookahead else 0
+
+        # The block table is copied only now, because the lookahead may have lengthened it.
+        step.add_rows(sequence.tokens[start:end], start, sequence.blocks, sequence.adapter_slot)
         if request.adapter:
             step.adapters[sequence.adapter_slot] = request.adapter
-        sequence.writers += 1
-        rows, samples = range(first_row, len(step.token_ids)), range(first_sample, len(step.sample_rows))
-        step.chunks.append(ScheduledChunk(request, tokens, start, rows, samples, room))
 
-    def _look_ahead(self, sequence: Sequence, blocks_are_spare: bool) -> int:
-        """How many slots follow those planned."""
-        wanted = min(sequence.planned + self._lookahead, sequence.final_length)
-        if blocks_are_spare and (lacking := blocks_for(wanted) - len(sequence.blocks)) > 0:
-            sequence.blocks.extend(self._pool.acquire((), lacking, sequence.request.tenant) or ())
-        return min(wanted, len(sequence.blocks) * BLOCK_TOKENS) - sequence.planned
+        rows = range(first_row, len(step.token_ids))
+        samples = range(first_sample, len(step.sample_rows))
+        step.chunks.append(ScheduledChunk(request, sequence.tokens, start, rows, samples, lookahead))
+
+    def _reserve_lookahead(self, sequence: Sequence, has_spare_blocks: bool) -> int:
+        """Returns how many KV slots for guesses follow the planned ones. It takes new blocks only if they are spare."""
+        wanted = min(sequence.num_planned + self._lookahead, sequence.max_kv_tokens)
+        missing = blocks_for(wanted) - len(sequence.blocks)
+        if has_spare_blocks and missing > 0:
+            sequence.blocks.extend(self._pool.acquire((), missing, sequence.request.tenant) or ())
+        return min(wanted, len(sequence.blocks) * BLOCK_TOKENS) - sequence.num_planned

@@ -1,6 +1,9 @@
-"""Sizes as messages give them."""
+"""Formats sizes in bytes for messages."""
 
 
 def readable(size: float) -> str:
-    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if size >= pair[0]), (2**10, "KiB"))
-    return f"{size / unit:.1f} {name}"
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**10:.1f} KiB"

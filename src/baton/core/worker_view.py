@@ -1,4 +1,4 @@
-"""What one router knows of one worker: its last report, and what the router has since asked of it."""
+"""What one router knows of one worker: the worker's last report, and what the router has sent it since."""
 
 import bisect
 from array import array
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from baton.core.pace import Pace
 from baton.core.request import Load
 
-# A prefix stops drawing prompts to a worker once they have brought this many times its length. Copying it to the next
-# worker then adds at most an eighth to their work.
-_DRAW_LIMIT = 8
+# A cached prefix stops attracting prompts to a worker once they have brought this many times its length. Computing it
+# again on the next worker then adds at most an eighth to their work.
+_AFFINITY_LIMIT = 8
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,20 @@ class Capacity:
     adapters: int = 0
 
 
-class _Tally:
-    """A quantity that every router adds to, and that reports tell of late."""
+class _Estimate:
+    """A worker's count of something that every router adds to. Reports lag, so this router's additions count too."""
 
     __slots__ = ("_own", "_reported", "_unreported", "value")
 
     def __init__(self) -> None:
-        self.value = self._reported = self._own = self._unreported = 0
+        self.value = 0
+        self._reported = 0  # by the worker, for all routers
+        self._own = 0  # what this router has outstanding
+        self._unreported = 0  # what this router has added since the report
 
     def report(self, value: int) -> None:
-        self._reported, self._unreported = value, 0
+        self._reported = value
+        self._unreported = 0
         self.add(0)
 
     def add(self, amount: int) -> None:
@@ -42,94 +46,108 @@ class _Tally:
     def of_others(self) -> int:
         return self.value - self._own
 
-    def value_without(self, own: int) -> int:
-        """If that much of this router's part may be done already."""
-        return max(self._own - own, self._reported + self._unreported)
+    def value_without(self, done: int) -> int:
+        """Returns what the value would be if this much of the router's own part were already done."""
+        return max(self._own - done, self._reported + self._unreported)
 
 
 class WorkerView:
-    """Work counts from the moment that it is placed, or a burst would all go to the worker that looked idle."""
+    """Work counts from the moment that it is placed. Otherwise a burst would all go to the worker that looked idle."""
 
     def __init__(self, fingerprint: str, capacity: Capacity) -> None:
         self.fingerprint = fingerprint
         self.capacity = capacity
         self.load = Load()
         self.pace = Pace()
-        self.backlog = _Tally()  # prompt tokens yet to be computed
-        self.sequences = _Tally()
+        self.backlog = _Estimate()  # prompt tokens that are yet to be computed
+        self.sequences = _Estimate()
         self.cached: set[int] = set()  # block keys
         self.resident: frozenset[str] = frozenset()  # the digests of the adapters that have a slot
-        self.in_use: Counter[str] = Counter()  # of this router's prompts, how many need each adapter
-        self._expected: list[array[int]] = []  # the keys of each prompt on its way, sorted
-        self._expected_tokens: list[int] = []  # what each of them leaves to be computed here
-        self._drawn: dict[int, int] = {}  # for the last key of a cached prefix, the blocks placed to continue it
+        self.in_use: Counter[str] = Counter()  # how many of this router's prompts need each adapter
+        # The prompts that this router has placed here and that are not yet computed:
+        self._expected_keys: list[array[int]] = []  # the keys of each, sorted so that shared prefixes are neighbours
+        self._expected_tokens: list[int] = []  # how many tokens each leaves for this worker to compute
+        self._attracted_blocks: dict[int, int] = {}  # by a cached prefix's last key, the blocks placed to continue it
 
     def report(self, load: Load, pace: Pace) -> None:
-        self.load, self.pace, self.resident = load, pace, frozenset(load.adapters)
+        self.load = load
+        self.pace = pace
+        self.resident = frozenset(load.adapters)
         self.backlog.report(load.backlog_tokens)
         self.sequences.report(load.running + load.waiting)
 
     def change_cache(self, stored: Iterable[int], removed: Iterable[int]) -> None:
         for key in removed:
             self.cached.discard(key)
-            self._drawn.pop(key, None)
+            self._attracted_blocks.pop(key, None)
         self.cached.update(stored)
 
-    def blocks_of(self, keys: "array[int]", guess: int = 0) -> int:
-        """How many of a prompt's first blocks it has, or soon will. A right guess saves a search."""
-        cached, has = self.cached, guess
-        # Caches drop a prompt's end first, so what they have of one is a prefix.
-        if has and keys[has - 1] not in cached:
-            has = bisect.bisect_left(keys, True, 0, has - 1, key=lambda key: key not in cached)
-        elif has < len(keys) and keys[has] in cached:
-            has = bisect.bisect_left(keys, True, has + 1, key=lambda key: key not in cached)
-        if self._expected:
-            at = bisect.bisect_left(self._expected, keys)
-            for neighbour in self._expected[max(0, at - 1) : at + 1]:
-                has = _in_common(keys, neighbour, has)
-        return has
+    def match_prefix(self, keys: "array[int]", hint: int = 0) -> int:
+        """Counts a prompt's first blocks that the worker has, or soon will. A right `hint` saves a search."""
+        cached = self.cached
+        matched = hint
+        # A cache evicts a prompt's last blocks first, so what it has of a prompt is a prefix, and bisection works.
+        if hint and keys[hint - 1] not in cached:
+            matched = bisect.bisect_left(keys, True, 0, hint - 1, key=lambda key: key not in cached)
+        elif hint < len(keys) and keys[hint] in cached:
+            matched = bisect.bisect_left(keys, True, hint + 1, key=lambda key: key not in cached)
+        if self._expected_keys:
+            index = bisect.bisect_left(self._expected_keys, keys)
+            for neighbour in self._expected_keys[max(0, index - 1) : index + 1]:
+                matched = _common_prefix(keys, neighbour, at_least=matched)
+        return matched
 
-    def pull(self, keys: Sequence[int], has: int) -> int:
-        """How many of those blocks are a reason to come here.
+    def affinity(self, keys: Sequence[int], matched: int) -> int:
+        """Returns how many of the `matched` blocks count as a reason to choose this worker: all of them, or none.
 
-        A conversation continues from a new place each time, and keeps its pull. A system prompt loses it, or it would
-        gather every conversation in one pool while the others stay empty.
+        A conversation continues from a new block in each turn, so it keeps its affinity. A system prompt loses it, or
+        it would gather every conversation on one worker while the other pools stay empty.
         """
-        return 0 if has and self._drawn.get(keys[has - 1], 0) > _DRAW_LIMIT * has else has
+        if matched and self._attracted_blocks.get(keys[matched - 1], 0) > _AFFINITY_LIMIT * matched:
+            return 0
+        return matched
 
-    def expect(self, keys: "array[int]", has: int, tokens: int) -> None:
-        bisect.insort(self._expected, keys)
+    def expect(self, keys: "array[int]", matched: int, tokens: int) -> None:
+        """Counts a prompt that has been placed here, and that leaves the worker `tokens` to compute."""
+        bisect.insort(self._expected_keys, keys)
         self._expected_tokens.append(tokens)
         self.backlog.add(tokens)
-        if has and (last := keys[has - 1]) in self.cached:
-            self._drawn[last] = self._drawn.get(last, 0) + len(keys) - has
+        if matched and keys[matched - 1] in self.cached:
+            last_key = keys[matched - 1]
+            self._attracted_blocks[last_key] = self._attracted_blocks.get(last_key, 0) + len(keys) - matched
 
     def stop_expecting(self, keys: "array[int]", tokens: int) -> None:
-        del self._expected[bisect.bisect_left(self._expected, keys)]
+        del self._expected_keys[bisect.bisect_left(self._expected_keys, keys)]
         self._expected_tokens.remove(tokens)
         self.backlog.add(-tokens)
 
-    def lacks(self, adapter: str) -> bool:
+    def least_backlog(self) -> int:
+        """Returns a lower bound. `backlog` counts each expected prompt in full, though one may be nearly done."""
+        return self.backlog.value_without(max(self._expected_tokens, default=0))
+
+    def lacks_adapter(self, adapter: str) -> bool:
         return adapter not in self.resident and adapter not in self.in_use
 
-    def slots_short(self, adapter: str) -> int:
-        """How many adapters must give up a slot first. Other routers' show only once a sequence waits for one."""
-        own = len(self.in_use) + 1 - self.capacity.adapters if adapter not in self.in_use else 0
-        return max(own, int(self.load.short_of_slots))
+    def slot_shortfall(self, adapter: str) -> int:
+        """Counts the adapters that must give up a slot before this one has one.
 
-    def use(self, adapter: str, prompts: int) -> None:
-        self.in_use[adapter] += prompts
+        Other routers' use of the slots shows only once the worker reports that a sequence is waiting for one.
+        """
+        own_shortfall = 0 if adapter in self.in_use else len(self.in_use) + 1 - self.capacity.adapters
+        return max(own_shortfall, int(self.load.short_of_slots))
+
+    def acquire_adapter(self, adapter: str) -> None:
+        self.in_use[adapter] += 1
+
+    def release_adapter(self, adapter: str) -> None:
+        self.in_use[adapter] -= 1
         if not self.in_use[adapter]:
             del self.in_use[adapter]
 
-    def least_backlog(self) -> int:
-        """`backlog` counts a prompt whole until it is filled, though one of them may be nearly done."""
-        return self.backlog.value_without(max(self._expected_tokens, default=0))
 
-
-def _in_common(keys: Sequence[int], others: Sequence[int], least: int) -> int:
-    """The length of the prefix that two prompts share, or `least` if that is more."""
-    most = min(len(keys), len(others))
-    if most <= least or keys[least] != others[least]:
-        return least
-    return bisect.bisect_left(range(most), True, least, key=lambda index: keys[index] != others[index])
+def _common_prefix(keys: Sequence[int], others: Sequence[int], at_least: int) -> int:
+    """Returns the length of the prefix that two prompts share, or `at_least` if that is more."""
+    shorter = min(len(keys), len(others))
+    if shorter <= at_least or keys[at_least] != others[at_least]:
+        return at_least
+    return bisect.bisect_left(range(shorter), True, at_least, key=lambda index: keys[index] != others[index])

@@ -1,4 +1,4 @@
-"""Reads adapters as sequences ask for them, and keeps the latest in host memory."""
+"""Reads LoRA adapters when sequences ask for them, and keeps the most recently used in host memory."""
 
 import asyncio
 import contextlib
@@ -20,64 +20,67 @@ _READERS = 2
 
 
 class AdapterCache:
-    """For one event loop. An adapter in memory, or on its way there, has a place, which it keeps as it would a slot."""
+    """Belongs to one event loop. An adapter that is in memory, or is being read, holds one of a fixed number of slots."""
 
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
         self._config = config
         self._model = model
-        self._disk = ThreadPoolExecutor(_READERS, "baton-adapters")
-        self._hub = ThreadPoolExecutor(_READERS, "baton-downloads")  # so that folders never wait behind the hub
-        self._readings: dict[AdapterRef, asyncio.Future[AdapterWeights]] = {}
+        self._disk_readers = ThreadPoolExecutor(_READERS, "baton-adapters")
+        # Downloads have their own threads, so that a local folder never waits behind the hub.
+        self._hub_readers = ThreadPoolExecutor(_READERS, "baton-downloads")
+        self._reads: dict[AdapterRef, asyncio.Future[AdapterWeights]] = {}
         self._weights: dict[str, AdapterWeights] = {}  # by digest
-        self._places = AdapterSlots(max(config.max_cpu_loras, config.max_loras))
-        self._queue = asyncio.Lock()  # later callers wait behind one that needs a place, so it cannot starve
+        self._slots = AdapterSlots(max(config.max_cpu_loras, config.max_loras))
+        self._queue = asyncio.Lock()  # Later callers wait behind one that needs a slot, so it cannot starve.
         self._released = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def holding(self, ref: AdapterRef) -> AsyncIterator[AdapterWeights]:
-        """The weights bear this `ref`, by which a prefill worker may have to read them."""
+        """Keeps an adapter in memory. The weights carry the caller's `ref`, by which a prefill worker may read them."""
         if not self._config.enable_lora:
             raise _refusal("this worker serves no adapters; start every worker with --enable-lora")
         async with self._queue:
-            while not self._places.has_room_for(ref.digest):
+            while not self._slots.has_room_for(ref.digest):
                 self._released.clear()
                 await self._released.wait()
-            self._places.acquire(ref.digest)
+            self._slots.acquire(ref.digest)
         try:
-            yield replace(self._weights.get(ref.digest) or await asyncio.shield(self._reading(ref)), ref=ref)
+            weights = self._weights.get(ref.digest) or await asyncio.shield(self._shared_read(ref))
+            yield replace(weights, ref=ref)
         finally:
             self._release(ref)
 
-    def _reading(self, ref: AdapterRef) -> asyncio.Future[AdapterWeights]:
-        """Callers share one. It goes on if they are cancelled, so it holds the place too."""
-        if ref not in self._readings:
-            for digest in self._weights.keys() - set(self._places.resident):
+    def _shared_read(self, ref: AdapterRef) -> asyncio.Future[AdapterWeights]:
+        """Callers share one read. It goes on if they are cancelled, so it holds the slot too."""
+        if ref not in self._reads:
+            for digest in self._weights.keys() - set(self._slots.resident):
                 del self._weights[digest]
-            self._places.acquire(ref.digest)
-            lane = self._hub if ref.revision else self._disk
-            self._readings[ref] = asyncio.get_running_loop().run_in_executor(lane, self._read, ref)
-            self._readings[ref].add_done_callback(lambda _: self._end_reading(ref))
-        return self._readings[ref]
+            self._slots.acquire(ref.digest)
+            readers = self._hub_readers if ref.revision else self._disk_readers
+            self._reads[ref] = asyncio.get_running_loop().run_in_executor(readers, self._read, ref)
+            self._reads[ref].add_done_callback(lambda _: self._finish_read(ref))
+        return self._reads[ref]
 
     def _read(self, ref: AdapterRef) -> AdapterWeights:
         try:
             return read_adapter(ref, self._model, self._config.max_lora_rank)
         except StartupError as error:
             log.warning("%s", error)
-            # Its words name a path, and may quote whatever now lies there.
+            # The client must not see the error, which names a path and may quote the file that is now there.
             message = "a worker cannot read the adapter: its files are gone, or have changed since it was loaded"
             raise _refusal(f"{message}; the worker's log tells more") from None
-        except Exception as error:  # such as a lack of memory. It need harm no sequence but this adapter's
+        except Exception as error:  # An error such as a lack of memory should fail only this adapter's sequences.
             log.exception("the adapter %r cannot be read", ref.source)
             raise RequestError(Code.INTERNAL, f"a worker cannot read the adapter: {first_line(error)}") from None
 
-    def _end_reading(self, ref: AdapterRef) -> None:
-        if not (reading := self._readings.pop(ref)).exception():
-            self._weights.setdefault(ref.digest, reading.result())
+    def _finish_read(self, ref: AdapterRef) -> None:
+        read = self._reads.pop(ref)
+        if not read.exception():
+            self._weights.setdefault(ref.digest, read.result())
         self._release(ref)
 
     def _release(self, ref: AdapterRef) -> None:
-        self._places.release(ref.digest)
+        self._slots.release(ref.digest)
         self._released.set()
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_kernels(config: EngineConfig, threads: int, shared: SharedMemory) -> tuple[Kernels, str]:
-    """The kernels, and a few words on them."""
+    """Returns the kernels, and a description of them for the log."""
     if usable_gpus(config):
         return gpu_kernels(config, torch.device("cuda")), f"triton kernels on {torch.cuda.get_device_name()}"
     if config.kernels == "triton":
@@ -45,8 +45,9 @@ def choose_kernels(config: EngineConfig, threads: int, shared: SharedMemory) -> 
             "the native kernels were not built, so this worker runs on the torch reference, which is slow and not "
             "exact; install a C++ compiler, then reinstall Baton"
         )
-    sharing = shared.workers if ranks_of(config) == 1 else 1  # ranks have divided the cores already
-    torch.set_num_threads(threads := max(1, threads // sharing))
+    if ranks_of(config) == 1:  # Ranks have divided the cores already.
+        threads = max(1, threads // shared.workers)
+    torch.set_num_threads(threads)
     return ReferenceKernels(), f"reference kernels on {threads} threads"
 
 

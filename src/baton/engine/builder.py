@@ -1,4 +1,4 @@
-"""From weights that are in place to a warm engine. It needs no file, tokenizer or service."""
+"""Builds a warmed-up engine from weights that are already loaded. It needs no file, tokenizer or service."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,15 +18,15 @@ from baton.engine.input_batch import InputBatch
 from baton.engine.logits_processor import LogitsProcessor
 from baton.engine.loop import Engine
 from baton.engine.ranks.decoder import RankDecoder
-from baton.engine.ranks.steps import Leader
+from baton.engine.ranks.steps import LeaderRunner
 from baton.engine.ranks.world import World
 from baton.engine.runner import LocalRunner, Runner
 from baton.engine.sizing import Sizes
 from baton.engine.speculation.config import SpeculationConfig, read_speculation
 from baton.engine.speculation.cost_model import CostModel
-from baton.engine.speculation.draft import Coverage, Drafter
-from baton.engine.speculation.ngram import Lookup
-from baton.engine.speculation.runner import Guesser, SpeculativeRunner
+from baton.engine.speculation.draft import Coverage, DraftProposer
+from baton.engine.speculation.ngram import NgramProposer
+from baton.engine.speculation.runner import Proposer, SpeculativeRunner
 from baton.engine.store import PoolStore
 from baton.kernels.protocol import Kernels, KvShape
 from baton.models.adapter_memory import AdapterMemory
@@ -35,27 +35,29 @@ from baton.models.sharding import Sharding
 from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
 
+_MAX_SAMPLES_WITH_GUESSES = 256  # In a step with more rows than this, no guess pays.
+
 
 def kv_shape(spec: ModelSpec, dtype: torch.dtype, kv_cache_dtype: str = "auto") -> KvShape:
-    """`dtype` is what the flag's auto stands for."""
+    """`dtype` is the type that `--kv-cache-dtype auto` stands for."""
     dtype = torch.int8 if kv_cache_dtype == "int8" else dtype
     return KvShape(len(spec.layers), spec.kv_heads, BLOCK_TOKENS, spec.head_dim, dtype)
 
 
 @contextlib.contextmanager
-def naming_the_flag(needed_for: str, way_out: str) -> Iterator[None]:
+def explain_out_of_memory(needed_for: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, MemoryError) as error:
-        raise StartupError(f"there is not enough memory for {needed_for}; {way_out}") from error
+        raise StartupError(f"there is not enough memory for {needed_for}; {advice}") from error
 
 
-class Ranks(NamedTuple):
+class Parallelism(NamedTuple):
     world: World
-    division: Sharding
+    sharding: Sharding
 
 
-class Built(NamedTuple):
+class BuiltEngine(NamedTuple):
     engine: Engine
     store: PoolStore
     draft: tuple[PoolStore, Coverage] | None
@@ -67,19 +69,19 @@ class EngineBuilder:
     spec: ModelSpec
     weights: Weights
     kernels: Kernels
-    sampleable: int  # token ids from here on only pad the embedding table
-    makes_tokens: bool = True  # or only KV
+    sampleable: int  # token ids from this one on only pad the embedding table
+    makes_tokens: bool = True  # False on a prefill worker, which computes only KV
     draft: "EngineBuilder | None" = None
-    ranks: Ranks | None = None  # if `weights` are one rank's part of the model
+    parallelism: Parallelism | None = None  # set if `weights` are one rank's part of the model
 
     @property
     def speculation(self) -> SpeculationConfig | None:
-        """A worker that makes no tokens has a part in it only if there is a draft's KV to compute."""
+        """A prefill worker takes part in speculation only if there is a draft model whose KV it must compute."""
         return read_speculation(self.config.speculative_config) if self.makes_tokens or self.draft else None
 
     @property
     def kv_shape(self) -> KvShape:
-        return kv_shape(self._own_spec, self.kernels.cache_dtype(self.weights.dtype), self.config.kv_cache_dtype)
+        return kv_shape(self._rank_spec, self.kernels.cache_dtype(self.weights.dtype), self.config.kv_cache_dtype)
 
     @property
     def max_step_tokens(self) -> int:
@@ -87,99 +89,125 @@ class EngineBuilder:
 
     @property
     def max_samples(self) -> int:
-        """Each guess needs one, and beyond some hundred rows none pays."""
+        """A step needs one sample for each sequence, and one for each guess."""
         sequences = self.config.max_num_seqs
-        return min(self.max_step_tokens, max(sequences, min(256, sequences * (1 + self._most_guesses))))
-
-    @property
-    def _most_guesses(self) -> int:
-        return self.speculation.num_speculative_tokens if self.speculation and self.makes_tokens else 0
-
-    @property
-    def _drafting(self) -> "EngineBuilder | None":
-        """The draft, with the target's limits."""
-        if not (draft := self.draft):
-            return None
-        config = replace(draft.config, max_num_batched_tokens=self.max_step_tokens)
-        return replace(draft, config=config, sampleable=min(draft.sampleable, self.sampleable))
-
-    @property
-    def _shard(self) -> Shard:
-        return self.ranks.world.shard if self.ranks else Shard()
-
-    @property
-    def _own_spec(self) -> ModelSpec:
-        return self.ranks.division.spec if self.ranks else self.spec
+        with_guesses = min(_MAX_SAMPLES_WITH_GUESSES, sequences * (1 + self._max_guesses))
+        return min(self.max_step_tokens, max(sequences, with_guesses))
 
     def profile(self, estimate: Sizes) -> Sizes:
-        """On a GPU, try all but the pool, and give the pool what that leaves."""
+        """On a GPU, measures the peak memory of a warm-up with a one-block pool, and gives the real pool the rest."""
         device = self.kernels.device
         if not devices.gpu_memory(device):
             return estimate
         devices.release_memory(device)
-        trials = [each.local_runner(Sizes(1, estimate.max_model_len))[0] for each in (self, self._drafting) if each]
-        while trials:
-            trials.pop().close()
+        builders = [builder for builder in (self, self._draft_builder) if builder]
+        runners = [builder.local_runner(Sizes(1, estimate.max_model_len))[0] for builder in builders]
+        while runners:  # No reference to a runner may be left when the memory is released.
+            runners.pop().close()
         memory = devices.gpu_memory(device)
         devices.release_memory(device)
         assert memory
-        block_bytes = self.kv_shape.block_bytes + (self.draft.kv_shape.block_bytes if self.draft else 0)
+        block_bytes = sum(builder.kv_shape.block_bytes for builder in builders)
         return sizing.fit_gpu(
-            self.config, self.spec.max_positions, block_bytes, sizing.WITH_A_STEP, memory.peak, memory
+            self.config, self.spec.max_positions, block_bytes, sizing.WEIGHTS_AND_STEP, memory.peak, memory
         )
 
-    def build(self, sizes: Sizes) -> Built:
+    def build(self, sizes: Sizes) -> BuiltEngine:
+        """Wraps the local runner in one that drives the other ranks, and that in one that speculates, as needed."""
         runner: Runner
-        (runner, store), draft = self.local_runner(sizes), None
-        if self.ranks:
-            runner = Leader(runner, *self.ranks, self.kernels.cache_dtype(self.weights.dtype))
+        runner, store = self.local_runner(sizes)
+        if self.parallelism:
+            world, sharding = self.parallelism
+            runner = LeaderRunner(runner, world, sharding, self.kernels.cache_dtype(self.weights.dtype))
+        draft = None
         if speculation := self.speculation:
-            payoff, rows = CostModel(), self.max_step_tokens
-            guesser: Guesser
-            if small := self._drafting:
-                drafting, draft_store = small.local_runner(sizes)
-                draft = (draft_store, coverage := Coverage(sizes.blocks))
-                guesser = Drafter(drafting, coverage, payoff, self._most_guesses, rows, small.spec.vocab_size)
-            else:
-                guesser = Lookup(speculation, payoff)
-            runner = SpeculativeRunner(runner, guesser, payoff, rows, self.max_samples)
+            costs = CostModel()
+            proposer, draft = self._proposer(speculation, costs, sizes)
+            runner = SpeculativeRunner(runner, proposer, costs, self.max_step_tokens, self.max_samples)
         limits = SchedulerConfig(
-            *(sizes.blocks, self.config.max_num_seqs, self.max_step_tokens),
+            blocks=sizes.blocks,
+            max_sequences=self.config.max_num_seqs,
+            max_step_tokens=self.max_step_tokens,
             max_adapters=self.config.max_loras,
-            lookahead=self._most_guesses,
+            lookahead=self._max_guesses,
             stages=self._shard.pipeline,
         )
-        return Built(Engine(Scheduler(limits), runner), store, draft)
+        return BuiltEngine(Engine(Scheduler(limits), runner), store, draft)
 
     def local_runner(self, sizes: Sizes) -> tuple[LocalRunner, PoolStore]:
-        """For what this process computes."""
-        kernels, length, device, ranks = self.kernels, sizes.max_model_len, self.kernels.device, self.ranks
-        store, slots, adapters = self._pool(sizes.blocks), self.config.max_loras if self.config.enable_lora else 0, None
-        if slots:
-            with naming_the_flag("the adapters", "lower --max-loras or --max-lora-rank"):
-                adapters = AdapterMemory(self._own_spec, self.weights, kernels, slots, self.config.max_lora_rank)
-        weights, samples = adapters.weights if adapters else self.weights, self.max_samples
-        with naming_the_flag(
+        """Builds the runner and the pool for this process's part of the model."""
+        device = self.kernels.device
+        length = sizes.max_model_len
+        samples = self.max_samples
+        store = self._pool(sizes.blocks)
+        adapters = self._adapter_memory()
+        with explain_out_of_memory(
             f"a step of {self.max_step_tokens} tokens", "lower --max-num-batched-tokens or --max-num-seqs"
         ):
-            decoder = (
-                RankDecoder(*ranks, weights, kernels, length)
-                if ranks
-                else Decoder(self.spec.within(length), weights, kernels, length)
-            )
-            batch = InputBatch(self.max_step_tokens, samples, samples * blocks_for(length), device, slots)
-            steered = 0 if self._shard.rank else length  # only the leader's tokens count
-            steering = LogitsProcessor(samples if decoder.has_head else 0, steered, self.spec.vocab_size, device)
-            passes = ForwardPasses(decoder, store.cache, batch, steering.edits, self.sampleable, adapters)
-            # The CPU kernels use every core, so planning ahead would gain nothing and delay new requests.
-            return LocalRunner(passes, steering, depth=2 if kernels.pads and not ranks else 1, halves=not ranks), store
+            decoder = self._decoder(adapters.weights if adapters else self.weights, length)
+            batch = InputBatch(self.max_step_tokens, samples, samples * blocks_for(length), device, self._adapter_slots)
+            edited_length = length if self._shard.rank == 0 else 0  # Only the leader's tokens are used.
+            processor = LogitsProcessor(samples if decoder.has_head else 0, edited_length, self.spec.vocab_size, device)
+            passes = ForwardPasses(decoder, store.cache, batch, processor.edits, self.sampleable, adapters)
+            # The CPU kernels use every core, so planning a step ahead would gain nothing and delay new requests.
+            depth = 2 if self.kernels.pads and not self.parallelism else 1
+            return LocalRunner(passes, processor, depth, retries=not self.parallelism), store
+
+    @property
+    def _max_guesses(self) -> int:
+        return self.speculation.num_speculative_tokens if self.speculation and self.makes_tokens else 0
+
+    @property
+    def _adapter_slots(self) -> int:
+        return self.config.max_loras if self.config.enable_lora else 0
+
+    @property
+    def _draft_builder(self) -> "EngineBuilder | None":
+        """The draft's builder, with the target's limits."""
+        if not self.draft:
+            return None
+        config = replace(self.draft.config, max_num_batched_tokens=self.max_step_tokens)
+        return replace(self.draft, config=config, sampleable=min(self.draft.sampleable, self.sampleable))
+
+    @property
+    def _shard(self) -> Shard:
+        return self.parallelism.world.shard if self.parallelism else Shard()
+
+    @property
+    def _rank_spec(self) -> ModelSpec:
+        return self.parallelism.sharding.spec if self.parallelism else self.spec
+
+    def _proposer(
+        self, speculation: SpeculationConfig, costs: CostModel, sizes: Sizes
+    ) -> tuple[Proposer, tuple[PoolStore, Coverage] | None]:
+        draft = self._draft_builder
+        if not draft:
+            return NgramProposer(speculation, costs), None
+        runner, store = draft.local_runner(sizes)
+        coverage = Coverage(sizes.blocks)
+        proposer = DraftProposer(
+            runner, coverage, costs, self._max_guesses, self.max_step_tokens, draft.spec.vocab_size
+        )
+        return proposer, (store, coverage)
+
+    def _decoder(self, weights: Weights, max_model_len: int) -> Decoder:
+        if self.parallelism:
+            world, sharding = self.parallelism
+            return RankDecoder(world, sharding, weights, self.kernels, max_model_len)
+        return Decoder(self.spec.within(max_model_len), weights, self.kernels, max_model_len)
+
+    def _adapter_memory(self) -> AdapterMemory | None:
+        slots = self._adapter_slots
+        if not slots:
+            return None
+        with explain_out_of_memory("the adapters", "lower --max-loras or --max-lora-rank"):
+            return AdapterMemory(self._rank_spec, self.weights, self.kernels, slots, self.config.max_lora_rank)
 
     def _pool(self, blocks: int) -> PoolStore:
-        by_share = self.kernels.device.type == "cuda" and not self.config.kv_cache_memory_bytes
+        sized_by_share = self.kernels.device.type == "cuda" and not self.config.kv_cache_memory_bytes
+        flag = "--gpu-memory-utilization" if sized_by_share else "--kv-cache-memory-bytes"
         box = self._shard.box(len(self.spec.layers), self.spec.kv_heads)
-        with naming_the_flag(
-            "the KV cache", f"lower --{'gpu-memory-utilization' if by_share else 'kv-cache-memory-bytes'}"
-        ):
+        with explain_out_of_memory("the KV cache", f"lower {flag}"):
             store = PoolStore(self.kernels, self.kernels.kv_cache(self.kv_shape, blocks), box.layers[0], box.heads[0])
-            store.write([0], slice(0, 1), store.read([0], slice(0, 1)))  # a warm-up
+            store.write([0], slice(0, 1), store.read([0], slice(0, 1)))  # This warms up the kernels that copy blocks.
         return store

@@ -1,7 +1,7 @@
-"""Every pair of settings, or of a setting and a model or machine, that cannot work.
+"""Refuses settings that cannot work with each other, with the model, or with the machine.
 
-Each check runs as soon as both of its sides are known, and always before weights load. What only lacks memory is
-refused in `sizing.py`.
+Each check runs as soon as both of its sides are known, and always before weights load. `sizing.py` refuses
+settings that need more memory than there is.
 """
 
 import math
@@ -12,7 +12,7 @@ from baton.core.errors import StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.speculation.config import read_speculation
 
-if TYPE_CHECKING:  # every command imports this module, and a client or gateway has no NumPy
+if TYPE_CHECKING:  # Every command imports this module, and a client or a gateway has no NumPy.
     from baton.models.spec import ModelSpec
 
 # A family's small and large models often differ in a few added tokens, and a wrong guess does no harm.
@@ -20,7 +20,7 @@ _SHARED_VOCABULARY = 0.99
 
 
 def check_flags(config: EngineConfig, prefix: str = "") -> None:
-    """`prefix` is that of the flags that gave this worker its sizes."""
+    """`prefix` is "prefill-" if the parallel sizes came from the --prefill-* flags, so that errors name those."""
     if read_speculation(config.speculative_config) and config.pipeline_parallel_size > 1:
         raise StartupError(
             f"--speculative-config cannot go with --{prefix}pipeline-parallel-size {config.pipeline_parallel_size}: a "
@@ -35,7 +35,7 @@ def check_flags(config: EngineConfig, prefix: str = "") -> None:
 
 
 def check_interpreter(config: EngineConfig, is_on: bool) -> None:
-    """For Triton's kernels without a GPU. Its interpreter multiplies bfloat16 wrongly."""
+    """Without a GPU, Triton's kernels run in its interpreter, which multiplies bfloat16 wrongly."""
     if not is_on or config.dtype not in ("float16", "float32"):
         raise StartupError("without a GPU, --kernels triton needs TRITON_INTERPRET=1, and --dtype float16 or float32")
 
@@ -49,7 +49,8 @@ def check_gpu_count(config: EngineConfig, gpus: Sequence[str], local_ranks: int,
 
 
 def check_world_size(config: EngineConfig, world_size: int) -> None:
-    if world_size != (ranks := config.tensor_parallel_size * config.pipeline_parallel_size):
+    ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+    if world_size != ranks:
         raise StartupError(
             f"WORLD_SIZE is {world_size}, but {_sizes(config)} is {ranks}; "
             "change them, or torchrun's --nnodes and --nproc-per-node"
@@ -63,7 +64,9 @@ def check_parallel_sizes(spec: "ModelSpec", tensor: int, pipeline: int) -> None:
             f"use a size from 1 to {len(spec.layers)}"
         )
     common = math.gcd(spec.heads, spec.hidden_size, *(layer.mlp_size for layer in spec.layers))
-    sizes = [n for n in range(1, common + 1) if not common % n and not (spec.kv_heads % n and n % spec.kv_heads)]
+    divisors = [size for size in range(1, common + 1) if common % size == 0]
+    # The KV heads are either divided evenly among the ranks, or each is replicated on the same number of ranks.
+    sizes = [size for size in divisors if spec.kv_heads % size == 0 or size % spec.kv_heads == 0]
     if tensor not in sizes:
         raise StartupError(
             f"--tensor-parallel-size {tensor} does not divide this model, with its {spec.heads} heads, "
@@ -78,7 +81,8 @@ def check_gpu_dtype(spec: "ModelSpec", dtype: str) -> None:
 
 
 def check_draft_vocabulary(target: str, wanted: Mapping[str, int], draft: str, found: Mapping[str, int]) -> None:
-    if (alike := len(wanted.items() & found.items())) < _SHARED_VOCABULARY * len(wanted):
+    alike = len(wanted.items() & found.items())
+    if alike < _SHARED_VOCABULARY * len(wanted):
         raise StartupError(
             f"the draft model {draft} has another tokenizer: {alike} of {target}'s {len(wanted)} tokens have the same "
             "id there; choose a smaller model of the same family"
@@ -86,8 +90,9 @@ def check_draft_vocabulary(target: str, wanted: Mapping[str, int], draft: str, f
 
 
 def check_draft_positions(draft: "ModelSpec", max_model_len: int) -> None:
-    """RoPE goes on past the positions that it was trained on, which only makes guesses worse. A table ends."""
-    if draft.learned_positions and (positions := draft.max_positions) < max_model_len:
+    """Learned position embeddings end. RoPE works beyond its trained length, where it only makes guesses worse."""
+    positions = draft.max_positions
+    if draft.learned_positions and positions < max_model_len:
         raise StartupError(
             f"the draft model has only {positions} positions, and the context has {max_model_len}; "
             f"set --max-model-len {positions}"

@@ -18,7 +18,7 @@ class Fence:
             self._event.record()
 
     def wait(self) -> None:
-        """Until the work before the latest `set` is done, and for none after it."""
+        """Waits for the work that was queued before the latest `set`, and for no later work."""
         if self._event is not None:
             self._event.synchronize()
 
@@ -31,7 +31,7 @@ def gpu_memory(device: torch.device) -> GpuMemory | None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Give back what is no longer used, and forget the peak."""
+    """Returns torch's unused memory to the driver, and resets the recorded peak."""
     if device.type == "cuda":
         torch.cuda.synchronize()
         gc.collect()

@@ -22,24 +22,30 @@ class Footprint:
     adapter_bytes: int
 
     @classmethod
-    def of(cls, config: EngineConfig, specs: Sequence[ModelSpec], weigh: Callable[[int], int]) -> "Footprint":
-        """`specs` are the rank's part of the served model, then any draft's. `weigh` is given a number's bytes."""
-        spec, dtype = specs[0], torch.float32 if config.dtype == "float32" else torch.float16
+    def of(cls, config: EngineConfig, specs: Sequence[ModelSpec], weight_bytes: Callable[[int], int]) -> "Footprint":
+        """`specs` are this rank's part of the target, then any draft. `weight_bytes` takes the dtype's item size."""
+        spec = specs[0]
+        dtype = torch.float32 if config.dtype == "float32" else torch.float16
         block_bytes = sum(kv_shape(each, dtype, config.kv_cache_dtype).block_bytes for each in specs)
         slots = config.max_loras if config.enable_lora else 0
         adapter_bytes = adapter_memory_bytes(spec, slots, config.max_lora_rank, dtype)
-        return cls(config, spec.max_positions, block_bytes, weigh(dtype.itemsize), adapter_bytes)
+        return cls(config, spec.max_positions, block_bytes, weight_bytes(dtype.itemsize), adapter_bytes)
 
     def fit_gpu(self, memory: GpuMemory, step_bytes: int = 0) -> Sizes:
-        what = sizing.WITH_A_STEP if step_bytes else self._what
+        description = sizing.WEIGHTS_AND_STEP if step_bytes else self._description
         needed_bytes = self.weight_bytes + self.adapter_bytes + step_bytes
-        return sizing.fit_gpu(self.config, self.max_positions, self.block_bytes, what, needed_bytes, memory)
+        return sizing.fit_gpu(self.config, self.max_positions, self.block_bytes, description, needed_bytes, memory)
 
-    def fit_host(self, free_bytes: int, workers: int, one_copy: bool) -> Sizes:
-        """With `one_copy`, the host's workers share their weights."""
-        held = self.weight_bytes * (1 if one_copy else workers) + self.adapter_bytes * workers
-        return sizing.fit(self.config, self.max_positions, self.block_bytes, held, free_bytes, workers, self._what)
+    def fit_host(self, free_bytes: int, workers: int, shares_weights: bool) -> Sizes:
+        """With `shares_weights`, the host's workers map one copy of the weights."""
+        copies = 1 if shares_weights else workers
+        held = self.weight_bytes * copies + self.adapter_bytes * workers
+        return sizing.fit(
+            self.config, self.max_positions, self.block_bytes, held, free_bytes, workers, self._description
+        )
 
     @property
-    def _what(self) -> str:
-        return "the weights" + " and the adapters' slots (--max-loras, --max-lora-rank)" * self.config.enable_lora
+    def _description(self) -> str:
+        if self.config.enable_lora:
+            return "the weights and the adapters' slots (--max-loras, --max-lora-rank)"
+        return "the weights"

@@ -1,6 +1,8 @@
-"""The model's computation for a step of any size: captured for small ones, which are padded, and eager for the rest."""
+"""The model's computation for a step of any size.
 
-import itertools
+A small step is padded to a captured size and replayed, as a CUDA graph or a CPU recording. A larger one runs eagerly.
+"""
+
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,21 +18,24 @@ from baton.models.adapter_memory import AdapterMemory
 from baton.models.decoder import Decoder
 
 SAMPLE_WIDTH = 1 + MAX_TOP_LOGPROBS
-# Above these, launching a step takes less time than running it. Padding costs little below, where weights are the load.
+# The row counts that a GPU captures. Up to the largest, reading the weights dominates, so padding costs little. Above
+# it, launching the kernels takes less time than running them, so capturing gains little.
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
 
 def buckets_for(max_rows: int, pads: bool) -> list[int]:
-    """The row counts to capture. One is enough where rows that are not live cost nothing."""
-    largest = min(max_rows, _BUCKETS[-1]) if pads else max_rows
-    return [*(rows for rows in _BUCKETS if pads and rows < largest), largest]
+    """Returns the row counts to capture. Kernels that do not pad skip unused rows, so one capture is enough."""
+    if not pads:
+        return [max_rows]
+    largest = min(max_rows, _BUCKETS[-1])
+    return [*(rows for rows in _BUCKETS if rows < largest), largest]
 
 
-class Pass(NamedTuple):
-    """In two parts, because sampling may depend on the last step's tokens in ways that only the host knows."""
+class ForwardPass(NamedTuple):
+    """A pass has two parts, because sampling may need a mask that the host computes from the previous step's tokens."""
 
     forward: Callable[[], None]
-    sample: Callable[[], tuple[Tensor, Tensor]]  # token ids and logprobs, which the next pass may overwrite
+    sample: Callable[[], tuple[Tensor, Tensor]]  # returns token ids and logprobs, which the next pass may overwrite
 
 
 @dataclass(frozen=True)
@@ -39,43 +44,55 @@ class ForwardPasses:
     cache: KvCache
     batch: InputBatch
     edits: LogitEdits
-    sampleable: int
+    sampleable: int  # token ids from this one on only pad the embedding table
     adapters: AdapterMemory | None = None
-    # By row count, and whether any row has an adapter: a step without runs just what it would on a plain worker.
-    _captured: dict[tuple[int, bool], Pass] = field(default_factory=dict)
+    # By row count, and by whether any row has an adapter. A step without adapters costs what it would without LoRA.
+    _captured: dict[tuple[int, bool], ForwardPass] = field(default_factory=dict)
 
     def warm_up(self) -> None:
-        """Compile and capture all that a step can need, and take the most memory that one can. No row is live."""
-        batch, kernels, samples = self.batch, self.decoder.kernels, self.decoder.has_head
-        (chained := Step()).add_rows([~0], 0, array("i"))
+        """Compiles and captures all that a step can need, and reaches a step's peak memory. It writes no KV."""
+        batch = self.batch
+        kernels = self.decoder.kernels
+        has_head = self.decoder.has_head
+
+        chained = Step()  # It takes its token from the previous step, which needs kernels of its own.
+        chained.add_rows([~0], 0, array("i"))
         batch.load(chained)
         batch.load(Step())
-        kinds = (True, False) if self.adapters else (False,)
-        # Largest first, so that the smaller reuse its memory.
-        for rows, adapted in itertools.product(reversed(buckets_for(batch.max_rows, kernels.pads)), kinds):
-            forward, sample = self._eager(rows, min(rows, batch.max_samples), adapted)
-            captured = Pass(kernels.capture(forward), kernels.capture(sample) if samples else sample)
-            self._captured[rows, adapted] = captured
-        for forward, sample in [*self._captured.values(), self.sized(batch.max_rows, batch.max_samples, kinds[0])]:
-            forward()
-            if samples:
-                batch.remember(sample()[0][:, 0])
 
-    def load(self, step: Step) -> Pass:
-        """Put a step and its adapters in place, and return what computes it."""
+        has_adapters = self.adapters is not None
+        # The largest is captured first, so that the smaller ones reuse its memory.
+        for rows in reversed(buckets_for(batch.max_rows, kernels.pads)):
+            for adapted in (True, False) if has_adapters else (False,):
+                eager = self._eager(rows, min(rows, batch.max_samples), adapted)
+                forward = kernels.capture(eager.forward)
+                sample = kernels.capture(eager.sample) if has_head else eager.sample
+                self._captured[rows, adapted] = ForwardPass(forward, sample)
+
+        largest = self.sized(batch.max_rows, batch.max_samples, has_adapters)
+        for forward_pass in [*self._captured.values(), largest]:
+            forward_pass.forward()
+            if has_head:
+                tokens, _ = forward_pass.sample()
+                batch.keep_for_next_step(tokens[:, 0])
+
+    def load(self, step: Step) -> ForwardPass:
+        """Writes a step and its adapters to the device, and returns the pass that computes it."""
         if step.adapters:
             assert self.adapters
             self.adapters.hold(step.adapters)
         self.batch.load(step)
         return self.sized(len(step.token_ids), len(step.sample_rows), bool(step.adapters))
 
-    def sized(self, rows: int, samples: int, adapted: bool = False) -> Pass:
+    def sized(self, rows: int, samples: int, adapted: bool = False) -> ForwardPass:
+        """Returns the smallest captured pass that holds this many rows, or else an eager one."""
         bucket = min((size for size, _ in self._captured if size >= rows), default=0)
         return self._captured[bucket, adapted] if bucket else self._eager(rows, max(1, samples), adapted)
 
-    def _eager(self, rows: int, samples: int, adapted: bool) -> Pass:
-        decoder, (inputs, sampling) = self.decoder, self.batch.views(rows, samples, adapted)
-        hidden = Tensor()  # once `forward` is captured, each replay writes this same tensor
+    def _eager(self, rows: int, samples: int, adapted: bool) -> ForwardPass:
+        decoder = self.decoder
+        inputs, sampling = self.batch.views(rows, samples, adapted)
+        hidden = Tensor()  # Once `forward` is captured, each replay writes this same tensor.
 
         def forward() -> None:
             nonlocal hidden
@@ -85,4 +102,4 @@ class ForwardPasses:
             logits = decoder.logits(hidden, inputs.outputs.count)
             return decoder.kernels.sample(logits, self.sampleable, sampling, self.edits, inputs.outputs, SAMPLE_WIDTH)
 
-        return Pass(forward, sample)
+        return ForwardPass(forward, sample)

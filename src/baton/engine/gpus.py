@@ -1,4 +1,4 @@
-"""Which GPUs there are, and which worker of a host gets which. On a host without any, it does not import torch."""
+"""Finds a host's GPUs, and assigns them to its workers. On a host without a driver, it does not import torch."""
 
 import ctypes
 import itertools
@@ -26,10 +26,11 @@ class WorkerAssignment:
 
 
 def usable_gpus(config: EngineConfig) -> list[str]:
-    """None if these settings mean the CPU."""
+    """Returns the GPUs' names. The list is empty if the worker will run on the CPU."""
     if config.kernels not in ("auto", "triton") or config.device == "cpu":
         return []
-    count, has_driver = 0, _has_driver()
+    count = 0
+    has_driver = _has_driver()
     problem = "no NVIDIA driver is installed"
     if has_driver:
         import torch
@@ -44,13 +45,15 @@ def usable_gpus(config: EngineConfig) -> list[str]:
 
 
 def select_rank_gpu(local_rank: int, local_ranks: int) -> None:
-    """Makes a rank's GPU the first, and so the default in every thread. Only before CUDA has started."""
-    if local_rank and _has_driver():
-        import torch
+    """Lists a rank's GPU first, which makes it the default in every thread. This works only before CUDA has started."""
+    if not local_rank or not _has_driver():
+        return
+    import torch
 
-        if (count := torch.cuda.device_count()) >= local_ranks:  # unlike is_available, this does not start CUDA
-            names = _names(count)
-            os.environ[VISIBLE] = ",".join(names[local_rank:] + names[:local_rank])  # NCCL wants the others in sight
+    count = torch.cuda.device_count()  # Unlike is_available, this does not start CUDA.
+    if count >= local_ranks:
+        names = _names(count)
+        os.environ[VISIBLE] = ",".join(names[local_rank:] + names[:local_rank])  # NCCL needs to see the others too.
 
 
 def ranks_of(config: EngineConfig) -> int:
@@ -63,31 +66,43 @@ def assign_workers(
     prefill: int,
     split: Split,
     gpus: Sequence[str],
-    of_prefill: EngineConfig | None = None,
+    prefill_config: EngineConfig | None = None,
 ) -> list[WorkerAssignment]:
-    """Decode workers first. Each rank gets a GPU of its own, and workers share only if the flags leave no other way."""
-    prefill, of_prefill = 0 if split == Split.NEVER else prefill, of_prefill or config
+    """Returns the workers to start, decode workers first. Workers share a GPU only if the flags leave no other way."""
+    prefill_config = prefill_config or config
+    if split == Split.NEVER:
+        prefill = 0
     check_gpu_count(config, gpus, ranks_of(config))
     if prefill:
-        check_flags(of_prefill, "prefill-")
-        check_gpu_count(of_prefill, gpus, ranks_of(of_prefill), "prefill-")
-    room = max(0, len(gpus) - decode * ranks_of(config)) // ranks_of(of_prefill)
-    if gpus and room < prefill and split != Split.ALWAYS:
-        outcome = f"starting {room} of {prefill} prefill workers" if room else "serving colocated"
+        check_flags(prefill_config, "prefill-")
+        check_gpu_count(prefill_config, gpus, ranks_of(prefill_config), "prefill-")
+
+    spare_gpus = max(0, len(gpus) - decode * ranks_of(config))
+    fitting = spare_gpus // ranks_of(prefill_config)
+    if gpus and fitting < prefill and split != Split.ALWAYS:
+        outcome = f"starting {fitting} of {prefill} prefill workers" if fitting else "serving colocated"
         log.warning("%s, since each rank needs a GPU and there are %d; --split always shares them", outcome, len(gpus))
-        prefill = room
-    seats = [WorkerAssignment("decode", config)] * decode + [WorkerAssignment("prefill", of_prefill)] * prefill
+        prefill = fitting
+
+    workers = [WorkerAssignment("decode", config)] * decode + [WorkerAssignment("prefill", prefill_config)] * prefill
     if not gpus:
-        return [replace(seat, config=replace(seat.config, device="cpu")) for seat in seats]
-    turn = itertools.cycle(gpus)
-    taken = [list(itertools.islice(turn, ranks_of(seat.config))) for seat in seats]
-    if len(users := Counter(itertools.chain(*taken))) < len(gpus):
+        return [replace(worker, config=replace(worker.config, device="cpu")) for worker in workers]
+    return _deal_gpus(workers, gpus, config.gpu_share)
+
+
+def _deal_gpus(workers: list[WorkerAssignment], gpus: Sequence[str], gpu_share: float) -> list[WorkerAssignment]:
+    """Gives each rank the next GPU, round robin. Workers that meet on a GPU divide `gpu_share` of its memory."""
+    round_robin = itertools.cycle(gpus)
+    dealt = [list(itertools.islice(round_robin, ranks_of(worker.config))) for worker in workers]
+    users = Counter(itertools.chain(*dealt))
+    if len(users) < len(gpus):
         log.info("using %d of %d GPUs; --decode-workers and --prefill-workers put more to work", len(users), len(gpus))
-    shares = [config.gpu_share / max(users[gpu] for gpu in own) for own in taken]
-    return [
-        WorkerAssignment(seat.role, replace(seat.config, device="cuda", gpu_memory_utilization=share), ",".join(own))
-        for seat, own, share in zip(seats, taken, shares, strict=True)
-    ]
+    assigned = []
+    for worker, own in zip(workers, dealt, strict=True):
+        share = gpu_share / max(users[gpu] for gpu in own)
+        config = replace(worker.config, device="cuda", gpu_memory_utilization=share)
+        assigned.append(WorkerAssignment(worker.role, config, ",".join(own)))
+    return assigned
 
 
 def _names(count: int) -> list[str]:

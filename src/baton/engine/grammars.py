@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, and follows a sequence through one."""
+"""Compiles grammars with llguidance, and computes the mask of allowed tokens at each point of a sequence."""
 
 import copy
 import functools
@@ -12,41 +12,43 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerFast
 
 from baton.core.errors import RequestError, invalid
-from baton.engine.grammar_sandbox import Trial, Verdict, compile_grammar
-from baton.engine.token_trie import Tokens, build_trie
+from baton.engine.grammar_sandbox import CheckedGrammar, GrammarSandbox, compile_grammar
+from baton.engine.token_trie import TokenTable, build_trie
 from baton.models.vocabulary import Vocabulary
 
 _CACHED_GRAMMARS = 128
 _QUICK_COMPILE_S = 0.05
-_TOKENS_PER_REFUEL = 128  # only a mask renews the work that llguidance allows its lexer, so a replay computes a few
-# Masks are computed between steps, so slow ones delay every stream. A sequence may use this much for each on average,
-# and save up to the second figure. JSON's take well under a millisecond.
-_MASK_CPU_S, _SAVED_CPU_S = 0.02, 0.5
+# llguidance limits its lexer's work ("fuel") and refills it only for a mask, so a replay computes a mask this often.
+_TOKENS_PER_REFUEL = 128
+# Masks are computed between steps, so slow ones delay every sequence. Each token adds `_MASK_CPU_S` to its sequence's
+# budget of CPU time, up to `_MAX_BUDGET_S`. A mask for JSON takes well under a millisecond.
+_MASK_CPU_S = 0.02
+_MAX_BUDGET_S = 0.5
 
 
-class Matcher:
-    """See `Grammar`.
+class GrammarMatcher:
+    """Implements `Grammar`.
 
     llguidance builds its lexer as it goes, within limits, and a lexer that has passed one stays broken. Its copies of a
     matcher share the lexer, even "deep" ones. So each sequence compiles its own, and shares it with its forks alone.
     """
 
-    def __init__(self, trie: LLTokenizer, verdict: Verdict, generated: Sequence[int]) -> None:
+    def __init__(self, trie: LLTokenizer, checked: CheckedGrammar, generated: Sequence[int]) -> None:
         self._trie = trie
-        self._verdict = verdict
+        self._checked = checked
         self._tokens = list(generated)
-        self._saved_s = _SAVED_CPU_S
+        self._budget_s = _MAX_BUDGET_S
         self._state = self._replay()
-        self._check()
+        self._raise_if_failed()
 
     def mask(self) -> bytes:
         began = time.thread_time()
         mask = self._state.compute_bitmask()
-        if self._renew():
+        if self._replace_broken_lexer():
             mask = self._state.compute_bitmask()
-        self._check()
-        self._saved_s = min(_SAVED_CPU_S, self._saved_s + _MASK_CPU_S) - (time.thread_time() - began)
-        if self._saved_s < 0:
+        self._raise_if_failed()
+        self._budget_s = min(_MAX_BUDGET_S, self._budget_s + _MASK_CPU_S) - (time.thread_time() - began)
+        if self._budget_s < 0:
             raise _refusal(f"it takes more than the limit of {_MASK_CPU_S * 1000:g} ms a token; make it less ambiguous")
         return mask
 
@@ -54,39 +56,39 @@ class Matcher:
         began = time.thread_time()
         self._tokens.append(token)
         self._state.consume_token(token)
-        if self._renew():
-            self._saved_s -= time.thread_time() - began
-        self._check()
+        if self._replace_broken_lexer():
+            self._budget_s -= time.thread_time() - began
+        self._raise_if_failed()
 
-    def fork(self) -> "Matcher":
-        fork = copy.copy(self)  # with its own savings, so that wrong guesses cannot get the sequence refused
+    def fork(self) -> "GrammarMatcher":
+        fork = copy.copy(self)  # It has its own budget, so wrong guesses cannot get the sequence refused.
         fork._state = self._state.deep_copy()
         fork._tokens = self._tokens.copy()
         return fork
 
-    def _renew(self) -> bool:
-        """Replaces a broken lexer. Earlier masks or wrong guesses may have filled it, where a new one has room."""
+    def _replace_broken_lexer(self) -> bool:
+        """Returns True if it did. Earlier masks or wrong guesses may have filled a lexer, and a new one has room."""
         is_broken = self._state.get_error().startswith("lexer error")
-        if not is_broken or self._verdict.compile_s > self._saved_s:
+        if not is_broken or self._checked.compile_s > self._budget_s:
             return False
         self._state = self._replay()
         return True
 
     def _replay(self) -> LLMatcher:
-        state = compile_grammar(self._trie, self._verdict.grammar)
+        state = compile_grammar(self._trie, self._checked.grammar)
         for count, token in enumerate(self._tokens):
             if count % _TOKENS_PER_REFUEL == 0:
                 state.compute_bitmask()
             state.consume_token(token)
         return state
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._state.is_error():
             raise _refusal(self._state.get_error())
 
 
 class GrammarCompiler:
-    """New grammars, and those that compile slowly, take turns on one thread. The others do not wait for them."""
+    """New grammars and slow ones take turns on one thread. Those known to compile quickly use another."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, vocab_size: int, eos_tokens: frozenset[int]) -> None:
         self._tokenizer = tokenizer
@@ -94,41 +96,46 @@ class GrammarCompiler:
         self._eos_tokens = sorted(token for token in eos_tokens if token < vocab_size)
         self._slow = ThreadPoolExecutor(1, "baton-grammars")
         self._quick = ThreadPoolExecutor(1, "baton-matchers")
-        self._cache: dict[str, Verdict] = {}  # least recently used first
+        self._cache: dict[str, CheckedGrammar] = {}  # least recently used first
         self._cache_lock = threading.Lock()
 
-    def start(self, grammar: str, generated: Sequence[int]) -> Future[Matcher]:
-        """A matcher that is past the tokens `generated`. Cancelling the future saves work that has not begun."""
-        verdict = self._recall(grammar)
-        if verdict and verdict.compile_s < _QUICK_COMPILE_S:
-            return self._quick.submit(self._follow, verdict, generated)
-        return self._slow.submit(lambda: self._follow(self._recall(grammar) or self._judge(grammar), generated))
+    def start(self, grammar: str, generated: Sequence[int]) -> Future[GrammarMatcher]:
+        """Makes a matcher that has consumed `generated`. Cancelling the future saves any work that has not begun."""
+        checked = self._cached(grammar)
+        if checked and checked.compile_s < _QUICK_COMPILE_S:
+            return self._quick.submit(self._new_matcher, checked, generated)
+        return self._slow.submit(self._check_and_start, grammar, generated)
 
-    def _follow(self, verdict: Verdict, generated: Sequence[int]) -> Matcher:
-        if verdict.problem:
-            raise _refusal(verdict.problem)
-        return Matcher(self._trie, verdict, generated)
+    def _check_and_start(self, grammar: str, generated: Sequence[int]) -> GrammarMatcher:
+        # An earlier request may have checked the same grammar while this one was queued.
+        checked = self._cached(grammar) or self._check_in_sandbox(grammar)
+        return self._new_matcher(checked, generated)
 
-    def _recall(self, grammar: str) -> Verdict | None:
+    def _new_matcher(self, checked: CheckedGrammar, generated: Sequence[int]) -> GrammarMatcher:
+        if checked.problem:
+            raise _refusal(checked.problem)
+        return GrammarMatcher(self._trie, checked, generated)
+
+    def _cached(self, grammar: str) -> CheckedGrammar | None:
         with self._cache_lock:
-            if verdict := self._cache.pop(grammar, None):
-                self._cache[grammar] = verdict
-            return verdict
+            if checked := self._cache.pop(grammar, None):
+                self._cache[grammar] = checked
+            return checked
 
-    def _judge(self, grammar: str) -> Verdict:
+    def _check_in_sandbox(self, grammar: str) -> CheckedGrammar:
         if not self._eos_tokens:
-            return Verdict("this model has no end-of-sequence token to end it with")
-        verdict = self._trial.judge(grammar)
+            return CheckedGrammar("this model has no end-of-sequence token to end it with")
+        checked = self._sandbox.check(grammar)
         with self._cache_lock:
-            self._cache[grammar] = verdict
+            self._cache[grammar] = checked
             if len(self._cache) > _CACHED_GRAMMARS:
                 del self._cache[next(iter(self._cache))]
-        return verdict
+        return checked
 
-    # Built on first use: each takes a fraction of a second, and memory.
+    # These are built on first use, since each costs memory and a fraction of a second.
     @functools.cached_property
-    def _trial(self) -> Trial:
-        return Trial(self._tokens)
+    def _sandbox(self) -> GrammarSandbox:
+        return GrammarSandbox(self._tokens)
 
     @functools.cached_property
     def _trie(self) -> LLTokenizer:
@@ -136,10 +143,10 @@ class GrammarCompiler:
         return build_trie(self._tokens, lambda text: backend.encode(text, add_special_tokens=False).ids)
 
     @functools.cached_property
-    def _tokens(self) -> Tokens:
+    def _tokens(self) -> TokenTable:
         vocabulary = Vocabulary(self._tokenizer)
         size = max(self._vocab_size, len(self._tokenizer))
-        return Tokens(list(map(vocabulary.bytes_of, range(size))), vocabulary.special, self._eos_tokens)
+        return TokenTable(list(map(vocabulary.bytes_of, range(size))), vocabulary.special, self._eos_tokens)
 
 
 def _refusal(cause: str) -> RequestError:

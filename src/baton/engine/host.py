@@ -13,9 +13,10 @@ def usable_cores(root: Path = Path("/")) -> int:
     # A second thread on one core adds nothing to kernels that already fill its multiply-add units.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     for group in _groups(root, "cpu"):
+        # Either version of cgroups gives a quota and a period.
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
-            cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))  # more would be throttled mid-step
+            cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))  # More would be throttled mid-step.
     return max(1, cores)
 
 
@@ -34,11 +35,12 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in version 1 or 2: any of them may set the limit."""
+    """Yields this process's cgroup and its ancestors, in version 1 or 2, since any of them may set the limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")  # Version 2 has a single mount.
+            group = Path(path.lstrip("/"))
             yield from (mount / ancestor for ancestor in (group, *group.parents))
 
 

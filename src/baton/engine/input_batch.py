@@ -17,60 +17,71 @@ from baton.models.decoder import Inputs
 _MIN_TEMPERATURE = 1e-6
 _ALIGNMENT = 64
 _SETTINGS = [field.name for field in fields(SamplingRows)]
-_DTYPES = dict.fromkeys(("temperatures", "top_ps", "min_ps"), torch.float32) | {"seeds": torch.int64}  # else int32
+# Buffers that are not listed here hold int32.
+_DTYPES = {"temperatures": torch.float32, "top_ps": torch.float32, "min_ps": torch.float32, "seeds": torch.int64}
 
 
 class InputBatch:
-    """A step is written on the host, and reaches the device in one copy, behind the steps that are still running."""
+    """All of a step's inputs, as named views of one allocation.
+
+    A step is written on the host, and reaches the device in one copy, which is queued behind the running steps. The
+    buffers that describe rows exist twice: for all rows, and with the prefix `sample_` for the rows that are sampled.
+    """
 
     def __init__(
         self, max_rows: int, max_samples: int, max_table_entries: int, device: torch.device, adapter_slots: int = 0
     ) -> None:
-        self.max_rows, self.max_samples = max_rows, max_samples
+        self.max_rows = max_rows
+        self.max_samples = max_samples
         lengths = {
             **dict.fromkeys(("row_count", "sample_count"), 1),
             **dict.fromkeys(("token_ids", "positions", "table_starts"), max_rows),
             **dict.fromkeys(("sample_rows", "sample_positions", "sample_table_starts", *_SETTINGS), max_samples),
-            **dict.fromkeys(("group_starts", "sample_group_starts"), adapter_slots and adapter_slots + 1),
-            "group_order": adapter_slots and max_rows,
-            "sample_group_order": adapter_slots and max_samples,
-            "block_tables": max_table_entries,  # last, so that only the part in use need be copied
+            **dict.fromkeys(("group_starts", "sample_group_starts"), adapter_slots + 1 if adapter_slots else 0),
+            "group_order": max_rows if adapter_slots else 0,
+            "sample_group_order": max_samples if adapter_slots else 0,
+            "block_tables": max_table_entries,  # This is last, so that only the part in use need be copied.
         }
-        self._places: dict[str, slice] = {}
+        self._byte_ranges: dict[str, slice] = {}
         end = 0
         for name, length in lengths.items():
             start = -(-end // _ALIGNMENT) * _ALIGNMENT
-            self._places[name] = slice(start, end := start + length * _DTYPES.get(name, torch.int32).itemsize)
+            end = start + length * _DTYPES.get(name, torch.int32).itemsize
+            self._byte_ranges[name] = slice(start, end)
         self._staging = torch.zeros(end, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._memory = self._staging.to(device)  # on the CPU, the same tensor
-        # numpy views are several times quicker to write than tensors
-        self._host = {name: tensor.numpy() for name, tensor in self._carve(self._staging).items()}
-        self._buffers = self._carve(self._memory)
+        self._memory = self._staging.to(device)  # On the CPU, this is the same tensor.
+        # NumPy views are several times quicker to write than tensors.
+        self._host = {name: tensor.numpy() for name, tensor in self._typed_views(self._staging).items()}
+        self._buffers = self._typed_views(self._memory)
         self._previous_tokens = torch.zeros(max_samples, dtype=torch.int32, device=device)
         self._uploaded = Fence(device)
-        self._sampled_for: object = None
+        self._loaded_settings: object = None
 
     def views(self, rows: int, samples: int, adapted: bool = False) -> tuple[Inputs, SamplingRows]:
-        """The buffers, for steps of up to this size."""
+        """Returns the device's buffers, cut to the size of a pass."""
         own = self._buffers
 
-        def standing(count: Tensor, kind: str, size: int) -> Rows:
-            groups = Groups(own[f"{kind}group_order"][:size], own[f"{kind}group_starts"]) if adapted else None
-            where = (own[f"{kind}positions"][:size], own[f"{kind}table_starts"][:size], own["block_tables"])
-            return Rows(count[0], *where, groups)
+        def rows_of(count: Tensor, prefix: str, size: int) -> Rows:
+            groups = Groups(own[f"{prefix}group_order"][:size], own[f"{prefix}group_starts"]) if adapted else None
+            positions = own[f"{prefix}positions"][:size]
+            table_starts = own[f"{prefix}table_starts"][:size]
+            return Rows(count[0], positions, table_starts, own["block_tables"], groups)
 
         inputs = Inputs(
             own["token_ids"][:rows],
-            standing(own["row_count"], "", rows),
+            rows_of(own["row_count"], "", rows),
             own["sample_rows"][:samples],
-            standing(own["sample_count"], "sample_", samples),
+            rows_of(own["sample_count"], "sample_", samples),
         )
         return inputs, SamplingRows(*(own[name][:samples] for name in _SETTINGS))
 
     def load(self, step: Step) -> None:
-        self._uploaded.wait()
-        host, rows, samples = self._host, len(step.token_ids), len(step.sample_rows)
-        host["row_count"][0], host["sample_count"][0] = rows, samples
+        self._uploaded.wait()  # The previous step's copy may still be reading the staging memory.
+        host = self._host
+        rows = len(step.token_ids)
+        samples = len(step.sample_rows)
+        host["row_count"][0] = rows
+        host["sample_count"][0] = samples
         for name in ("token_ids", "positions", "table_starts", "block_tables", "sample_rows"):
             values = getattr(step, name)
             host[name][: len(values)] = values
@@ -78,48 +89,50 @@ class InputBatch:
             host[f"sample_{name}"][:samples] = host[name][np.asarray(step.sample_rows)]
         if step.adapters:
             slots = np.asarray(step.adapter_slots)
-            self._group("", slots)
-            self._group("sample_", slots[np.asarray(step.sample_rows)])
-        if (sampled_for := (step.sample_requests, step.sample_targets)) != self._sampled_for:
+            self._group_by_adapter("", slots)
+            self._group_by_adapter("sample_", slots[np.asarray(step.sample_rows)])
+        sampled_for = (step.sample_requests, step.sample_targets)
+        if sampled_for != self._loaded_settings:  # Consecutive steps of decodes usually have the same settings.
             settings = map(_settings, step.sample_requests, step.sample_targets)
             for name, column in zip(_SETTINGS, zip(*settings, strict=True), strict=False):
                 host[name][:samples] = column
-            self._sampled_for = sampled_for
+            self._loaded_settings = sampled_for
 
         if self._memory is not self._staging:
-            used = self._places["block_tables"].start + 4 * len(step.block_tables)
+            used = self._byte_ranges["block_tables"].start + 4 * len(step.block_tables)
             self._memory[:used].copy_(self._staging[:used], non_blocking=True)
             self._uploaded.set()
-        if min(step.token_ids, default=0) < 0:  # those tokens never visit the host on their way from step to step
+        if min(step.token_ids, default=0) < 0:  # The previous step's tokens are filled in on the device.
             ids = self._buffers["token_ids"][:rows]
             ids.copy_(torch.where(ids < 0, self._previous_tokens.index_select(0, (~ids).clamp(min=0)), ids))
 
-    def remember(self, tokens: Tensor | NDArray[np.int32]) -> None:
-        """Keep a step's tokens for the next."""
+    def keep_for_next_step(self, tokens: Tensor | NDArray[np.int32]) -> None:
+        """Keeps a step's sampled tokens, which the next step may refer to by negative ids."""
         if isinstance(tokens, Tensor):
             self._previous_tokens[: len(tokens)] = tokens
         else:
             self._previous_tokens.numpy()[: len(tokens)] = tokens
 
-    def _group(self, kind: str, slots: NDArray[np.int32]) -> None:
-        """Rows without an adapter sort first, ahead of every slot's start."""
-        order, starts = slots.argsort(kind="stable"), self._host[f"{kind}group_starts"]
-        self._host[f"{kind}group_order"][: len(slots)] = order
+    def _group_by_adapter(self, prefix: str, slots: NDArray[np.int32]) -> None:
+        """Sorts the rows by adapter slot. Rows without an adapter come first, before the start of every group."""
+        order = slots.argsort(kind="stable")
+        starts = self._host[f"{prefix}group_starts"]
+        self._host[f"{prefix}group_order"][: len(slots)] = order
         starts[:] = slots[order].searchsorted(np.arange(len(starts)))
 
-    def _carve(self, memory: Tensor) -> dict[str, Tensor]:
-        return {name: memory[place].view(_DTYPES.get(name, torch.int32)) for name, place in self._places.items()}
+    def _typed_views(self, memory: Tensor) -> dict[str, Tensor]:
+        return {name: memory[place].view(_DTYPES.get(name, torch.int32)) for name, place in self._byte_ranges.items()}
 
 
 def logprob_count(request: Request, target: int) -> int:
-    """See `SamplingRows`."""
+    """Returns how many of the likeliest tokens a sample reports, or -1 if it reports no logprobs at all."""
     if target != DRAW:
         return request.score_logprobs
     return -1 if request.top_logprobs is None else request.top_logprobs
 
 
 def _settings(request: Request, target: int) -> tuple[float, ...]:
-    """In the order of `SamplingRows`."""
+    """Returns one sample's settings, in the order of the fields of `SamplingRows`."""
     sampling = request.sampling
     temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
     filters = (sampling.top_p, sampling.min_p, sampling.top_k)

@@ -1,6 +1,6 @@
-"""Penalties, biases, min_tokens and grammars, as edits to a step's logits.
+"""Turns penalties, logit biases, min_tokens and grammars into edits that the sampler applies to a step's logits.
 
-All of it follows from a request and its tokens, so a sequence that is continued elsewhere is steered the same way.
+The edits follow from a request and its tokens alone, so a sequence that is continued on another worker gets the same.
 """
 
 import copy
@@ -16,117 +16,144 @@ from baton.core.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Grammar, Reque
 from baton.core.step import DRAW, Step
 from baton.kernels.protocol import LogitEdits
 
-# Finite, so that a stop token is still chosen over those that a finished grammar has masked.
-_HELD_BACK = -1e30
+# The offset of a stop token before min_tokens. It is finite, so the token still wins when a grammar masks all others.
+_SUPPRESSED = -1e30
 
 
-class _Tally:
-    """For one request, each token whose logit it may edit: its bias, whether it has occurred, and how often."""
+class _TokenCounts:
+    """The tokens whose logits one request edits. The arrays have an entry for each, at the index in `index_of`."""
 
     def __init__(self, request: Request) -> None:
-        sampling, prompt = request.sampling, request.tokens[: len(request.tokens) - request.generated]
-        repeated = set(prompt) if sampling.repetition_penalty != 1 else set()
-        listed = list(repeated | sampling.logit_bias.keys() | request.stop_tokens)
-        self.slots = {token: slot for slot, token in enumerate(listed)}
-        room = len(listed) + request.generated + request.max_tokens
-        self.tokens, self.counts = np.zeros(room, np.int32), np.zeros(room, np.int32)
-        self.biases, self.seen = np.zeros(room), np.zeros(room, bool)
-        self.tokens[: len(listed)] = listed
-        self.seen[: len(listed)] = [token in repeated for token in listed]
-        self.biases[[self.slots[token] for token in sampling.logit_bias]] = list(sampling.logit_bias.values())
+        sampling = request.sampling
+        prompt_length = len(request.tokens) - request.generated
+        penalized = set(request.tokens[:prompt_length]) if sampling.repetition_penalty != 1 else set()
+        initial = list(penalized | sampling.logit_bias.keys() | request.stop_tokens)
+        capacity = len(initial) + request.generated + request.max_tokens
+
+        self.index_of = {token: index for index, token in enumerate(initial)}
+        self.tokens = np.zeros(capacity, np.int32)
+        self.tokens[: len(initial)] = initial
+        self.seen = np.zeros(capacity, bool)  # whether it occurs in the prompt or the answer
+        self.seen[: len(initial)] = [token in penalized for token in initial]
+        self.biases = np.zeros(capacity)
+        self.biases[[self.index_of[token] for token in sampling.logit_bias]] = list(sampling.logit_bias.values())
+        self.counts = np.zeros(capacity, np.int32)  # how often it occurs in the answer
         self.generated = 0
-        for token in request.tokens[len(prompt) :]:
+        for token in request.tokens[prompt_length:]:
             self.add(token)
 
     def add(self, token: int) -> None:
-        slot = self.slots.setdefault(token, len(self.slots))
-        self.tokens[slot], self.seen[slot] = token, True
-        self.counts[slot] += 1
+        index = self.index_of.setdefault(token, len(self.index_of))
+        self.tokens[index] = token
+        self.seen[index] = True
+        self.counts[index] += 1
         self.generated += 1
 
-    def fork(self) -> "_Tally":
+    def fork(self) -> "_TokenCounts":
         fork = copy.copy(self)
-        vars(fork).update({name: copy.copy(value) for name, value in vars(self).items()})
+        fork.index_of = self.index_of.copy()
+        fork.tokens = self.tokens.copy()
+        fork.seen = self.seen.copy()
+        fork.counts = self.counts.copy()
         return fork
 
 
-class _Course(NamedTuple):
-    """How far one sequence has come."""
+class _SequenceState(NamedTuple):
+    """What one sequence's edits depend on."""
 
-    tally: _Tally | None
+    counts: _TokenCounts | None
     grammar: Grammar | None
 
     def advance(self, token: int) -> None:
-        if self.tally:
-            self.tally.add(token)
+        if self.counts:
+            self.counts.add(token)
         if self.grammar:
             self.grammar.advance(token)
 
-    def fork(self) -> "_Course":
-        return _Course(self.tally.fork() if self.tally else None, self.grammar.fork() if self.grammar else None)
+    def fork(self) -> "_SequenceState":
+        counts = self.counts.fork() if self.counts else None
+        grammar = self.grammar.fork() if self.grammar else None
+        return _SequenceState(counts, grammar)
 
 
 class LogitsProcessor:
-    """A runner calls `load` before each step and `advance` after it. Both return errors by sample."""
+    """A runner calls `load` before it samples a step, and `advance` afterwards. Both return errors by sample."""
 
     def __init__(self, max_samples: int, max_model_len: int, vocab_size: int, device: torch.device) -> None:
-        most_edits = min(vocab_size, max_model_len + 1 + MAX_LOGIT_BIASES + MAX_STOP_TOKENS)
-        self.edits = LogitEdits.allocate(max_samples, most_edits, vocab_size, device)
-        self._counts, self._tokens, self._penalties, self._offsets, self._masked, self._masks = (
-            tensor.numpy() for tensor in vars(self.edits).values()
-        )
-        self._courses: WeakKeyDictionary[Request, _Course] = WeakKeyDictionary()
+        max_edits = min(vocab_size, max_model_len + 1 + MAX_LOGIT_BIASES + MAX_STOP_TOKENS)
+        self.edits = LogitEdits.allocate(max_samples, max_edits, vocab_size, device)
+        self._counts = self.edits.counts.numpy()
+        self._tokens = self.edits.tokens.numpy()
+        self._penalties = self.edits.penalties.numpy()
+        self._offsets = self.edits.offsets.numpy()
+        self._masked = self.edits.masked.numpy()
+        self._masks = self.edits.masks.numpy()
+        self._states: WeakKeyDictionary[Request, _SequenceState] = WeakKeyDictionary()
+        # These describe the step that was loaded last.
         self._guesses: Mapping[int, int] = {}
-        self._steered: list[tuple[int, Request]] = []
+        self._edited: list[tuple[int, Request]] = []  # each sample that has edits, and its request
 
     def load(self, step: Step) -> dict[int, RequestError]:
-        for sample, _ in self._steered:
-            self._counts[sample] = self._masked[sample] = 0
-        self._steered = [
+        """Writes the step's edits and masks into `edits`."""
+        for sample, _ in self._edited:
+            self._counts[sample] = 0
+            self._masked[sample] = 0
+        self._guesses = step.guesses
+        self._edited = [
             (sample, request)
             for sample, request in enumerate(step.sample_requests)
             if (request.grammar or _edits_logits(request)) and step.sample_targets[sample] == DRAW
         ]
-        self._guesses, errors, course = step.guesses, {}, _Course(None, None)
-        for sample, request in self._steered:
+        errors = {}
+        state = _SequenceState(None, None)
+        for sample, request in self._edited:
             try:
-                if sample in step.guesses:  # if the grammar refuses it, the sample is void, and so is its error
-                    (course := course.fork()).advance(step.guesses[sample])
+                if sample in step.guesses:
+                    # A guess continues the previous sample's state. If the grammar refuses the guess, the previous
+                    # sample cannot draw it, so this sample and its error are both discarded.
+                    state = state.fork()
+                    state.advance(step.guesses[sample])
                 else:
-                    course = self._course_of(request)
-                if course.tally:
-                    self._load_edits(sample, request, course.tally)
-                if course.grammar:
-                    self._masks[sample] = np.frombuffer(course.grammar.mask(), np.uint8, self._masks.shape[1])
+                    state = self._state_of(request)
+                if state.counts:
+                    self._load_edits(sample, request, state.counts)
+                if state.grammar:
+                    self._masks[sample] = np.frombuffer(state.grammar.mask(), np.uint8, self._masks.shape[1])
                     self._masked[sample] = 1
             except RequestError as error:
                 errors[sample] = error
         return errors
 
     def advance(self, tokens: Sequence[int]) -> dict[int, RequestError]:
-        errors, kept = {}, True
-        for sample, request in self._steered:
-            if kept := sample not in self._guesses or (kept and self._guesses[sample] == tokens[sample - 1]):
+        """Advances each sequence past the tokens that were drawn for it, as far as its guesses were right."""
+        errors = {}
+        is_kept = True
+        for sample, request in self._edited:
+            is_guess = sample in self._guesses
+            is_kept = not is_guess or (is_kept and self._guesses[sample] == tokens[sample - 1])
+            if is_kept:
                 try:
-                    self._courses[request].advance(tokens[sample])
+                    self._states[request].advance(tokens[sample])
                 except RequestError as error:
                     errors[sample] = error
         return errors
 
-    def _course_of(self, request: Request) -> _Course:
-        if request not in self._courses:
-            self._courses[request] = _Course(_Tally(request) if _edits_logits(request) else None, request.grammar)
-        return self._courses[request]
+    def _state_of(self, request: Request) -> _SequenceState:
+        if request not in self._states:
+            counts = _TokenCounts(request) if _edits_logits(request) else None
+            self._states[request] = _SequenceState(counts, request.grammar)
+        return self._states[request]
 
-    def _load_edits(self, sample: int, request: Request, tally: _Tally) -> None:
+    def _load_edits(self, sample: int, request: Request, history: _TokenCounts) -> None:
         sampling = request.sampling
-        size = self._counts[sample] = len(tally.slots)
-        counts = tally.counts[:size]
-        offsets = tally.biases[:size] - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-        if tally.generated < request.min_tokens:
-            offsets[[tally.slots[token] for token in request.stop_tokens]] = _HELD_BACK
-        self._tokens[sample, :size] = tally.tokens[:size]
-        self._penalties[sample, :size] = np.where(tally.seen[:size], sampling.repetition_penalty, 1)
+        size = len(history.index_of)
+        counts = history.counts[:size]
+        offsets = history.biases[:size] - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        if history.generated < request.min_tokens:
+            offsets[[history.index_of[token] for token in request.stop_tokens]] = _SUPPRESSED
+        self._counts[sample] = size
+        self._tokens[sample, :size] = history.tokens[:size]
+        self._penalties[sample, :size] = np.where(history.seen[:size], sampling.repetition_penalty, 1)
         self._offsets[sample, :size] = offsets
 
 

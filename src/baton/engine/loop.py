@@ -1,4 +1,4 @@
-"""The thread that owns the scheduler."""
+"""The engine loop: the thread that owns the scheduler, gives its steps to the runner, and reports what happens."""
 
 import queue
 import time
@@ -16,17 +16,22 @@ Listener = Callable[[list[Event], Load], object]
 
 
 class Engine:
-    """Its methods may be called from any thread. They return at once, and take effect in order."""
+    """Its methods may be called from any thread. They return at once, and take effect in order.
+
+    Everything reaches the loop as a command in one inbox, a step's result included. The loop never waits for a step, so
+    a new request or a cancel takes effect while the model is running.
+    """
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.config = scheduler.config
-        self.busy_since: float | None = None  # when it began the step, or whatever else, that it is in the middle of
+        self.busy_since: float | None = None  # when the current step or command began, for a watchdog to read
         self._scheduler = scheduler
         self._runner = runner
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None stops the loop
         self._in_flight: deque[tuple[Step, Future[StepResult]]] = deque()
-        self._step_began = 0.0
-        self._steps: list[Event] = []
+        self._step_began = 0.0  # when the oldest step in flight began to run
+        self._finished_steps: list[Event] = []
+        self._reported_load: Load | None = None
 
     def add(self, request: Request) -> None:
         self._inbox.put(lambda: self._scheduler.add(request))
@@ -48,24 +53,22 @@ class Engine:
         return start_thread("baton-engine", lambda: self._run(listener))
 
     def _run(self, listener: Listener) -> None:
-        scheduler, reported = self._scheduler, None
         while (command := self._inbox.get()) is not None:
             self.busy_since = self._step_began if self._in_flight else time.monotonic()
             command()
             if not self._inbox.empty():
-                continue  # requests that arrive together are planned together
-            scheduler.admit()
+                continue  # Requests that arrive together are planned together.
+            self._scheduler.admit()
             self._submit_steps()
-            events, load, self._steps = scheduler.take_events() + self._steps, scheduler.load(), []
-            if changes := scheduler.take_cache_changes():
-                events.append(CacheChanged(changes))
-            if events or load != reported:
-                listener(events, reported := load)
+            self._report(listener)
             self.busy_since = self._step_began if self._in_flight else None
         self._runner.close()
 
     def _submit_steps(self) -> None:
-        while len(self._in_flight) < self._runner.depth and (step := self._scheduler.plan()):
+        while len(self._in_flight) < self._runner.depth:
+            step = self._scheduler.plan()
+            if step is None:
+                return
             if not self._in_flight:
                 self._step_began = time.monotonic()
             future = self._runner.submit(step)
@@ -75,5 +78,16 @@ class Engine:
     def _commit_oldest(self) -> None:
         step, future = self._in_flight.popleft()
         self._scheduler.commit(step, future.result())
-        began, self._step_began = self._step_began, time.monotonic()  # of the next, if it is in flight already
-        self._steps.append(Stepped(self._step_began - began, len(step.token_ids), len(step.sample_rows)))
+        now = time.monotonic()
+        self._finished_steps.append(Stepped(now - self._step_began, len(step.token_ids), len(step.sample_rows)))
+        self._step_began = now  # If another step is in flight, it has the device from now on.
+
+    def _report(self, listener: Listener) -> None:
+        events = self._scheduler.take_events() + self._finished_steps
+        self._finished_steps = []
+        if changes := self._scheduler.take_cache_changes():
+            events.append(CacheChanged(changes))
+        load = self._scheduler.load()
+        if events or load != self._reported_load:
+            self._reported_load = load
+            listener(events, load)

@@ -1,4 +1,4 @@
-"""One model on its way from files to a back end: the one that is served, or its draft."""
+"""Loads one model, the target or its draft, from its files onto a back end."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
-from baton.engine.builder import EngineBuilder, Ranks, kv_shape, naming_the_flag
+from baton.engine.builder import EngineBuilder, Parallelism, explain_out_of_memory, kv_shape
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_draft_vocabulary, check_gpu_dtype, check_parallel_sizes
 from baton.engine.fingerprint import model_fingerprint
@@ -35,15 +35,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
-    blueprint: EngineBuilder
+class LoadedModel:
+    builder: EngineBuilder
     digest: str
     dtype: torch.dtype
 
     def fingerprint(self, max_model_len: int) -> str:
-        """The whole model's, however it is divided."""
-        spec = self.blueprint.spec.within(max_model_len)
-        return model_fingerprint(self.digest, spec, self.dtype, kv_shape(spec, self.blueprint.kv_shape.dtype))
+        """Returns the whole model's fingerprint, however ranks divide it."""
+        spec = self.builder.spec.within(max_model_len)
+        return model_fingerprint(self.digest, spec, self.dtype, kv_shape(spec, self.builder.kv_shape.dtype))
 
 
 def draft_config(config: EngineConfig, speculation: SpeculationConfig) -> EngineConfig:
@@ -58,16 +58,17 @@ def draft_config(config: EngineConfig, speculation: SpeculationConfig) -> Engine
 
 
 class ModelLoader:
-    """Its weights are not downloaded until `files` is asked for."""
+    """Reads the config and the tokenizer at once. The weights are not downloaded until `files` is first used."""
 
     def __init__(self, config: EngineConfig, world: World | None = None) -> None:
         self.config = config
         self.folder = open_model(config)
         self.model = read_config(self.folder)
-        self._world, self._shard = world, world.shard if world else Shard()
+        self._world = world
+        self._shard = world.shard if world else Shard()
         check_parallel_sizes(self.model.spec, self._shard.tensor, self._shard.pipeline)
-        self.own_spec = Sharding(self.model.spec, self._shard).spec
-        # Only the leader draws tokens.
+        self.rank_spec = Sharding(self.model.spec, self._shard).spec
+        # Only the leader draws tokens, so followers need no tokenizer.
         self.vocabulary: dict[str, int] = {} if self._shard.rank else self.tokenizer.get_vocab()
 
     @functools.cached_property
@@ -78,30 +79,35 @@ class ModelLoader:
     def files(self) -> WeightFiles:
         return WeightFiles(self.folder, self.model, self.config.quantization or "")
 
-    def least_weight_bytes(self, dense_bytes: int) -> int:
-        return least_weight_bytes(self.model, self.config.quantization or "", dense_bytes) // self._shard.ranks
+    def least_weight_bytes(self, itemsize: int) -> int:
+        return least_weight_bytes(self.model, self.config.quantization or "", itemsize) // self._shard.ranks
 
-    def weight_bytes(self, dense_bytes: int) -> int:
-        return self.files.weight_bytes(dense_bytes, Sharding(self.model.spec, self._shard))
+    def weight_bytes(self, itemsize: int) -> int:
+        return self.files.weight_bytes(itemsize, Sharding(self.model.spec, self._shard))
 
-    def load(self, kernels: Kernels, shared: SharedMemory, makes_tokens: bool) -> Loaded:
-        for note in self.files.notes if shared.index == 0 else ():
-            log.warning("%s", note)
-        spec, dtype = self.model.spec, self._dtype(kernels)
-        ranks, digests = None, {}
+    def load(self, kernels: Kernels, shared: SharedMemory, makes_tokens: bool) -> LoadedModel:
+        is_first_worker = shared.index == 0
+        if is_first_worker:
+            for note in self.files.notes:
+                log.warning("%s", note)
+        spec = self.model.spec
+        dtype = self._dtype(kernels)
+        parallelism = None
+        digests = {}
         with (
-            self._showing_progress(shared.index == 0) as on_tensor,
-            naming_the_flag("the weights", "free the device of other programs, or serve a smaller model"),
+            self._progress(is_first_worker) as on_tensor,
+            explain_out_of_memory("the weights", "free the device of other programs, or serve a smaller model"),
         ):
             if self._world:
-                ranks = Ranks(self._world, self.files.divide(self._shard, kernels.exact))
-                digests = dict(ChainMap(*self._world.all_gather_object(self.files.digests(self._shard))))
-            loaded = self.files.load(
-                kernels, shared, dtype, makes_tokens, on_tensor, ranks.division if ranks else None, digests
-            )
+                parallelism = Parallelism(self._world, self.files.divide(self._shard, kernels.exact))
+                digests = dict(ChainMap(*self._world.collect(self.files.digests(self._shard))))
+            sharding = parallelism.sharding if parallelism else None
+            loaded = self.files.load(kernels, shared, dtype, makes_tokens, on_tensor, sharding, digests)
         sampleable = min(spec.vocab_size, max(self.vocabulary.values(), default=spec.vocab_size) + 1)
-        blueprint = EngineBuilder(self.config, spec, loaded.weights, kernels, sampleable, makes_tokens, ranks=ranks)
-        return Loaded(blueprint, loaded.digest, dtype)
+        builder = EngineBuilder(
+            self.config, spec, loaded.weights, kernels, sampleable, makes_tokens, parallelism=parallelism
+        )
+        return LoadedModel(builder, loaded.digest, dtype)
 
     def draft(self, speculation: SpeculationConfig) -> "ModelLoader":
         try:
@@ -112,16 +118,17 @@ class ModelLoader:
         return draft
 
     @contextlib.contextmanager
-    def _showing_progress(self, speaks: bool) -> Iterator[Callable[[], object]]:
-        """Yields what to call for each tensor. Of the processes that load together, only one `speaks`."""
-        if not speaks:
+    def _progress(self, shown: bool) -> Iterator[Callable[[], object]]:
+        """Yields a function to call for each tensor. Of the processes that load together, only one shows progress."""
+        if not shown:
             yield lambda: None
             return
-        total, done = self.files.tensors // self._shard.pipeline, 0
+        total = self.files.tensors // self._shard.pipeline
+        done = 0
 
         def on_tensor() -> None:
             nonlocal done
-            if done < total:  # a stage's share is only about that
+            if done < total:  # `total` is only an estimate for a pipeline stage.
                 done += 1
                 bar.update()
 
@@ -132,7 +139,7 @@ class ModelLoader:
             yield on_tensor
 
     def _dtype(self, kernels: Kernels) -> torch.dtype:
-        """On a GPU the activations share it, so there range counts for more than precision."""
+        """On a GPU the activations have the weights' type, so range matters more there than precision."""
         on_gpu = kernels.device.type == "cuda"
         dtype = self.files.dtype(self.config.dtype, narrow_to=torch.bfloat16 if on_gpu else torch.float16)
         if on_gpu:

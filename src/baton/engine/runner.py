@@ -1,4 +1,4 @@
-"""Computes steps, in the order of their submission."""
+"""Runs steps through the model, in the order in which they are submitted."""
 
 import logging
 import threading
@@ -8,60 +8,68 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from baton.core.errors import StartupError, non_finite_logits
+from baton.core.request import Logprobs
 from baton.core.step import Step, StepResult
 from baton.engine import microbatches
 from baton.engine.devices import Fence
-from baton.engine.forward import SAMPLE_WIDTH, ForwardPasses
+from baton.engine.forward import SAMPLE_WIDTH, ForwardPass, ForwardPasses
 from baton.engine.input_batch import logprob_count
 from baton.engine.logits_processor import LogitsProcessor
 
 log = logging.getLogger(__name__)
 
+_Collect = Callable[[], StepResult]  # waits for a launched step, and returns its result
+
 
 class Runner(Protocol):
-    depth: int  # how many steps it pays to have in flight
+    depth: int  # how many steps the engine should keep in flight
 
     def submit(self, step: Step) -> Future[StepResult]: ...
 
     def close(self) -> None:
-        """Wait for the steps in flight."""
+        """Waits for the steps in flight."""
 
 
 class LocalRunner:
     """Runs a model in this process.
 
-    One thread launches steps, and at a depth of 2 another collects their results. A step's forward pass is queued
-    while the step before still runs. Only its sampler waits for that step's result, and the device is busy meanwhile.
+    One thread launches steps. At a depth of 2 a second thread collects their results, so a step's forward pass is
+    queued on the device while the previous step is still running. Only its sampler waits for the previous result.
     """
 
-    def __init__(self, passes: ForwardPasses, steering: LogitsProcessor, depth: int, halves: bool = True) -> None:
-        """`halves` lets it retry a step in parts, which one of several ranks could not do by itself."""
+    def __init__(self, passes: ForwardPasses, processor: LogitsProcessor, depth: int, retries: bool = True) -> None:
+        """With `retries`, a step that runs out of memory is run again in halves. One rank cannot do that alone."""
         self.depth = depth
-        self._halves = halves
+        self._retries = retries
         self._passes = passes
         self._batch = passes.batch
-        self._steering = steering
-        device, size = passes.decoder.kernels.device, (passes.batch.max_samples, SAMPLE_WIDTH)
-        self._tokens, self._logprobs = (  # where a device's results are copied to
-            torch.zeros(size, dtype=dtype, pin_memory=device.type == "cuda") for dtype in (torch.int32, torch.float32)
-        )
-        self._results = self._tokens.numpy(), self._logprobs.numpy()
-        self._results_are_here = not passes.decoder.kernels.pads
-        self._done = Fence(device)
+        self._processor = processor
+
+        kernels = passes.decoder.kernels
+        self._results_are_on_host = not kernels.pads
+        # A GPU's results are copied into these. Each is [sample, the chosen token and then the likeliest ones].
+        shape = (passes.batch.max_samples, SAMPLE_WIDTH)
+        pinned = kernels.device.type == "cuda"
+        self._host_tokens = torch.zeros(shape, dtype=torch.int32, pin_memory=pinned)
+        self._host_logprobs = torch.zeros(shape, dtype=torch.float32, pin_memory=pinned)
+        self._host_arrays = (self._host_tokens.numpy(), self._host_logprobs.numpy())
+        self._step_done = Fence(kernels.device)
+
         self._latest: Future[StepResult] = Future()
         self._latest.set_result(StepResult(()))
         self._launcher = ThreadPoolExecutor(1, "baton-launcher")
         self._collector = ThreadPoolExecutor(1, "baton-collector")
-        self._launcher.submit(passes.warm_up).result()  # cuBLAS sets itself up for each thread
+        self._launcher.submit(passes.warm_up).result()  # cuBLAS initializes itself for each thread.
 
     def submit(self, step: Step) -> Future[StepResult]:
-        before = self._latest
+        previous = self._latest
         if self.depth == 1:
-            self._latest = self._begin(lambda: self._launch(step, before)(), before)
+            self._latest = self._run_on_launcher(step, previous)
         else:
-            launched = self._launcher.submit(self._launch, step, before)
+            launched = self._launcher.submit(self._launch, step, previous)
             self._latest = self._collector.submit(lambda: launched.result()())
         return self._latest
 
@@ -69,64 +77,92 @@ class LocalRunner:
         self._launcher.shutdown()
         self._collector.shutdown()
 
-    def _begin(self, work: Callable[[], StepResult], before: Future[StepResult]) -> Future[StepResult]:
-        """An idle launcher gets the GIL first, or the cores would wait while the last step's tokens are sent."""
-        if not before.done():
-            return self._launcher.submit(work)
-        (begun := threading.Lock()).acquire()
+    def _run_on_launcher(self, step: Step, previous: Future[StepResult]) -> Future[StepResult]:
+        """Launches and collects a step on one thread.
 
-        def announced() -> StepResult:
-            begun.release()
-            return work()
+        If that thread is idle, this waits until it has started. Otherwise the caller would keep the GIL while it sends
+        the previous step's tokens, and the cores would stand idle.
+        """
+        is_idle = previous.done()
+        started = threading.Lock()  # A bare lock is the cheapest signal between threads.
+        started.acquire()
 
-        result = self._launcher.submit(announced)
-        begun.acquire()
+        def run() -> StepResult:
+            started.release()
+            collect = self._launch(step, previous)
+            return collect()
+
+        result = self._launcher.submit(run)
+        if is_idle:
+            started.acquire()
         return result
 
-    def _launch(self, step: Step, before: Future[StepResult]) -> Callable[[], StepResult]:
-        """Returns what waits for the result."""
+    def _launch(self, step: Step, previous: Future[StepResult]) -> _Collect:
         try:
-            return self._launch_whole(step, before)
+            return self._launch_whole(step, previous)
         except torch.OutOfMemoryError as error:
-            if not (self._halves and (middle := microbatches.middle(step))):
+            middle = microbatches.middle_row(step) if self._retries else None
+            if middle is None:
                 raise StartupError("the GPU has no memory left for a step; lower --gpu-memory-utilization") from error
-        # Not in the handler, whose traceback holds the failed attempt's tensors. Storing a row's KV twice is harmless.
+        # The retry is outside the handler, because the traceback holds on to the failed attempt's tensors.
+        result = self._run_in_halves(step, middle, previous)
+        return lambda: result
+
+    def _run_in_halves(self, step: Step, middle: int, previous: Future[StepResult]) -> StepResult:
+        """The failed attempt may have stored some rows' KV already, and storing it again is harmless."""
         log.warning(
             "a step of %d tokens ran out of GPU memory, and is computed in halves; if this recurs, lower "
             "--gpu-memory-utilization",
             len(step.token_ids),
         )
-        halves = microbatches.cut(step, middle, before.result().tokens)
-        result = microbatches.join(*(self._launch(half, before)() for half in halves))
-        self._batch.remember(torch.tensor(result.tokens, dtype=torch.int32))
-        return lambda: result
+        results = []
+        for half in microbatches.cut(step, middle, previous.result().tokens):
+            collect = self._launch(half, previous)
+            results.append(collect())
+        result = microbatches.join(*results)
+        self._batch.keep_for_next_step(torch.tensor(result.tokens, dtype=torch.int32))
+        return result
 
-    def _launch_whole(self, step: Step, before: Future[StepResult]) -> Callable[[], StepResult]:
+    def _launch_whole(self, step: Step, previous: Future[StepResult]) -> _Collect:
         samples = len(step.sample_rows)
-        (own := self._passes.load(step)).forward()
-        before.result()  # from here on, nothing else uses the steering, its edits, the fence or the results' buffers
-        errors = self._steering.load(step)
-        tokens, logprobs = self._results
-        if samples and self._results_are_here:  # with cold caches, each call into torch would cost 20 microseconds
-            tokens, logprobs = (tensor.numpy() for tensor in own.sample())
-            self._batch.remember(tokens[:samples, 0])
-        elif samples:
-            sampled = own.sample()
-            self._batch.remember(sampled[0][:samples, 0])
-            for target, source in zip((self._tokens, self._logprobs), sampled, strict=True):
-                target[:samples].copy_(source[:samples], non_blocking=True)
-        self._done.set()
+        forward_pass = self._passes.load(step)
+        forward_pass.forward()
+        # Once the previous step is collected, the logits processor, the fence and the host buffers are free to use.
+        previous.result()
+        errors = self._processor.load(step)
+        tokens, logprobs = self._sample(forward_pass, samples) if samples else self._host_arrays
+        self._step_done.set()
 
         def collect() -> StepResult:
-            self._done.wait()
+            self._step_done.wait()
             chosen = tokens[:samples, 0].tolist()
-            reported = {
-                row: list(zip(tokens[row, : 1 + count].tolist(), logprobs[row, : 1 + count].tolist(), strict=True))
-                for row, count in enumerate(map(logprob_count, step.sample_requests, step.sample_targets))
-                if count >= 0
-            }
+            reported = _requested_logprobs(step, tokens, logprobs)
             not_finite = np.isnan(logprobs[:samples, 0]).nonzero()[0].tolist()
             failures = {sample: non_finite_logits() for sample in not_finite}
-            return StepResult(chosen, reported, self._steering.advance(chosen) | errors | failures)
+            return StepResult(chosen, reported, self._processor.advance(chosen) | errors | failures)
 
         return collect
+
+    def _sample(self, forward_pass: ForwardPass, samples: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """Launches the sampler. Returns the arrays that will hold its tokens and logprobs when the step is done."""
+        tokens, logprobs = forward_pass.sample()
+        if self._results_are_on_host:
+            # NumPy is used from here on, because after a step has cooled the caches a torch call takes 20 microseconds.
+            token_array = tokens.numpy()
+            self._batch.keep_for_next_step(token_array[:samples, 0])
+            return token_array, logprobs.numpy()
+        self._batch.keep_for_next_step(tokens[:samples, 0])
+        self._host_tokens[:samples].copy_(tokens[:samples], non_blocking=True)
+        self._host_logprobs[:samples].copy_(logprobs[:samples], non_blocking=True)
+        return self._host_arrays
+
+
+def _requested_logprobs(step: Step, tokens: NDArray[np.int32], logprobs: NDArray[np.float32]) -> dict[int, Logprobs]:
+    reported: dict[int, Logprobs] = {}
+    for sample, count in enumerate(map(logprob_count, step.sample_requests, step.sample_targets)):
+        if count >= 0:
+            width = 1 + count
+            reported[sample] = list(
+                zip(tokens[sample, :width].tolist(), logprobs[sample, :width].tolist(), strict=True)
+            )
+    return reported

@@ -1,4 +1,4 @@
-"""Builds an engine from a worker's settings."""
+"""Starts an engine from a worker's settings: checks them, sizes the pool, loads the weights and builds the engine."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ class LoadedEngine:
 
 @dataclass(frozen=True)
 class LoadedRank:
-    """Of any rank but the leader."""
+    """What a follower has in place of a `LoadedEngine`."""
 
     follower: Follower
     store: PoolStore
@@ -52,108 +52,125 @@ class LoadedRank:
 def load_engine(
     config: EngineConfig, shared: SharedMemory, makes_tokens: bool, world: World | None = None
 ) -> LoadedEngine:
-    """With `makes_tokens` false the engine only computes KV."""
-    ready = _Ready(config, shared, makes_tokens, world)
-    target, built, length = ready.target, ready.blueprint.build(ready.sizes), ready.sizes.max_model_len
-    ready.announce(built.store)
+    """Loads a worker of one rank, or the leader of several. Without `makes_tokens`, the engine computes only KV."""
+    models = _LoadedModels(config, shared, makes_tokens, world)
+    built = models.builder.build(models.sizes)
+    models.log_summary(built.store)
+    target = models.target_loader
     eos_tokens = read_eos_tokens(target.folder, target.model, target.tokenizer)
     grammars = GrammarCompiler(target.tokenizer, target.model.spec.vocab_size, eos_tokens)
-    # A draft may be the target's own weights, and its KV still differs, since it applies no adapter.
-    draft = DraftPool(f"draft-{ready.draft.fingerprint(length)}", *built.draft) if ready.draft and built.draft else None
-    return LoadedEngine(
-        built.engine, built.store, ready.identity(), grammars, AdapterCache(config, target.model), draft
-    )
+    draft = None
+    if models.draft and built.draft:
+        # The prefix matters when the draft has the target's own weights. Its KV still differs, as it uses no adapter.
+        draft = DraftPool(f"draft-{models.draft.fingerprint(models.sizes.max_model_len)}", *built.draft)
+    adapters = AdapterCache(config, target.model)
+    return LoadedEngine(built.engine, built.store, models.identity(), grammars, adapters, draft)
 
 
 def load_rank(config: EngineConfig, shared: SharedMemory, makes_tokens: bool, world: World) -> LoadedRank:
-    """While the leader is in `load_engine`."""
-    ready = _Ready(config, shared, makes_tokens, world)
-    runner, store = ready.blueprint.local_runner(ready.sizes)
-    return LoadedRank(Follower(runner, world), store, ready.identity())
+    """Loads a follower. It joins collectives, so the leader must be in `load_engine` at the same time."""
+    models = _LoadedModels(config, shared, makes_tokens, world)
+    runner, store = models.builder.local_runner(models.sizes)
+    return LoadedRank(Follower(runner, world), store, models.identity())
 
 
-class _Ready:
-    """Weights that are in place, and the sizes that fit beside them."""
+class _LoadedModels:
+    """The target's weights and any draft's, on the device, and the size of the pool that fits beside them."""
 
     def __init__(self, config: EngineConfig, shared: SharedMemory, makes_tokens: bool, world: World | None) -> None:
         check_flags(config)
+        self.target_loader = ModelLoader(config, world)
         speculation = read_speculation(config.speculative_config)
-        self.target = target = ModelLoader(config, world)
-        # A draft is small, so the leader runs all of it.
-        small = (
-            target.draft(speculation)
-            if speculation and speculation.model and not (world and world.shard.rank)
-            else None
-        )
-        models = [target, small] if small else [target]
+        is_leader = not world or world.shard.rank == 0
+        draft_loader = None
+        if speculation and speculation.model and is_leader:  # A draft is small, so the leader runs all of it.
+            draft_loader = self.target_loader.draft(speculation)
+        loaders = [self.target_loader, draft_loader] if draft_loader else [self.target_loader]
         kernels, self._kernels_name = choose_kernels(config, config.threads or host.usable_cores(), shared)
-        one_copy = isinstance(kernels, CpuKernels) and not world
-        # First from the configs alone, so that a model which is too big is refused before it is downloaded.
-        _estimate(models, kernels, shared, one_copy, ModelLoader.least_weight_bytes)
-        estimate = _least(_estimate(models, kernels, shared, one_copy, ModelLoader.weight_bytes), world)
-        if small:
-            check_draft_positions(small.model.spec, estimate.max_model_len)
-        # All workers must place the same weights in shared memory, up to the target's head.
-        self.draft = small.load(kernels, shared, makes_tokens=True) if small else None
-        self._loaded = target.load(kernels, shared, makes_tokens)
+
+        shares_weights = isinstance(kernels, CpuKernels) and not world
+        # The first estimate needs only the configs, so a model that is too big is refused before it is downloaded.
+        _estimate_sizes(loaders, kernels, shared, shares_weights, ModelLoader.least_weight_bytes)
+        estimate = _estimate_sizes(loaders, kernels, shared, shares_weights, ModelLoader.weight_bytes)
+        estimate = _least_of_ranks(estimate, world)
+
+        # The draft is loaded first. All workers must lay out shared memory alike, and only some load the target's head.
+        self.draft = None
+        if draft_loader:
+            check_draft_positions(draft_loader.model.spec, estimate.max_model_len)
+            self.draft = draft_loader.load(kernels, shared, makes_tokens=True)
+        self._target = self.target_loader.load(kernels, shared, makes_tokens)
         heap.return_free_memory()
+        self.builder = replace(self._target.builder, draft=self.draft.builder if self.draft else None)
+
         if kernels.device.type == "cuda" and shared.index == 0:
             log.info("compiling and capturing kernels, which takes longest the first time")
-        self.blueprint = replace(self._loaded.blueprint, draft=self.draft.blueprint if self.draft else None)
-        if world:  # this also waits for the slowest to load, which NCCL's first call would do only for minutes
-            limits = (self.blueprint.max_step_tokens, self.blueprint.max_samples)
+        if world:  # This also waits for the slowest rank to load. NCCL's first call would time out after some minutes.
+            limits = (self.builder.max_step_tokens, self.builder.max_samples)
             world.check_same({"the kernels' numerics": kernels.numerics, "a step's limits": limits})
-        self.sizes = _least(self.blueprint.profile(estimate), world)
+        self.sizes = _least_of_ranks(self.builder.profile(estimate), world)
 
     def identity(self) -> ModelIdentity:
-        config, kernels, ranks = self.blueprint.config, self.blueprint.kernels, self.blueprint.ranks
+        config = self.builder.config
+        parallelism = self.builder.parallelism
+        numerics = self.builder.kernels.numerics
+        if parallelism and parallelism.sharding.sums:  # Adding partial sums rounds differently for each size.
+            numerics += f"-tp{parallelism.world.shard.tensor}"
         return ModelIdentity(
-            fingerprint=self._loaded.fingerprint(self.sizes.max_model_len),
-            vocabulary_digest=vocabulary_digest(self.target.vocabulary),
-            numerics=kernels.numerics + (f"-tp{ranks.world.shard.tensor}" if ranks and ranks.division.sums else ""),
-            exact=kernels.exact,
-            vocab_size=self.blueprint.spec.vocab_size,
+            fingerprint=self._target.fingerprint(self.sizes.max_model_len),
+            vocabulary_digest=vocabulary_digest(self.target_loader.vocabulary),
+            numerics=numerics,
+            exact=self.builder.kernels.exact,
+            vocab_size=self.builder.spec.vocab_size,
             max_model_len=self.sizes.max_model_len,
             max_lora_rank=config.max_lora_rank if config.enable_lora else 0,
         )
 
-    def announce(self, store: PoolStore) -> None:
-        config, speculation, blocks = self.blueprint.config, self.blueprint.speculation, self.sizes.blocks
-        _explain_context(config, self.blueprint.spec, self.sizes.max_model_len)
-        kept = " and ".join(f"int{bits}" for bits in sorted(self.target.files.bits))
+    def log_summary(self, store: PoolStore) -> None:
+        config = self.builder.config
+        speculation = self.builder.speculation
+        _explain_context(config, self.builder.spec, self.sizes.max_model_len)
+        quantized_types = " and ".join(f"int{bits}" for bits in sorted(self.target_loader.files.bits))
         log.info(
-            "loaded %s: %s weights, %s, %sKV cache for %d tokens (up to %s%s)%s",
-            *(config.model, kept or str(self._loaded.dtype).removeprefix("torch."), self._kernels_name),
-            *("int8 " * store.cache.shape.scaled, blocks * BLOCK_TOKENS, readable(blocks * store.block_bytes)),
-            " a rank" if self.blueprint.ranks else "",
+            "loaded %s: %s weights, %s, %s for %d tokens (up to %s%s)%s",
+            config.model,
+            quantized_types or str(self._target.dtype).removeprefix("torch."),
+            self._kernels_name,
+            "int8 KV cache" if store.cache.shape.scaled else "KV cache",
+            self.sizes.blocks * BLOCK_TOKENS,
+            readable(self.sizes.blocks * store.block_bytes),
+            " a rank" if self.builder.parallelism else "",
             f", guessing with {speculation.model or 'n-grams'}" if speculation else "",
         )
 
 
-def _least(sizes: sizing.Sizes, world: World | None) -> sizing.Sizes:
+def _least_of_ranks(sizes: sizing.Sizes, world: World | None) -> sizing.Sizes:
     return sizing.least(world.all_gather_object(sizes)) if world else sizes
 
 
-def _estimate(
-    models: Sequence[ModelLoader],
+def _estimate_sizes(
+    loaders: Sequence[ModelLoader],
     kernels: Kernels,
     shared: SharedMemory,
-    one_copy: bool,
-    weigh: Callable[[ModelLoader, int], int],
+    shares_weights: bool,
+    weight_bytes: Callable[[ModelLoader, int], int],
 ) -> sizing.Sizes:
-    """The first of `models` is the one that is served. With `one_copy`, the host's workers share their weights."""
-    needs = Footprint.of(
-        models[0].config, [each.own_spec for each in models], lambda size: sum(weigh(each, size) for each in models)
+    """The first of `loaders` is the target's. With `shares_weights`, the host's workers map one copy of the weights."""
+    footprint = Footprint.of(
+        loaders[0].config,
+        [loader.rank_spec for loader in loaders],
+        lambda itemsize: sum(weight_bytes(loader, itemsize) for loader in loaders),
     )
     if memory := devices.gpu_memory(kernels.device):
-        return needs.fit_gpu(memory)
-    # As it was when the first worker started, or one that is restarted would get a smaller pool each time.
+        return footprint.fit_gpu(memory)
+    # All workers use the figure that the first one saw. Otherwise each restart of a worker would shrink its pool.
     free_bytes = int.from_bytes(shared.agree(lambda: host.available_bytes().to_bytes(16)))
-    return needs.fit_host(free_bytes, shared.workers, one_copy)
+    return footprint.fit_host(free_bytes, shared.workers, shares_weights)
 
 
 def _explain_context(config: EngineConfig, spec: ModelSpec, length: int) -> None:
     if not config.max_model_len and length < spec.max_positions:
         log.warning("the context is cut from %d to %d tokens, to fit the KV cache", spec.max_positions, length)
-    if (rope := spec.layers[0].rope) and 0 < rope.short_context < length:
+    rope = spec.layers[0].rope
+    if rope and 0 < rope.short_context < length:
         log.info("LongRoPE uses its long factors; --max-model-len %d selects the short ones", rope.short_context)

@@ -16,11 +16,11 @@ warnings.filterwarnings("ignore", "The given buffer is not writable", module=__n
 
 @dataclass(frozen=True)
 class PoolStore:
-    """Safe beside a running step, as long as the caller holds the blocks."""
+    """Reads and writes blocks. That is safe while a step is running, as long as the caller holds the blocks."""
 
     kernels: Kernels
     cache: KvCache
-    first_layer: int = 0  # of the model's, on a rank that has only some
+    first_layer: int = 0  # On a rank that has only part of the model, these two say where that part begins.
     first_head: int = 0
 
     @property

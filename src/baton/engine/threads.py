@@ -1,4 +1,4 @@
-"""Threads that last as long as a worker."""
+"""Starts the threads that last as long as a worker."""
 
 import threading
 from collections.abc import Callable

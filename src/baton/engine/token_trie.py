@@ -7,19 +7,19 @@ from llguidance import LLTokenizer
 
 Encode = Callable[[str], list[int]]
 
-# Put before a text, it takes the space that SentencePiece would join to the first word.
-_LEAD = "\0"
+# SentencePiece adds a space to the first word of a text. Put before the text, this character takes that space.
+_PREFIX = "\0"
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenTable:
     spellings: Sequence[bytes]  # by id; empty for an id that only pads the embedding table
-    special: frozenset[int]  # never text. Other added tokens are
+    special: frozenset[int]  # These never count as text, though other added tokens do.
     eos: Sequence[int]
 
 
-def build_trie(tokens: Tokens, encode: Encode = lambda text: []) -> LLTokenizer:
-    """Text that a grammar forces is divided as `encode` would divide it, as the model is used to."""
+def build_trie(tokens: TokenTable, encode: Encode = lambda text: []) -> LLTokenizer:
+    """Text that a grammar forces is tokenized by `encode`, so the model sees the tokens that it was trained on."""
     return LLTokenizer(_Tokenizer(tokens, encode), eos_token=list(tokens.eos))  # type: ignore[arg-type]
 
 
@@ -29,7 +29,7 @@ class _Tokenizer:
     is_tokenizer_wrapper = True
     bos_token_id = None
 
-    def __init__(self, tokens: Tokens, encode: Encode) -> None:
+    def __init__(self, tokens: TokenTable, encode: Encode) -> None:
         never_text = tokens.special.union(tokens.eos)
         self.eos_token_id = tokens.eos[0]
         self.special_token_ids = list(never_text)
@@ -40,25 +40,31 @@ class _Tokenizer:
         self._longest = max(map(len, self._texts))
 
     def __call__(self, text: str) -> list[int]:
-        """Tokens for exactly this text. An encoder may normalize it, or find special tokens in it."""
+        """TokenTable for exactly this text. An encoder may normalize it, or find special tokens in it."""
         rest, tokens = self._matching_end(text, self._encode(text))
         if rest:
-            rest, tokens = self._matching_end(text, self._encode(_LEAD + text))
+            rest, tokens = self._matching_end(text, self._encode(_PREFIX + text))
         return self._longest_first(rest) + tokens
 
     def _matching_end(self, text: str, tokens: list[int]) -> tuple[bytes, list[int]]:
-        """The last tokens, as far back as they spell the text, and the bytes that come before them."""
-        rest, first = text.encode(), len(tokens)
-        while first and (spelled := self._texts[tokens[first - 1]]) and rest.endswith(spelled):
-            rest, first = rest.removesuffix(spelled), first - 1
+        """Returns the bytes that are left over, and the longest suffix of `tokens` that spells the end of the text."""
+        rest = text.encode()
+        first = len(tokens)
+        while first:
+            spelled = self._texts[tokens[first - 1]]
+            if not spelled or not rest.endswith(spelled):
+                break
+            rest = rest.removesuffix(spelled)
+            first -= 1
         return rest, tokens[first:]
 
     def _longest_first(self, text: bytes) -> list[int]:
-        found, start = [], 0
+        found = []
+        start = 0
         while start < len(text):
             ends = range(min(len(text), start + self._longest), start, -1)
             end = next((end for end in ends if text[start:end] in self._by_text), None)
-            if end is None:  # the vocabulary lacks this byte
+            if end is None:  # The vocabulary lacks this byte.
                 break
             found.append(self._by_text[text[start:end]])
             start = end

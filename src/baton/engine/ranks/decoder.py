@@ -13,33 +13,35 @@ from baton.models.weights import Weights
 
 
 class RankDecoder(Decoder):
-    """Between two branches, every rank of a stage has the whole of x."""
+    """Before and after each attention and MLP, every rank of a stage has the whole hidden state."""
 
     def __init__(
-        self, world: World, division: Sharding, weights: Weights, kernels: Kernels, max_model_len: int
+        self, world: World, sharding: Sharding, weights: Weights, kernels: Kernels, max_model_len: int
     ) -> None:
-        super().__init__(division.spec.within(max_model_len), weights, kernels, max_model_len)
+        super().__init__(sharding.spec.within(max_model_len), weights, kernels, max_model_len)
         self._world = world
         self._shard = world.shard
-        self._sums = division.sums
-        self._gathers = world.shard.tensor > 1 and not division.sums
+        self._sums = sharding.sums
+        self._gathers = world.shard.tensor > 1 and not sharding.sums
         self._yields_logits = world.shard.is_last
 
     def forward(self, inputs: Inputs, cache: KvCache) -> Tensor:
         x = super().forward(inputs, cache)
         if not self._shard.is_last:
-            self.kernels.exchange(x, 0, inputs.rows.count, lambda x, _: self._world.pass_on(x))
+            self.kernels.exchange(x, 0, inputs.rows.count, lambda x, _: self._world.send_to_next_stage(x))
         return x
 
     def _embed(self, inputs: Inputs) -> Tensor:
         if self._shard.is_first:
             return super()._embed(inputs)
-        k, ids = self.kernels, inputs.token_ids
-        like = ids.new_empty(len(ids), 0, dtype=k.activation_dtype(self._weights.dtype))
-        return k.exchange(like, self._spec.hidden_size, inputs.rows.count, lambda _, x: self._world.take_over(x))
+        ids = inputs.token_ids
+        # `exchange` takes the row count and the dtype of its output from this empty tensor.
+        template = ids.new_empty(len(ids), 0, dtype=self.kernels.activation_dtype(self._weights.dtype))
+        receive = self._world.receive_from_previous_stage
+        return self.kernels.exchange(template, self._spec.hidden_size, inputs.rows.count, lambda _, x: receive(x))
 
     def _look_up(self, ids: Tensor, count: Tensor) -> Tensor:
-        """Each rank looks up something for every token, and the result of the one that holds it counts."""
+        """Each rank holds part of the embedding table. All look up every token, and the holder's result is kept."""
         if self._shard.tensor == 1:
             return super()._look_up(ids, count)
         own = self._shard.share(self._spec.vocab_size)
@@ -48,38 +50,41 @@ class RankDecoder(Decoder):
             out.copy_((ids - own.start).clamp(0, len(own) - 1))
 
         def pick(x: Tensor, out: Tensor) -> None:
-            holders = (ids[: len(x)] // len(own)).clamp(min=0).long()  # a row that only pads may hold any id
-            out.copy_(self._world.gather(x).gather(0, holders[None, :, None].expand(1, *x.shape))[0])
+            holders = (ids[: len(x)] // len(own)).clamp(min=0).long()  # A padding row may hold any id.
+            out.copy_(self._world.all_gather(x).gather(0, holders[None, :, None].expand(1, *x.shape))[0])
 
         x = super()._look_up(self.kernels.exchange(ids[:, None], 1, count, localise)[:, 0], count)
         return self.kernels.exchange(x, x.shape[1], count, pick)
 
     def _score(self, x: Tensor, count: Tensor) -> Tensor:
         scores = super()._score(x, count)
-        return self._side_by_side(scores, count, self._spec.vocab_size) if self._shard.tensor > 1 else scores
+        return self._gather_columns(scores, count, self._spec.vocab_size) if self._shard.tensor > 1 else scores
 
     def _joined(self, x: Tensor, count: Tensor) -> Tensor:
-        return self._side_by_side(x, count, x.shape[1] * self._shard.tensor) if self._gathers else x
+        return self._gather_columns(x, count, x.shape[1] * self._shard.tensor) if self._gathers else x
 
     def _finish(self, last_step: LastStep, count: Tensor, residual: Tensor | None) -> Tensor:
-        k, hidden = self.kernels, self._spec.hidden_size
+        hidden = self._spec.hidden_size
         if self._sums:
-            return k.exchange(last_step(count, None), hidden, count, partial(self._add_up, residual))
+            return self.kernels.exchange(last_step(count, None), hidden, count, partial(self._reduce_and_add, residual))
         if not self._gathers:
             return last_step(count, residual)
         own = self._shard.share(hidden)
         if residual is not None:
-            residual = k.exchange(residual, len(own), count, partial(_copy_columns, own.start))
-        return self._side_by_side(last_step(count, residual), count, hidden)
+            residual = self.kernels.exchange(residual, len(own), count, partial(_copy_columns, own.start))
+        return self._gather_columns(last_step(count, residual), count, hidden)
 
-    def _add_up(self, residual: Tensor | None, part: Tensor, out: Tensor) -> None:
-        """The residual comes last, or every hop of the sum would round at its much greater size."""
-        self._world.add_up(part)
-        out.copy_(part) if residual is None else torch.add(part, residual[: len(part)], out=out)
+    def _reduce_and_add(self, residual: Tensor | None, part: Tensor, out: Tensor) -> None:
+        """The residual is added last. Otherwise every hop of the all-reduce would round at its much larger magnitude."""
+        self._world.all_reduce(part)
+        if residual is None:
+            out.copy_(part)
+        else:
+            torch.add(part, residual[: len(part)], out=out)
 
-    def _side_by_side(self, x: Tensor, count: Tensor, width: int) -> Tensor:
+    def _gather_columns(self, x: Tensor, count: Tensor, width: int) -> Tensor:
         def fill(x: Tensor, out: Tensor) -> None:
-            _copy_columns(0, torch.cat(list(self._world.gather(x)), dim=1), out)
+            _copy_columns(0, torch.cat(list(self._world.all_gather(x)), dim=1), out)
 
         return self.kernels.exchange(x, width, count, fill)
 

@@ -1,4 +1,4 @@
-"""What ranks send each other, as bytes. Nothing authenticates those, so reading them builds only plain values."""
+"""Encodes the messages between ranks. Nothing authenticates them, so decoding builds only an allowed set of types."""
 
 import io
 import pickle
@@ -14,13 +14,15 @@ from baton.core.step import Step
 from baton.engine.sizing import Sizes
 from baton.models.adapter_weights import AdapterWeights, Delta
 
+# An array is pickled as a call to a private function of its module, which this finds.
 _ARRAYS = array, array("i").__reduce_ex__(pickle.HIGHEST_PROTOCOL)[0]
-_KINDS: tuple[Any, ...] = (*_ARRAYS, range, AdapterRef, AdapterWeights, Box, Delta, Rank, Sizes, Step)
+_ALLOWED: tuple[Any, ...] = (*_ARRAYS, range, AdapterRef, AdapterWeights, Box, Delta, Rank, Sizes, Step)
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 def encode(value: object) -> bytes:
-    _Writer(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    stream = io.BytesIO()
+    _Writer(stream, pickle.HIGHEST_PROTOCOL).dump(value)
     return stream.getvalue()
 
 
@@ -39,7 +41,7 @@ class _Writer(pickle.Pickler):
 
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        for kind in (*_KINDS, _tensor):
+        for kind in (*_ALLOWED, _tensor):
             if (kind.__module__, kind.__name__) == (module, name):
                 return kind
         raise pickle.UnpicklingError(f"a rank may not send a {f'{module}.{name}'[:100]!r}")

@@ -1,4 +1,4 @@
-"""Tells whether ranks that read their own copies of a model have the same one, without reading all of it."""
+"""Digests samples of a model's files, so that ranks on different hosts can check that their copies are the same."""
 
 import json
 
@@ -7,7 +7,8 @@ import xxhash
 from baton.models.folder import open_model
 from baton.models.source import ModelSource
 
-_SAMPLES, _SAMPLE_BYTES = 256, 1024  # of each file
+_SAMPLES = 256  # for each file
+_SAMPLE_BYTES = 1024
 
 
 def describe_model(source: ModelSource) -> dict[str, str]:

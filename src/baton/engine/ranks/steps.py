@@ -1,4 +1,4 @@
-"""Has every rank compute the leader's steps."""
+"""The leader sends each step to its followers, and every rank computes its own part."""
 
 from concurrent.futures import Future
 from dataclasses import replace
@@ -18,51 +18,65 @@ from baton.models.cuts import cut_adapter
 from baton.models.sharding import Sharding
 
 
-class Leader:
-    """See `Runner`. With a step for each stage in flight, all are busy."""
+class LeaderRunner:
+    """Implements `Runner`. It keeps a step in flight for each pipeline stage, so that all stages are busy."""
 
-    def __init__(self, runner: Runner, world: World, division: Sharding, factor_dtype: torch.dtype) -> None:
+    def __init__(self, runner: Runner, world: World, sharding: Sharding, factor_dtype: torch.dtype) -> None:
         self.depth = world.shard.pipeline
         self._runner = runner
         self._world = world
         self._shards = world.shard.all_ranks()
-        self._division = division
+        self._sharding = sharding
         self._factor_dtype = factor_dtype
-        self._sent: dict[int, str] = {}  # by adapter slot: the digest of what the ranks were last sent for it
+        self._sent: dict[int, str] = {}  # for each adapter slot, the digest of the adapter last sent to the ranks
 
     def submit(self, step: Step) -> Future[StepResult]:
         leader, *followers = self._shards
-        rows = (step.token_ids, step.positions, step.table_starts, step.adapter_slots)
-        posted: list[Any] = []
-        for shard in reversed(followers):  # the first stage first
-            # They compute logits, and leave the choice of tokens to the leader.
-            samples = step.sample_rows if shard.is_last else step.sample_rows[:0]
-            theirs = Step(*rows, self._adapters(step, shard), step.block_tables, samples)
-            posted += self._world.post(encode(theirs), shard.rank)
+        sends: list[Any] = []
+        for shard in reversed(followers):  # The highest ranks are the first stage, and must start first.
+            theirs = Step(
+                token_ids=step.token_ids,
+                positions=step.positions,
+                table_starts=step.table_starts,
+                adapter_slots=step.adapter_slots,
+                adapters=self._adapters(step, shard),
+                block_tables=step.block_tables,
+                # The last stage's followers compute logits, but only the leader draws tokens from them.
+                sample_rows=step.sample_rows if shard.is_last else step.sample_rows[:0],
+            )
+            sends += self._world.send_message(encode(theirs), shard.rank)
+
+        def finish_sends(done: Future[StepResult]) -> None:
+            if not done.exception():
+                for send in sends:
+                    send.wait()
+
         future = self._runner.submit(replace(step, adapters=self._adapters(step, leader)))
         self._sent |= {slot: adapter.ref.digest for slot, adapter in step.adapters.items()}
-        future.add_done_callback(lambda _: future.exception() or [message.wait() for message in posted])
+        future.add_done_callback(finish_sends)
         return future
 
     def close(self) -> None:
         self._runner.close()
         for rank in range(1, self._world.shard.ranks):
-            for message in self._world.post(encode(None), rank):
+            for message in self._world.send_message(encode(None), rank):
                 message.wait()
 
     def _adapters(self, step: Step, shard: Shard) -> dict[int, Adapter]:
-        """Only the leader reads adapters. A rank gets its part when a slot changes, and otherwise just the name."""
+        """Only the leader reads adapters. A rank gets its part of one when a slot changes, and otherwise just the ref."""
 
         def part(slot: int, adapter: Adapter) -> Adapter:
             assert isinstance(adapter, AdapterWeights)
             if self._sent.get(slot) == adapter.ref.digest:
                 return AdapterWeights(adapter.ref, {})
-            return cut_adapter(adapter, replace(self._division, shard=shard), self._factor_dtype)
+            return cut_adapter(adapter, replace(self._sharding, shard=shard), self._factor_dtype)
 
         return {slot: part(slot, adapter) for slot, adapter in step.adapters.items()}
 
 
 class Follower:
+    """Computes the steps that the leader sends, until it sends None."""
+
     def __init__(self, runner: Runner, world: World) -> None:
         self._runner = runner
         self._world = world
@@ -72,5 +86,5 @@ class Follower:
         return start_thread("baton-follower", self._run)
 
     def _run(self) -> None:
-        while step := decode(self._world.next_message()):
+        while step := decode(self._world.receive_message()):
             self._runner.submit(step).result()

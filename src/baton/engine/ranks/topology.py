@@ -1,4 +1,4 @@
-"""Where a rank stands among its worker's hosts. Imports nothing heavy."""
+"""Which host a rank is on, among its worker's hosts. It imports nothing heavy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ LOOPBACK = "127.0.0.1"
 class RankTopology:
     rank: int
     ranks: int
-    local_rank: int  # among those on this host
+    local_rank: int  # its index among the ranks on this host
     local_ranks: int
 
     @property
@@ -25,13 +25,16 @@ class RankTopology:
 
 
 def topology_from_torchrun(environment: Mapping[str, str]) -> RankTopology | None:
-    """Or from any launcher that sets its variables."""
+    """Reads torchrun's variables, which other launchers may set too. Returns None if they are not set."""
     if not environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR"}:
         return None
     defaults = {"RANK": "", "WORLD_SIZE": "", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     given = {name: environment.get(name, default) for name, default in defaults.items()}
     if all(text.isdecimal() for text in given.values()):
-        place = RankTopology(*map(int, given.values()))
-        if place.local_rank <= place.rank < place.ranks and place.local_rank < place.local_ranks <= place.ranks:
-            return place
+        topology = RankTopology(*map(int, given.values()))
+        if (
+            topology.local_rank <= topology.rank < topology.ranks
+            and topology.local_rank < topology.local_ranks <= topology.ranks
+        ):
+            return topology
     raise StartupError(f"no rank can have {', '.join(map('='.join, given.items()))}; start it with torchrun")

@@ -14,21 +14,24 @@ from baton.engine.ranks.messages import decode, encode
 
 T = TypeVar("T")
 
-# Ranks wait here for requests, and for each other's loading. It is not by waiting that they learn of a death.
-_FOR_EVER = datetime.timedelta(days=3650)
+# Ranks wait in collectives for requests, and for each other's loading. The watchdog, not a timeout, finds a dead rank.
+_NO_TIMEOUT = datetime.timedelta(days=3650)
 
 
-def _collect(value: T, group: Any) -> list[T]:
-    """Not by all_gather_object, which unpickles whatever comes."""
-    message, sizes = encode(value), torch.zeros(dist.get_world_size(), 1, dtype=torch.int64)
+def _all_gather_object(value: T, group: Any) -> list[T]:
+    """torch's own all_gather_object would unpickle whatever arrives."""
+    message = encode(value)
+    sizes = torch.zeros(dist.get_world_size(), 1, dtype=torch.int64)
     dist.all_gather(list(sizes), torch.tensor([len(message)]), group)
-    ours = torch.frombuffer(bytearray(message.ljust(int(sizes.max()))), dtype=torch.uint8)  # decoding stops at its end
-    dist.all_gather(everyone := [torch.empty_like(ours) for _ in sizes], ours, group)
+    padded = message.ljust(int(sizes.max()))  # Decoding ignores the padding.
+    ours = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+    everyone = [torch.empty_like(ours) for _ in sizes]
+    dist.all_gather(everyone, ours, group)
     return [decode(theirs.numpy().tobytes()) for theirs in everyone]
 
 
 def check_same(values: Mapping[str, object], group: Any = None) -> None:
-    everyone = _collect(values, group)
+    everyone = _all_gather_object(values, group)
     for rank, theirs in enumerate(everyone):
         for name, value in everyone[0].items():
             if theirs.get(name) != value:
@@ -38,58 +41,61 @@ def check_same(values: Mapping[str, object], group: Any = None) -> None:
 
 
 class World:
-    """Every rank makes one, once it has joined the default process group, which is gloo's, and chosen its GPU."""
+    """A rank's process groups. Each rank makes one after it has joined the default gloo group and chosen its GPU."""
 
     def __init__(self, shard: Shard, device: torch.device) -> None:
         self.shard = shard
         backend = "nccl" if device.type == "cuda" else "gloo"
         stages = [list(range(first, first + shard.tensor)) for first in range(0, shard.ranks, shard.tensor)]
-        lines = [list(range(index, shard.ranks, shard.tensor)) for index in range(shard.tensor)]
-        self._stage, self._line = (
-            dist.new_subgroups_by_enumeration(ranks, _FOR_EVER, backend)[0] for ranks in (stages, lines)
-        )
-        self._hosts = dist.new_group(timeout=_FOR_EVER, backend="gloo")
+        pipelines = [list(range(index, shard.ranks, shard.tensor)) for index in range(shard.tensor)]
+        self._tensor_group, _ = dist.new_subgroups_by_enumeration(stages, _NO_TIMEOUT, backend)
+        self._pipeline_group, _ = dist.new_subgroups_by_enumeration(pipelines, _NO_TIMEOUT, backend)
+        self._cpu_group = dist.new_group(timeout=_NO_TIMEOUT, backend="gloo")
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's, in order. Only until steps begin."""
-        return _collect(value, self._hosts)
+        """Returns every rank's value, in rank order. Steps use the same group, so this is only for start-up."""
+        return _all_gather_object(value, self._cpu_group)
 
     def check_same(self, values: Mapping[str, object]) -> None:
-        check_same(values, self._hosts)
+        check_same(values, self._cpu_group)
 
-    def post(self, message: bytes, rank: int) -> list[Any]:
-        """Returns at once, with what must be kept and waited for."""
+    def send_message(self, message: bytes, rank: int) -> list[Any]:
+        """Returns at once. The caller must keep the returned handles, and wait on them."""
         parts = (torch.tensor([len(message)]), torch.frombuffer(bytearray(message), dtype=torch.uint8))
-        return [dist.isend(part, rank, self._hosts) for part in parts]
+        return [dist.isend(part, rank, self._cpu_group) for part in parts]
 
-    def next_message(self) -> bytes:
-        """From the leader."""
-        dist.recv(size := torch.zeros(1, dtype=torch.int64), 0, self._hosts)
-        dist.recv(message := torch.empty(int(size), dtype=torch.uint8), 0, self._hosts)
+    def receive_message(self) -> bytes:
+        """Waits for the leader's next message."""
+        size = torch.zeros(1, dtype=torch.int64)
+        dist.recv(size, 0, self._cpu_group)
+        message = torch.empty(int(size), dtype=torch.uint8)
+        dist.recv(message, 0, self._cpu_group)
         return message.numpy().tobytes()
 
-    def gather(self, part: Tensor) -> Tensor:
-        """[rank of this stage, ...]."""
+    def all_gather(self, part: Tensor) -> Tensor:
+        """Returns the parts of this stage's ranks, stacked along a new first dimension."""
         parts = part.new_empty(self.shard.tensor, *part.shape)
-        if self._has_rows(part):
-            dist.all_gather(list(parts), part, self._stage)
+        if len(part):
+            dist.all_gather(list(parts), part, self._tensor_group)
+        else:
+            self._meet_without_rows()
         return parts
 
-    def add_up(self, part: Tensor) -> None:
-        """In place, over this stage, in an order of the library's choosing."""
-        if self._has_rows(part):
-            dist.all_reduce(part, group=self._stage)
+    def all_reduce(self, part: Tensor) -> None:
+        """Sums in place over this stage's ranks, in an order that the library chooses."""
+        if len(part):
+            dist.all_reduce(part, group=self._tensor_group)
+        else:
+            self._meet_without_rows()
 
-    def pass_on(self, x: Tensor) -> None:
+    def send_to_next_stage(self, x: Tensor) -> None:
         if len(x):
-            dist.send(x, self.shard.rank - self.shard.tensor, self._line)
+            dist.send(x, self.shard.rank - self.shard.tensor, self._pipeline_group)
 
-    def take_over(self, x: Tensor) -> None:
+    def receive_from_previous_stage(self, x: Tensor) -> None:
         if len(x):
-            dist.recv(x, self.shard.rank + self.shard.tensor, self._line)
+            dist.recv(x, self.shard.rank + self.shard.tensor, self._pipeline_group)
 
-    def _has_rows(self, part: Tensor) -> bool:
-        """If not, the ranks meet all the same: the leader takes a step's end to mean that all have stored their KV."""
-        if not len(part):
-            dist.barrier(self._stage)
-        return bool(len(part))
+    def _meet_without_rows(self) -> None:
+        """The ranks must still meet, because the leader takes a step's end to mean that all have stored their KV."""
+        dist.barrier(self._tensor_group)

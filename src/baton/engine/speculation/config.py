@@ -1,4 +1,4 @@
-"""Reads --speculative-config. Needs no torch."""
+"""Reads --speculative-config. It needs no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,12 +6,15 @@ from typing import Any
 
 from baton.core.errors import StartupError
 
-MOST_GUESSES = 32
-LONGEST_LOOKUP = 64
+MAX_GUESSES = 32
+MAX_LOOKUP = 64
 
-_OWN_KEYS = {"ngram": ("prompt_lookup_min", "prompt_lookup_max"), "draft_model": ("model", "revision", "quantization")}
-# vLLM's, which ask for nothing that Baton does not do by itself. None of them changes an answer.
-_NEEDLESS_KEYS = {
+_KEYS_BY_METHOD = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "draft_model": ("model", "revision", "quantization"),
+}
+# These keys of vLLM's are accepted and ignored. They tune things that Baton decides itself, and change no answer.
+_IGNORED_KEYS = {
     "disable_by_batch_size",
     "disable_logprobs",
     "disable_padded_drafter_batch",
@@ -25,8 +28,8 @@ _NEEDLESS_KEYS = {
 class SpeculationConfig:
     """Fields are named for their keys."""
 
-    num_speculative_tokens: int  # the most that a step checks for one sequence
-    model: str | None = None  # None looks guesses up in the sequence itself
+    num_speculative_tokens: int  # the most guesses that a step verifies for one sequence
+    model: str | None = None  # the draft model, or None for n-gram lookup
     revision: str | None = None
     quantization: str | None = None
     prompt_lookup_min: int = 1
@@ -39,34 +42,47 @@ def read_speculation(settings: Mapping[str, Any]) -> SpeculationConfig | None:
         return None
     if given.get("model") in ("ngram", "[ngram]"):
         del given["model"]
-    method = given.pop("method", "draft_model" if "model" in given else "ngram" if "model" in settings else None)
-    if method not in tuple(_OWN_KEYS) or (method == "draft_model" and "model" not in given):
-        lack = (
-            f"Baton lacks the method {method!r}" if method and method != "draft_model" else "it names no way to guess"
-        )
-        raise _refusal(f"""{lack}; give {{"method": "ngram"}} or {{"model": DRAFT}}""")
-    keys = ("num_speculative_tokens", *_OWN_KEYS[method])
-    if unknown := sorted(given.keys() - {*keys, *_NEEDLESS_KEYS}):
+    method = _method_of(given, has_model_key="model" in settings)
+
+    keys = ("num_speculative_tokens", *_KEYS_BY_METHOD[method])
+    if unknown := sorted(given.keys() - {"method", *keys, *_IGNORED_KEYS}):
         raise _refusal(f"{method} has no setting {unknown[0]!r}; it has {', '.join(keys)}")
-    values: dict[str, Any] = {"num_speculative_tokens": 16 if method == "ngram" else 4} | {
-        k: given[k] for k in keys if k in given
-    }
+    values: dict[str, Any] = {key: given[key] for key in keys if key in given}
     for key, value in values.items():
         _check(key, value)
+
+    values.setdefault("num_speculative_tokens", 16 if method == "ngram" else 4)
     least = values.get("prompt_lookup_min", SpeculationConfig.prompt_lookup_min)
-    if least > (most := values.setdefault("prompt_lookup_max", max(least, SpeculationConfig.prompt_lookup_max))):
+    most = values.setdefault("prompt_lookup_max", max(least, SpeculationConfig.prompt_lookup_max))
+    if least > most:
         raise _refusal(f"prompt_lookup_min is {least}, which is above prompt_lookup_max, {most}")
     return SpeculationConfig(**values)
+
+
+def _method_of(given: Mapping[str, Any], has_model_key: bool) -> str:
+    """Without a "method", the "model" key implies one: a draft if it names a model, and otherwise n-grams."""
+    if "method" in given:
+        method = given["method"]
+    elif "model" in given:
+        method = "draft_model"
+    else:
+        method = "ngram" if has_model_key else None
+    if method == "ngram" or (method == "draft_model" and "model" in given):
+        return str(method)
+    is_unknown = method and method != "draft_model"
+    problem = f"Baton lacks the method {method!r}" if is_unknown else "it names no way to guess"
+    raise _refusal(problem + '; give {"method": "ngram"} or {"model": DRAFT}')
 
 
 def _check(key: str, value: object) -> None:
     if key == "quantization" and value not in ("int8", "int4"):
         raise _refusal(f"quantization is int8 or int4, not {value!r}; a quantized checkpoint needs neither")
-    most = MOST_GUESSES if key == "num_speculative_tokens" else LONGEST_LOOKUP
-    if key in _OWN_KEYS["draft_model"]:
+    if key in _KEYS_BY_METHOD["draft_model"]:
         if not (isinstance(value, str) and value):
             raise _refusal(f"{key} must be a name, not {value!r}")
-    elif type(value) is not int or not 1 <= value <= most:
+        return
+    most = MAX_GUESSES if key == "num_speculative_tokens" else MAX_LOOKUP
+    if type(value) is not int or not 1 <= value <= most:
         raise _refusal(f"{key} must be a whole number from 1 to {most}, not {value!r}")
 
 

@@ -1,7 +1,7 @@
-"""Guesses with a smaller model, which samples with the target's noise and so tends to draw the same tokens.
+"""Speculation with a draft model, which samples with the target's noise and so tends to draw the same tokens.
 
-Its KV lies in a pool of its own, under the same block ids as the target's. It is filled only while guessing pays, so
-a block may lack it.
+The draft's KV is in a pool of its own, under the same block ids as the target's. It is computed only while guessing
+pays, so a block may have the target's KV without the draft's. The draft then has to catch up before it can guess.
 """
 
 import functools
@@ -18,34 +18,41 @@ from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.request import Goal, Request
 from baton.core.step import DRAW, ScheduledChunk, Step
 from baton.engine.runner import Runner
-from baton.engine.speculation.cost_model import CostModel, Ratio
-from baton.engine.speculation.runner import Guesses, Guessing
+from baton.engine.speculation.cost_model import CostModel, DecayingRatio
+from baton.engine.speculation.runner import Guesses, Propose
 from baton.engine.store import PoolStore
 
-_CATCH_UP_ROWS = 32  # in one step, for all sequences. It bounds the stall that missing KV can cause
-# Catching up is worth a few rows for each token still to come, and most answers end within some hundred tokens.
-_CATCH_UP_PER_TOKEN, _LIKELY_TOKENS = 4, 256
+# The most rows that one step spends on catching up, over all sequences. This bounds the stall that missing KV causes.
+_CATCH_UP_ROWS = 32
+# Catching up is worth this many rows for each token still to come, and most answers end within `_LIKELY_TOKENS`.
+_CATCH_UP_PER_TOKEN = 4
+_LIKELY_TOKENS = 256
 
 
 class Coverage:
-    """How many of each block's first slots have the draft's KV. Whoever may write a block may write its count."""
+    """Counts how many of each block's first slots have the draft's KV. Whoever may write a block may set its count."""
 
     def __init__(self, blocks: int) -> None:
         self._slots = np.zeros(blocks, np.int8)
 
-    def first_lacking(self, table: "array[int]") -> int:
+    def first_missing(self, table: "array[int]") -> int:
+        """Returns the first position in a block table that lacks the draft's KV."""
         slots = self._slots[table]
         index = int(np.argmax(slots < BLOCK_TOKENS))
-        return len(table) * BLOCK_TOKENS if slots[index] == BLOCK_TOKENS else index * BLOCK_TOKENS + int(slots[index])
+        if slots[index] == BLOCK_TOKENS:
+            return len(table) * BLOCK_TOKENS
+        return index * BLOCK_TOKENS + int(slots[index])
 
     def drop(self, table: Sequence[int], start: int, end: int) -> None:
-        """The target writes these positions, so whatever the draft has there may be of other tokens."""
+        """Records that the target writes these positions, so whatever the draft has there may be for other tokens."""
         for index in range(start // BLOCK_TOKENS, blocks_for(end)):
-            self._slots[table[index]] = min(self._slots[table[index]], max(0, start - index * BLOCK_TOKENS))
+            block = table[index]
+            self._slots[block] = min(self._slots[block], max(0, start - index * BLOCK_TOKENS))
 
     def add(self, table: Sequence[int], start: int, end: int) -> None:
         for index in range(start // BLOCK_TOKENS, blocks_for(end)):
-            self._slots[table[index]] = max(self._slots[table[index]], min(BLOCK_TOKENS, end - index * BLOCK_TOKENS))
+            block = table[index]
+            self._slots[block] = max(self._slots[block], min(BLOCK_TOKENS, end - index * BLOCK_TOKENS))
 
 
 @dataclass(frozen=True)
@@ -58,107 +65,134 @@ class DraftPool:
 
 
 @dataclass(frozen=True)
-class _Shadow:
-    request: Request  # without all that would make sampling remember a token, since the draft's may be wrong
-    odds: Ratio = field(default_factory=lambda: Ratio(prior_weight=12))
+class _DraftSequence:
+    request: Request  # It has no penalties or grammar, since those would remember tokens that may be wrong guesses.
+    acceptance: DecayingRatio = field(default_factory=lambda: DecayingRatio(prior_weight=12))
 
 
-class Drafter:
-    """See `Guesser`."""
+class DraftProposer:
+    """Implements `Proposer`."""
 
     def __init__(
-        self, runner: Runner, coverage: Coverage, payoff: CostModel, most_guesses: int, max_rows: int, vocab_size: int
+        self, runner: Runner, coverage: Coverage, costs: CostModel, max_guesses: int, max_rows: int, vocab_size: int
     ) -> None:
         self._runner = runner
         self._coverage = coverage
-        self._payoff = payoff
-        self._most_guesses = most_guesses
+        self._costs = costs
+        self._max_guesses = max_guesses
         self._max_rows = max_rows
-        self._last_id = vocab_size - 1  # the target's table may have more padding
-        self._shadows: WeakKeyDictionary[Request, _Shadow] = WeakKeyDictionary()
-        # Both fade towards hopeful priors, so that guessing which has stopped is tried again now and then.
-        self._odds, self._pass_share = Ratio(prior_weight=8), Ratio(prior_weight=1)
-        self._pass_s = 0.0  # in the latest step, if that was a fair sample
+        self._max_token_id = vocab_size - 1  # The target's embedding table may have more padding than the draft's.
+        self._sequences: WeakKeyDictionary[Request, _DraftSequence] = WeakKeyDictionary()
+        # These two decay towards optimistic priors, so that guessing which has stopped is tried again now and then.
+        self._acceptance = DecayingRatio(prior_weight=8)
+        self._pass_share = DecayingRatio(prior_weight=1)  # the cost of a draft pass, as a fraction of a plain step
+        self._pass_s = 0.0  # a draft pass's time in the latest step, or 0 if that step was not typical
 
-    def prepare(self, step: Step, spare_rows: int) -> Guessing | None:
-        for run in step.chunks:
-            self._coverage.drop(step.table_of(run), run.start, run.end)
-        if step.chunks[0].request.goal is Goal.FILL_KV:  # a prefill worker cannot tell whether guessing pays
-            return functools.partial(self._guess, step, Counter(range(len(step.chunks))))
-        self._odds.fade(0.998)
-        self._pass_share.fade(0.998)
-        odds = [self._chances(step, run) for run in step.chunks]
-        # A prompt's chunk may leave no row to spare, and is still to be followed if guessing will pay after it.
-        wishes = self._payoff.choose(odds, self._max_rows, self._pass_share.value(prior=0.15))
-        return functools.partial(self._guess, step, wishes, spare_rows) if wishes else None
+    def prepare(self, step: Step, spare_rows: int) -> Propose | None:
+        for chunk in step.chunks:
+            self._coverage.drop(step.table_of(chunk), chunk.start, chunk.end)
+        if step.chunks[0].request.goal is Goal.FILL_KV:
+            # A prefill worker cannot tell whether guessing pays, so it computes the draft's KV for every chunk.
+            return functools.partial(self._propose, step, Counter(range(len(step.chunks))), spare_rows=0)
+        self._acceptance.decay(0.998)
+        self._pass_share.decay(0.998)
+        chances = [self._chances(step, chunk) for chunk in step.chunks]
+        # This ignores `spare_rows`. A prompt may leave none, and the draft must keep up if guessing will pay later.
+        wanted = self._costs.choose(chances, self._max_rows, self._pass_share.value(prior=0.15))
+        return functools.partial(self._propose, step, wanted, spare_rows) if wanted else None
 
-    def learn(self, step: Step, guesses: Guesses, right: Sequence[int], checking_s: float) -> None:
-        for index, own in guesses.items():
-            run, count = step.chunks[index], right[index]
-            self._coverage.drop(table := step.table_of(run), run.end, run.end + count)
-            self._coverage.add(table, run.end, run.end + min(count, len(own) - 1))  # the last was never an input
-            (odds := self._shadow(run.request).odds).fade(0.97)
-            for ratio in (odds, self._odds):
-                ratio.add(count, min(count + 1, len(own)))
+    def observe(self, step: Step, guesses: Guesses, accepted: Sequence[int], verify_s: float) -> None:
+        for index, guessed in guesses.items():
+            chunk = step.chunks[index]
+            table = step.table_of(chunk)
+            right = accepted[index]
+            self._coverage.drop(table, chunk.end, chunk.end + right)
+            # The last guess was never an input to the draft, so it has no KV there.
+            self._coverage.add(table, chunk.end, chunk.end + min(right, len(guessed) - 1))
+
+            tried = min(right + 1, len(guessed))
+            own_acceptance = self._sequence_of(chunk.request).acceptance
+            own_acceptance.decay(0.97)
+            own_acceptance.add(right, tried)
+            self._acceptance.add(right, tried)
         if self._pass_s:
-            plain_rows = self._payoff.fixed_rows + len(step.chunks)
-            plain_s = checking_s * plain_rows / (plain_rows + sum(map(len, guesses.values())))
+            plain_rows = self._costs.fixed_rows + len(step.chunks)
+            plain_s = verify_s * plain_rows / (plain_rows + sum(map(len, guesses.values())))
             self._pass_share.add(min(2, self._pass_s / plain_s))
 
     def close(self) -> None:
         self._runner.close()
 
-    def _chances(self, step: Step, run: ScheduledChunk) -> Iterator[float]:
-        request, lag = run.request, run.start - self._coverage.first_lacking(step.table_of(run))
-        to_come = min(_LIKELY_TOKENS, len(request.tokens) + request.max_tokens - len(run.tokens))
-        if lag <= max(_CATCH_UP_ROWS, _CATCH_UP_PER_TOKEN * to_come):
-            each = self._shadow(request).odds.value(self._odds.value(prior=0.8))
-            yield from (each**count for count in range(1, 1 + (run.room if run.samples else self._most_guesses)))
+    def _chances(self, step: Step, chunk: ScheduledChunk) -> Iterator[float]:
+        request = chunk.request
+        lag = chunk.start - self._coverage.first_missing(step.table_of(chunk))
+        tokens_to_come = min(_LIKELY_TOKENS, len(request.tokens) + request.max_tokens - len(chunk.tokens))
+        if lag > max(_CATCH_UP_ROWS, _CATCH_UP_PER_TOKEN * tokens_to_come):
+            return
+        chance = self._sequence_of(request).acceptance.value(prior=self._acceptance.value(prior=0.8))
+        max_guesses = chunk.lookahead if chunk.samples else self._max_guesses
+        for count in range(1, max_guesses + 1):
+            yield chance**count
 
-    def _shadow(self, request: Request) -> _Shadow:
-        if request not in self._shadows:
+    def _sequence_of(self, request: Request) -> _DraftSequence:
+        if request not in self._sequences:
             sampling = replace(
                 request.sampling, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, logit_bias={}
             )
-            self._shadows[request] = _Shadow(
-                Request(request.id, (), request.max_tokens, sampling, request.choice, goal=request.goal)
-            )
-        return self._shadows[request]
+            stateless = Request(request.id, (), request.max_tokens, sampling, request.choice, goal=request.goal)
+            self._sequences[request] = _DraftSequence(stateless)
+        return self._sequences[request]
 
-    def _guess(self, step: Step, wishes: Counter[int], spare_rows: int = 0) -> Guesses:
-        began, (first, lengths) = time.perf_counter(), self._first_pass(step, wishes, spare_rows)
-        passes, drawing = [self._runner.submit(first)], [list(lengths)]
-        for depth in range(1, max(lengths.values(), default=0)):
-            later, before = Step(), drawing[-1]
-            for sample, index in enumerate(before):
-                if lengths[index] > depth:
-                    run = step.chunks[index]
-                    later.add_sample(len(later.token_ids), self._shadow(run.request).request, DRAW)
-                    later.add_rows([~sample], run.end + depth - 1, step.table_of(run))
-            passes.append(self._runner.submit(later))
-            drawing.append([index for index in before if lengths[index] > depth])
-        guesses: dict[int, list[int]] = {index: [] for index in lengths}
-        for indices, future in zip(drawing, passes, strict=True):
+    def _propose(self, step: Step, wanted: Counter[int], spare_rows: int) -> Guesses:
+        """Runs the draft once for each guess. Each pass takes its tokens from the previous one, on the device."""
+        began = time.perf_counter()
+        first_pass, counts = self._first_pass(step, wanted, spare_rows)
+        drawing = list(counts)  # the index of the chunk that each of a pass's samples guesses for
+        passes = [(drawing, self._runner.submit(first_pass))]
+        for depth in range(1, max(counts.values(), default=0)):
+            next_pass = Step()
+            for sample, index in enumerate(drawing):
+                if counts[index] > depth:
+                    chunk = step.chunks[index]
+                    next_pass.add_sample(len(next_pass.token_ids), self._sequence_of(chunk.request).request, DRAW)
+                    next_pass.add_rows([~sample], chunk.end + depth - 1, step.table_of(chunk))
+            drawing = [index for index in drawing if counts[index] > depth]
+            passes.append((drawing, self._runner.submit(next_pass)))
+
+        guesses: dict[int, list[int]] = {index: [] for index in counts}
+        for indices, future in passes:
             for index, token in zip(indices, future.result().tokens, strict=True):
                 guesses[index].append(token)
-        fair = lengths and len(step.token_ids) == len(step.chunks) and len(first.token_ids) <= 2 * len(lengths)
-        self._pass_s = (time.perf_counter() - began) / len(passes) if fair else 0
+
+        only_decodes = len(step.token_ids) == len(step.chunks)
+        was_caught_up = len(first_pass.token_ids) <= 2 * len(counts)
+        is_typical = counts and only_decodes and was_caught_up
+        self._pass_s = (time.perf_counter() - began) / len(passes) if is_typical else 0
         return guesses
 
-    def _first_pass(self, step: Step, wishes: Counter[int], spare_rows: int) -> tuple[Step, dict[int, int]]:
-        """It fills in what KV is lacking, as far as it may, and draws a guess for each run that then lacks none."""
-        first, lengths = Step(), {}
-        # A run whose guesses were all right lacks one token more than the step's own.
-        extra = min(_CATCH_UP_ROWS + len(wishes), self._max_rows - sum(len(step.chunks[i].rows) for i in wishes))
-        lacking = {index: self._coverage.first_lacking(step.table_of(step.chunks[index])) for index in wishes}
-        for index in sorted(wishes, key=lambda i: step.chunks[i].start - lacking[i]):
-            run, start = step.chunks[index], lacking[index]
-            end = min(run.end, start + len(run.rows) + extra)
-            extra -= end - start - len(run.rows)
-            tokens = [min(token, self._last_id) for token in run.tokens[start:end]]
-            first.add_rows(tokens, start, table := step.table_of(run))
+    def _first_pass(self, step: Step, wanted: Counter[int], spare_rows: int) -> tuple[Step, dict[int, int]]:
+        """Plans a pass that catches up as far as it may, and draws a first guess for each chunk that has caught up.
+
+        Returns the pass, and how many guesses each of those chunks gets.
+        """
+        first_pass = Step()
+        counts = {}
+        own_rows = sum(len(step.chunks[index].rows) for index in wanted)
+        # Each chunk gets one row on top, because after all its guesses were right the draft is one token behind.
+        catch_up_rows = min(_CATCH_UP_ROWS + len(wanted), self._max_rows - own_rows)
+        starts = {index: self._coverage.first_missing(step.table_of(step.chunks[index])) for index in wanted}
+        least_behind_first = sorted(wanted, key=lambda index: step.chunks[index].start - starts[index])
+        for index in least_behind_first:
+            chunk = step.chunks[index]
+            table = step.table_of(chunk)
+            start = starts[index]
+            end = min(chunk.end, start + len(chunk.rows) + catch_up_rows)
+            catch_up_rows -= end - start - len(chunk.rows)
+            first_pass.add_rows([min(token, self._max_token_id) for token in chunk.tokens[start:end]], start, table)
             self._coverage.add(table, start, end)
-            if end == run.end and (length := min(wishes[index], run.room, spare_rows)):
-                first.add_sample(len(first.token_ids) - 1, self._shadow(run.request).request, DRAW)
-                lengths[index], spare_rows = length, spare_rows - length
-        return first, lengths
+            count = min(wanted[index], chunk.lookahead, spare_rows)
+            if end == chunk.end and count:
+                first_pass.add_sample(len(first_pass.token_ids) - 1, self._sequence_of(chunk.request).request, DRAW)
+                counts[index] = count
+                spare_rows -= count
+        return first_pass, counts

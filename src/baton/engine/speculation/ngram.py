@@ -1,90 +1,113 @@
-"""Guesses that a sequence goes on as it did where its last few tokens occurred before."""
+"""N-gram speculation, or prompt lookup: guesses that a sequence goes on as it did after its last few tokens before."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from baton.core.request import Request
 from baton.core.step import ScheduledChunk, Step
 from baton.engine.speculation.config import SpeculationConfig
-from baton.engine.speculation.cost_model import CostModel, Ratio
-from baton.engine.speculation.runner import Guesses, Guessing
+from baton.engine.speculation.cost_model import CostModel, DecayingRatio
+from baton.engine.speculation.runner import Guesses, Propose
 
-# The longer a match, the likelier it is to go on. Each of these lengths begins a class that has odds of its own.
-_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32, 64)
+# A longer match is likelier to continue, so acceptance is measured by length. Each of these lengths begins a bucket.
+_BUCKET_LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32, 64)
 
 
-def _class_of(matched: int) -> int:
-    return bisect.bisect_right(_LENGTHS, matched) - 1
+def _bucket_of(match_length: int) -> int:
+    return bisect.bisect_right(_BUCKET_LENGTHS, match_length) - 1
+
+
+def _acceptance_by_bucket(prior_weight: float) -> list[DecayingRatio]:
+    return [DecayingRatio(prior_weight) for _ in _BUCKET_LENGTHS]
 
 
 @dataclass
-class _Trail:
-    text: str  # a character for each token, so that it can be searched at the speed of memory
-    matched: int = 0  # how many of the last tokens also come just before `source`
-    source: int = 0
-    odds: list[Ratio] = field(default_factory=lambda: [Ratio(prior_weight=12) for _ in _LENGTHS])
+class _Match:
+    """One sequence, and the earlier place where its last tokens also occur."""
+
+    text: str = ""  # a character for each token, so that `str.rfind` can do the searching
+    length: int = 0  # how many tokens match; 0 if there is no match
+    source: int = 0  # the position just after the earlier occurrence, from which guesses are copied
+    acceptance: list[DecayingRatio] = field(default_factory=lambda: _acceptance_by_bucket(prior_weight=12))
 
 
-class Lookup:
-    """See `Guesser`. Every token shows whether a guess would have been right, so it learns without spending rows."""
+class NgramProposer:
+    """Implements `Proposer`. Every new token shows whether a guess would have been right, so learning costs no rows."""
 
-    def __init__(self, config: SpeculationConfig, payoff: CostModel) -> None:
+    def __init__(self, config: SpeculationConfig, costs: CostModel) -> None:
         self._config = config
-        self._payoff = payoff
-        self._odds = [Ratio(prior_weight=8) for _ in _LENGTHS]  # of all sequences; each one's own start from these
-        self._trails: WeakKeyDictionary[Request, _Trail] = WeakKeyDictionary()
+        self._costs = costs
+        self._acceptance = _acceptance_by_bucket(prior_weight=8)  # over all sequences, and the prior for each one
+        self._matches: WeakKeyDictionary[Request, _Match] = WeakKeyDictionary()
 
-    def prepare(self, step: Step, spare_rows: int) -> Guessing | None:
-        trails = [self._follow(run) if run.room else None for run in step.chunks]
-        odds = [self._chances(trail, run.room) if trail else () for trail, run in zip(trails, step.chunks, strict=True)]
-        lengths = self._payoff.choose(odds, spare_rows)
-        guesses = {i: _continuation(trail, lengths[i]) for i, trail in enumerate(trails) if trail and lengths[i]}
+    def prepare(self, step: Step, spare_rows: int) -> Propose | None:
+        matches: dict[int, _Match] = {}
+        chances: list[Iterable[float]] = [()] * len(step.chunks)
+        for index, chunk in enumerate(step.chunks):
+            if chunk.lookahead:
+                matches[index] = self._update_match(chunk)
+                chances[index] = self._chances(matches[index], chunk.lookahead)
+        counts = self._costs.choose(chances, spare_rows)
+        guesses = {index: _continuation(match, counts[index]) for index, match in matches.items() if counts[index]}
         return (lambda: guesses) if guesses else None
 
-    def learn(self, step: Step, guesses: Guesses, right: Sequence[int], checking_s: float) -> None:
-        """The next step's tokens will tell the same."""
+    def observe(self, step: Step, guesses: Guesses, accepted: Sequence[int], verify_s: float) -> None:
+        """Does nothing, because `prepare` learns the same from the next step's tokens."""
 
     def close(self) -> None:
-        """It has no thread."""
+        """Does nothing, because this proposer has no thread."""
 
-    def _follow(self, run: ScheduledChunk) -> _Trail:
-        if not (trail := self._trails.get(run.request)):
-            trail = self._trails[run.request] = _Trail("")
-        known = len(trail.text)
-        trail.text += "".join(map(chr, run.tokens[known:]))
-        for token in trail.text[known:] if trail.matched else "":
-            right, kind = token == trail.text[trail.source], _class_of(trail.matched)
-            for odds, keep in ((self._odds[kind], 0.997), (trail.odds[kind], 0.98)):
-                odds.fade(keep)
-                odds.add(right)
-            trail.matched, trail.source = (trail.matched + 1) * right, trail.source + 1
-            if not right:
+    def _update_match(self, chunk: ScheduledChunk) -> _Match:
+        match = self._matches.get(chunk.request)
+        if match is None:
+            match = self._matches[chunk.request] = _Match()
+        new_text = "".join(map(chr, chunk.tokens[len(match.text) :]))
+        match.text += new_text
+        for token in new_text:
+            if not match.length:
                 break
-        self._find_longer(trail)
-        return trail
+            is_right = token == match.text[match.source]
+            bucket = _bucket_of(match.length)
+            for acceptance, factor in ((self._acceptance[bucket], 0.997), (match.acceptance[bucket], 0.98)):
+                acceptance.decay(factor)
+                acceptance.add(is_right)
+            match.length = match.length + 1 if is_right else 0
+            match.source += 1
+        self._find_longer(match)
+        return match
 
-    def _find_longer(self, trail: _Trail) -> None:
-        """The longest match, and of those the latest."""
-        text, end = trail.text, len(trail.text) - 1
-        while (length := max(trail.matched + 1, self._config.prompt_lookup_min)) <= self._config.prompt_lookup_max:
-            if (at := text.rfind(text[-length:], 0, end)) < 0:
-                break
-            trail.source = end = at + length
-            while length < min(end, _LENGTHS[-1]) and text[end - length - 1] == text[-length - 1]:
+    def _find_longer(self, match: _Match) -> None:
+        """Moves to the longest match, and among equally long ones to the latest."""
+        text = match.text
+        end = len(text) - 1
+        while True:
+            length = max(match.length + 1, self._config.prompt_lookup_min)
+            if length > self._config.prompt_lookup_max:
+                return
+            start = text.rfind(text[-length:], 0, end)
+            if start < 0:
+                return
+            end = start + length
+            while length < min(end, _BUCKET_LENGTHS[-1]) and text[end - length - 1] == text[-length - 1]:
                 length += 1
-            trail.matched = length
+            match.source = end
+            match.length = length
 
-    def _chances(self, trail: _Trail, most: int) -> Iterator[float]:
+    def _chances(self, match: _Match, max_guesses: int) -> Iterator[float]:
+        if not match.length:
+            return
         chance = 1.0
-        for matched in range(trail.matched, trail.matched + most) if trail.matched else ():
-            kind = _class_of(matched)
-            chance *= trail.odds[kind].value(self._odds[kind].value(prior=_LENGTHS[kind] / (_LENGTHS[kind] + 4)))
+        for length in range(match.length, match.length + max_guesses):
+            bucket = _bucket_of(length)
+            prior = _BUCKET_LENGTHS[bucket] / (_BUCKET_LENGTHS[bucket] + 4)
+            overall = self._acceptance[bucket].value(prior)
+            chance *= match.acceptance[bucket].value(prior=overall)
             yield chance
 
 
-def _continuation(trail: _Trail, length: int) -> list[int]:
-    """One that reaches the sequence's end is a loop, and goes round again."""
-    period = trail.text[trail.source : trail.source + length]
-    return [ord(period[i % len(period)]) for i in range(length)]
+def _continuation(match: _Match, count: int) -> list[int]:
+    """If the copy reaches the end of the sequence, the sequence is repeating itself, and the copy wraps around."""
+    period = match.text[match.source : match.source + count]
+    return [ord(period[index % len(period)]) for index in range(count)]

@@ -1,10 +1,9 @@
-"""Adds guesses to a step, and keeps the samples that did not rest on a wrong one.
+"""Adds guessed tokens to a step, and keeps the samples that come before the first wrong guess.
 
-Each sample is drawn just as it would be in a step of its own, so guesses change how many steps an answer takes, and
-nothing else.
+Each sample is drawn exactly as it would be in a step of its own. So guesses change how many steps an answer takes, and
+never the answer.
 """
 
-import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,82 +14,98 @@ from baton.core.step import DRAW, Step, StepResult
 from baton.engine.runner import Runner
 from baton.engine.speculation.cost_model import CostModel
 
-Guesses = Mapping[int, Sequence[int]]  # by the index of their run
-Guessing = Callable[[], Guesses]
+Guesses = Mapping[int, Sequence[int]]  # the guessed tokens, by the index of their chunk
+Propose = Callable[[], Guesses]
 
 
-class Guesser(Protocol):
-    def prepare(self, step: Step, spare_rows: int) -> Guessing | None:
-        """Called for every step, on the engine's thread. What it returns may be called just before the step runs."""
+class Proposer(Protocol):
+    def prepare(self, step: Step, spare_rows: int) -> Propose | None:
+        """Returns a function that makes the step's guesses, or None if guessing would not pay.
 
-    def learn(self, step: Step, guesses: Guesses, right: Sequence[int], checking_s: float) -> None:
-        """If it was called: how many guesses each run got right, and how long the step took."""
+        This is called for every step, on the engine's thread. The function may be called just before the step runs.
+        """
+
+    def observe(self, step: Step, guesses: Guesses, accepted: Sequence[int], verify_s: float) -> None:
+        """Is told how many of each chunk's guesses were right, and how long the step that verified them took."""
 
     def close(self) -> None: ...
 
 
 class SpeculativeRunner:
-    """See `Runner`. Where a step with guesses leaves a sequence is not known in advance, so none may overlap it."""
+    """Implements `Runner`. A step with guesses advances its sequences by unknown amounts, so no step may overlap it."""
 
-    def __init__(self, target: Runner, guesser: Guesser, payoff: CostModel, max_rows: int, max_samples: int) -> None:
+    def __init__(self, target: Runner, proposer: Proposer, costs: CostModel, max_rows: int, max_samples: int) -> None:
         self.depth = target.depth
         self._target = target
-        self._guesser = guesser
-        self._payoff = payoff
-        self._max_rows, self._max_samples = max_rows, max_samples
-        self._thread = ThreadPoolExecutor(1, "baton-guesser")
-        self._plain: list[Future[StepResult]] = []  # the latest step without guessing
-        self._ended_at = 0.0
+        self._proposer = proposer
+        self._costs = costs
+        self._max_rows = max_rows
+        self._max_samples = max_samples
+        self._thread = ThreadPoolExecutor(1, "baton-proposer")
+        self._latest_plain: Future[StepResult] | None = None  # the latest step that had no guesses
+        self._last_step_ended = 0.0
 
     def submit(self, step: Step) -> Future[StepResult]:
-        spare = min(self._max_rows - len(step.token_ids), self._max_samples - len(step.sample_rows))
-        guessing = self._guesser.prepare(step, spare)
-        self.depth = 1 if guessing else self._target.depth
-        # A token that is still on the device cannot be guessed from. At a depth of 1, the next step will have none.
-        if guessing and min(step.token_ids) >= 0:
-            return self._thread.submit(self._guess_and_check, step, guessing)
-        began, future = time.perf_counter(), self._target.submit(step)
-        future.add_done_callback(functools.partial(self._note_time, step, began))
-        self._plain = [future]
+        spare_rows = min(self._max_rows - len(step.token_ids), self._max_samples - len(step.sample_rows))
+        propose = self._proposer.prepare(step, spare_rows)
+        self.depth = 1 if propose else self._target.depth
+        # A negative id is a token still being drawn, from which nothing can be guessed. Depth 1 spares the next step.
+        if propose and min(step.token_ids) >= 0:
+            return self._thread.submit(self._propose_and_verify, step, propose)
+        submitted_at = time.perf_counter()
+        future = self._target.submit(step)
+        future.add_done_callback(lambda _: self._record_time(step, submitted_at))
+        self._latest_plain = future
         return future
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._guesser.close()
+        self._proposer.close()
         self._target.close()
 
-    def _guess_and_check(self, step: Step, guessing: Guessing) -> StepResult:
-        wait(self._plain)
-        longer = _with_guesses(step, guesses := guessing())
-        began, result = time.perf_counter(), self._target.submit(longer).result()
-        self._note_time(longer, began)
+    def _propose_and_verify(self, step: Step, propose: Propose) -> StepResult:
+        if self._latest_plain:
+            wait([self._latest_plain])
+        guesses = propose()
+        longer = _with_guesses(step, guesses)
+        submitted_at = time.perf_counter()
+        result = self._target.submit(longer).result()
+        self._record_time(longer, submitted_at)
+
         kept = []
-        for index, run in enumerate(longer.chunks):
-            end = run.samples.stop - len(guesses.get(index, ()))
-            while end < run.samples.stop and result.tokens[end - 1] == longer.guesses[end]:
+        accepted = []
+        for index, chunk in enumerate(longer.chunks):
+            first_guess = chunk.samples.stop - len(guesses.get(index, ()))
+            end = first_guess
+            while end < chunk.samples.stop and result.tokens[end - 1] == longer.guesses[end]:
                 end += 1
-            kept.append(range(run.samples.start, end))
-        right = [len(samples) - len(run.samples) for samples, run in zip(kept, step.chunks, strict=True)]
-        self._guesser.learn(step, guesses, right, self._ended_at - began)
+            kept.append(range(chunk.samples.start, end))
+            accepted.append(end - first_guess)
+        self._proposer.observe(step, guesses, accepted, self._last_step_ended - submitted_at)
         return replace(result, kept=kept, guessed=len(longer.guesses))
 
-    def _note_time(self, step: Step, submitted_at: float, _: object = None) -> None:
-        began, self._ended_at = max(submitted_at, self._ended_at), time.perf_counter()
-        self._payoff.note_step(len(step.token_ids), len(step.sample_rows), self._ended_at - began)
+    def _record_time(self, step: Step, submitted_at: float) -> None:
+        began = max(submitted_at, self._last_step_ended)
+        self._last_step_ended = time.perf_counter()
+        self._costs.record_step(len(step.token_ids), len(step.sample_rows), self._last_step_ended - began)
 
 
 def _with_guesses(step: Step, guesses: Guesses) -> Step:
+    """Returns a copy of the step in which each chunk has one more row and one more sample for each of its guesses."""
     longer = Step(adapters=step.adapters)
-    for index, run in enumerate(step.chunks):
-        own, first_row, first_sample = guesses.get(index, ()), len(longer.token_ids), len(longer.sample_rows)
-        for sample in run.samples:
-            row = first_row + step.sample_rows[sample] - run.rows.start
-            longer.add_sample(row, run.request, step.sample_targets[sample])
-        for row, token in enumerate(own, first_row + len(run.rows)):
+    for index, chunk in enumerate(step.chunks):
+        guessed = guesses.get(index, ())
+        first_row = len(longer.token_ids)
+        first_sample = len(longer.sample_rows)
+        for sample in chunk.samples:
+            row = first_row + step.sample_rows[sample] - chunk.rows.start
+            longer.add_sample(row, chunk.request, step.sample_targets[sample])
+        for row, token in enumerate(guessed, first_row + len(chunk.rows)):
             longer.guesses[len(longer.sample_rows)] = token
-            longer.add_sample(row, run.request, DRAW)
-        tokens = [*step.token_ids[run.rows.start : run.rows.stop], *own]
-        longer.add_rows(tokens, run.start, step.table_of(run), step.adapter_slots[run.rows.start])
-        rows, samples = range(first_row, len(longer.token_ids)), range(first_sample, len(longer.sample_rows))
-        longer.chunks.append(run._replace(rows=rows, samples=samples, room=run.room - len(own)))
+            longer.add_sample(row, chunk.request, DRAW)
+        tokens = [*step.token_ids[chunk.rows.start : chunk.rows.stop], *guessed]
+        longer.add_rows(tokens, chunk.start, step.table_of(chunk), step.adapter_slots[chunk.rows.start])
+        rows = range(first_row, len(longer.token_ids))
+        samples = range(first_sample, len(longer.sample_rows))
+        longer.chunks.append(chunk._replace(rows=rows, samples=samples, lookahead=chunk.lookahead - len(guessed)))
     return longer
