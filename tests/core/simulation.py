@@ -20,9 +20,15 @@ def choose(kv, request):
 
 
 def solo_output(request):
+    """The tokens that a request gets from the fake model when nothing is batched, cached or moved."""
+    kv = true_kv(request.tokens)
     output = []
-    while len(output) < request.max_tokens and not (output and output[-1] in request.stop_tokens):
-        output.append(choose(true_kv([*request.tokens, *output]), request))
+    while len(output) < request.max_tokens:
+        token = choose(kv, request)
+        output.append(token)
+        if token in request.stop_tokens:
+            break
+        kv.append(hash((kv[-1], token)))
     return output
 
 
@@ -38,6 +44,7 @@ class Worker:
         self.aborted = set()
         self.tokens, self.filled, self.refused = defaultdict(list), defaultdict(list), {}
         self.scored = defaultdict(list)
+        self.ended = set()  # the ids of the requests that have finished or been refused
         self.counts = Counter()
         self._previous_tokens = []
 
@@ -56,16 +63,19 @@ class Worker:
     def commit(self):
         step = self.steps.popleft()
 
+        def block_at(row, position):
+            return self.memory[step.block_tables[step.table_starts[row] + position // BLOCK_TOKENS]]
+
         def context(row, length):
-            table = step.block_tables[step.table_starts[row] :]
-            return [self.memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(length)]
+            slots = []
+            for position in range(0, length, BLOCK_TOKENS):
+                slots += block_at(row, position)
+            return slots[:length]
 
         for row, (token, position) in enumerate(zip(step.token_ids, step.positions, strict=True)):
-            before = context(row, position)[-1] if position else 0
-            block = step.block_tables[step.table_starts[row] + position // BLOCK_TOKENS]
-            self.memory[block][position % BLOCK_TOKENS] = hash(
-                (before, token if token >= 0 else self._previous_tokens[~token])
-            )
+            before = block_at(row, position - 1)[(position - 1) % BLOCK_TOKENS] if position else 0
+            known_token = token if token >= 0 else self._previous_tokens[~token]
+            block_at(row, position)[position % BLOCK_TOKENS] = hash((before, known_token))
         contexts = [context(row, step.positions[row] + 1) for row in step.sample_rows]
         samples = zip(contexts, step.sample_requests, step.sample_targets, strict=True)
         self._previous_tokens = [choose(kv, request) if target == DRAW else target for kv, request, target in samples]
@@ -100,6 +110,8 @@ class Worker:
                     self.scored[event.request_id].append(event)
                 case Token():
                     self.tokens[event.request_id].append(event)
+                    if event.finish:
+                        self.ended.add(event.request_id)
                 case Filled():
                     self.filled[event.request_id] += event.blocks
                 case HandOff():
@@ -109,6 +121,7 @@ class Worker:
                     self.aborted.add(event.request_id)
                 case Failed():
                     self.refused[event.request_id] = event.error
+                    self.ended.add(event.request_id)
 
     def run(self):
         """Until nothing more happens. Hand-offs are left for the caller to move."""

@@ -1,3 +1,4 @@
+import functools
 import random
 from collections import Counter
 from dataclasses import replace
@@ -33,16 +34,18 @@ def simulate(seed):
     stems = [rng.choices(range(VOCABULARY), k=80) for _ in range(3)]
     requests, cancelled, reserved = [], {}, None
 
+    prompt_kv = functools.cache(lambda request: true_kv(request.tokens))
+
     def cancel(request):
         worker.scheduler.cancel(request.id)
         cancelled.setdefault(request.id, len(worker.tokens[request.id]))
+        worker.ended.add(request.id)
 
     def live():
-        ended = {*cancelled, *worker.refused}
-        return [r for r in requests if r.id not in ended and not any(t.finish for t in worker.tokens[r.id][-1:])]
+        return [request for request in requests if request.id not in worker.ended]
 
     for _ in range(50_000):
-        if len(requests) == 16 and not (live() or worker.steps or worker.hand_offs):
+        if len(worker.ended) == 16 and not (worker.steps or worker.hand_offs):
             break
         roll = rng.random()
         if roll < 0.1 and len(requests) < 16:
@@ -67,7 +70,7 @@ def simulate(seed):
         worker.collect()
         for request in live() if kv_only and roll > 0.9 else ():  # a reader takes the blocks, however late, and leaves
             kv = [slot for block in worker.filled[request.id] for slot in worker.memory[block]]
-            assert kv == true_kv(request.tokens)[: len(kv)]
+            assert kv == prompt_kv(request)[: len(kv)]
             if len(kv) == len(request.tokens):
                 cancel(request)
     else:

@@ -1,4 +1,4 @@
-"""GrammarCompiler on a tokenizer, written as a router writes them and followed as a worker follows them."""
+"""Grammars on a tokenizer, written as a router writes them and followed as a worker follows them."""
 
 import functools
 import json

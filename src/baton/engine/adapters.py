@@ -20,7 +20,7 @@ _READERS = 2
 
 
 class AdapterCache:
-    """Belongs to one event loop. An adapter that is in memory, or is being read, holds one of a fixed number of slots."""
+    """Belongs to one event loop. An adapter that is in memory, or is being read, holds one of its slots."""
 
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
         self._config = config

@@ -100,7 +100,7 @@ class ModelLoader:
         ):
             if self._world:
                 parallelism = Parallelism(self._world, self.files.divide(self._shard, kernels.exact))
-                digests = dict(ChainMap(*self._world.collect(self.files.digests(self._shard))))
+                digests = dict(ChainMap(*self._world.all_gather_object(self.files.digests(self._shard))))
             sharding = parallelism.sharding if parallelism else None
             loaded = self.files.load(kernels, shared, dtype, makes_tokens, on_tensor, sharding, digests)
         sampleable = min(spec.vocab_size, max(self.vocabulary.values(), default=spec.vocab_size) + 1)

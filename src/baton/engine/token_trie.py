@@ -40,7 +40,7 @@ class _Tokenizer:
         self._longest = max(map(len, self._texts))
 
     def __call__(self, text: str) -> list[int]:
-        """TokenTable for exactly this text. An encoder may normalize it, or find special tokens in it."""
+        """Returns tokens that spell exactly this text. The encoder alone may normalize it, or find special tokens."""
         rest, tokens = self._matching_end(text, self._encode(text))
         if rest:
             rest, tokens = self._matching_end(text, self._encode(_PREFIX + text))

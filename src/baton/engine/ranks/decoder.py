@@ -75,7 +75,7 @@ class RankDecoder(Decoder):
         return self._gather_columns(last_step(count, residual), count, hidden)
 
     def _reduce_and_add(self, residual: Tensor | None, part: Tensor, out: Tensor) -> None:
-        """The residual is added last. Otherwise every hop of the all-reduce would round at its much larger magnitude."""
+        """The residual is added last. Otherwise every hop of the all-reduce would round at its much larger scale."""
         self._world.all_reduce(part)
         if residual is None:
             out.copy_(part)

@@ -63,7 +63,7 @@ class LeaderRunner:
                 message.wait()
 
     def _adapters(self, step: Step, shard: Shard) -> dict[int, Adapter]:
-        """Only the leader reads adapters. A rank gets its part of one when a slot changes, and otherwise just the ref."""
+        """Only the leader reads adapters. A rank gets its part when a slot changes, and otherwise just the ref."""
 
         def part(slot: int, adapter: Adapter) -> Adapter:
             assert isinstance(adapter, AdapterWeights)
