@@ -27,7 +27,7 @@ def gpu_backend(**options):
     from baton.kernels.gpu.backend import GpuKernels
     from baton.kernels.gpu.chip import Chip
 
-    return GpuKernels(GPU, Chip.of(GPU), most_sequences=4, **options)
+    return GpuKernels(GPU, Chip.of(GPU), max_num_seqs=4, **options)
 
 
 def backend(name, threads=2):
@@ -52,7 +52,8 @@ class FromHost:
     """Lets a test call the GPU back end with the host's tensors. To `widen` weights makes activations float32."""
 
     def __init__(self, kernels, widen=False):
-        self.kernels, self._widen = kernels, widen
+        self.kernels = kernels
+        self._widen = widen
 
     def matrix(self, columns, depth, dtype, load, bias=None):
         return self.kernels.matrix(columns, depth, torch.float32 if self._widen else dtype, load, moved(bias, GPU))
@@ -85,7 +86,9 @@ def matrix(kernels, weight, bias=None):
 
 def rows_of(*sequences):
     """Each sequence is (positions, block table)."""
-    positions, starts, tables = [], [], []
+    positions = []
+    starts = []
+    tables = []
     for own_positions, table in sequences:
         positions += own_positions
         starts += [len(tables)] * len(own_positions)
@@ -111,5 +114,6 @@ def sample(
     floats = (torch.full((count,), float(value)) for value in (temperature, top_p, min_p))
     top_ks, choices, tops, targets = (integers([value] * count) for value in (top_k, 0, top, target))
     settings = SamplingRows(*floats, top_ks, torch.full((count,), seed), choices, tops, targets)
-    edits, rows = edits or LogitEdits.allocate(count, 1, vocab, torch.device("cpu")), rows_of((range(count), [0]))
+    edits = edits or LogitEdits.allocate(count, 1, vocab, torch.device("cpu"))
+    rows = rows_of((range(count), [0]))
     return kernels.sample(logits.contiguous(), sampleable or vocab, settings, edits, rows, 1 + max(top, 0))

@@ -59,7 +59,9 @@ class WithoutWeights(GpuKernels):
 
 def main(capability, dtype):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    binaries, run, device = {}, triton.JITFunction.run, torch.device("meta")
+    binaries = {}
+    run = triton.JITFunction.run
+    device = torch.device("meta")
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         binary = run(kernel, *arguments, grid=grid, warmup=True, **options)

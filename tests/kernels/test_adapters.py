@@ -101,8 +101,10 @@ def test_bits_do_not_depend_on_slots_neighbours_chunks_builds_or_threads(name, d
     def model(build, threads, **slots):
         return Model(folder_of(name), backend(build, threads), dtype, quantization=quantization, **slots)
 
-    rng, alone = random.Random(0), model(NATIVE[0], 1, max_loras=1, max_lora_rank=19)
-    own, large = draw_adapter(alone.spec, 19, 0, ("qkv", "down")), draw_adapter(alone.spec, 40, 1)
+    rng = random.Random(0)
+    alone = model(NATIVE[0], 1, max_loras=1, max_lora_rank=19)
+    own = draw_adapter(alone.spec, 19, 0, ("qkv", "down"))
+    large = draw_adapter(alone.spec, 40, 1)
     spoilt = [
         changed(large, lambda delta: replace(delta, a=delta.a * torch.nan)),
         changed(large, lambda delta: replace(delta, b=delta.b * torch.inf)),
@@ -110,10 +112,13 @@ def test_bits_do_not_depend_on_slots_neighbours_chunks_builds_or_threads(name, d
     ]
     expected = {own: alone.logits(TOKENS, own), None: model(NATIVE[0], 1).logits(TOKENS)}
     for (build, threads), adapter in itertools.product(zip(itertools.cycle(NATIVE), (2, 5, 1)), expected):
-        crowded, pieces, start = model(build, threads, max_loras=3, max_lora_rank=64), [], 0
+        crowded = model(build, threads, max_loras=3, max_lora_rank=64)
+        pieces = []
+        start = 0
         crowded.logits(TOKENS, spoilt[0])  # its KV is still in the blocks that are used next
         while start < len(TOKENS):
-            end, (slot, other_slot) = min(len(TOKENS), start + rng.choice([1, 2, 7, 26])), rng.sample(range(3), 2)
+            end = min(len(TOKENS), start + rng.choice([1, 2, 7, 26]))
+            slot, other_slot = rng.sample(range(3), 2)
             adapters = {other_slot: rng.choice([large, *spoilt])} | ({slot: adapter} if adapter else {})
             crowd = (1, OTHER[: rng.randint(1, 9)], 0, rng.choice([other_slot, other_slot, -1]))
             chunk = (0, TOKENS[start:end], start, slot if adapter else -1)

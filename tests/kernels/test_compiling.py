@@ -40,4 +40,4 @@ def test_every_kernel_compiles_at_real_shapes_and_fits_the_chip(compilations, ca
     assert {binary["name"] for binary in binaries} == LAUNCHED
     for binary in binaries:
         assert binary["size"] and binary["shared_bytes"] <= LIMITS[capability], binary
-        assert binary["matrix_units"] == (binary["name"] in ("_attend", "_multiply", "_narrow", "_widen")), binary
+        assert binary["matrix_units"] == (binary["name"] in ("_attend", "_multiply", "_shrink", "_expand")), binary

@@ -24,12 +24,12 @@ def test_the_native_kernels_were_built():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 64, 64), (2, 1, 1), (5, 67, 33), (53, 150, 300)])
 def test_linear_and_embed(kernels, dtype, rows, columns, depth):
-    weight, x, residual = (
-        torch.randn(columns, depth).to(dtype),
-        torch.randn(rows + 2, depth),
-        torch.randn(rows + 2, columns),
-    )
-    packed, count, product = matrix(kernels, weight), integers(rows), (x.double() @ weight.double().T).float()
+    weight = torch.randn(columns, depth).to(dtype)
+    x = torch.randn(rows + 2, depth)
+    residual = torch.randn(rows + 2, columns)
+    packed = matrix(kernels, weight)
+    count = integers(rows)
+    product = (x.double() @ weight.double().T).float()
     assert_close(kernels.linear(x, packed, count)[:rows], product[:rows], atol=1e-4, rtol=0)
     assert_close(
         kernels.linear(x, packed, count, residual.clone())[:rows], (product + residual)[:rows], atol=1e-4, rtol=0
@@ -46,16 +46,22 @@ def test_every_finite_float16_weight_is_read_exactly(kernels):
 
 
 def test_biases_scales_and_residuals(kernels):
-    weight, bias, x, count = torch.randn(21, 33), torch.randn(21), torch.randn(7, 33), integers(7)
-    packed, residual = matrix(kernels, weight, bias), torch.randn(7, 21)
+    weight = torch.randn(21, 33)
+    bias = torch.randn(21)
+    x = torch.randn(7, 33)
+    count = integers(7)
+    packed = matrix(kernels, weight, bias)
+    residual = torch.randn(7, 21)
     assert_close(kernels.linear(x, packed, count, residual.clone()), x @ weight.T + bias + residual)
     assert_close(kernels.embed(integers(range(7)), packed, count, 2.5, x), weight[:7] * 2.5 + x)
 
 
 @pytest.mark.parametrize("width", [1, 16, 77])
 def test_operations_on_single_rows(kernels, width):
-    x, count = torch.randn(19, 2 * width) * torch.logspace(-3, 2.5, 19)[:, None], integers(19)
-    wide, (weight, bias) = x.double(), torch.randn(2, 2 * width)
+    x = torch.randn(19, 2 * width) * torch.logspace(-3, 2.5, 19)[:, None]
+    count = integers(19)
+    wide = x.double()
+    weight, bias = torch.randn(2, 2 * width)
     assert_close(kernels.norm(x, Norm(weight, 1e-5), count), (F.rms_norm(wide, [2 * width], eps=1e-5) * weight).float())
     centred = F.layer_norm(wide, [2 * width], eps=1e-5) * weight + bias
     assert_close(kernels.norm(x, Norm(weight, 1e-5, bias), count, x), (centred + x).float())
@@ -68,7 +74,9 @@ def test_operations_on_single_rows(kernels, width):
 @pytest.mark.parametrize("renormalise", [False, True])
 @pytest.mark.parametrize(("rows", "experts", "active"), [(0, 3, 2), (1, 37, 8), (150, 5, 2)])
 def test_experts(kernels, rows, experts, active, renormalise):
-    x, scores, weights = torch.randn(rows + 2, 20), torch.randn(rows + 2, experts), torch.randn(experts, 20, 20)
+    x = torch.randn(rows + 2, 20)
+    scores = torch.randn(rows + 2, experts)
+    weights = torch.randn(experts, 20, 20)
     count = integers(rows)
     routes = kernels.route(scores, active, renormalise, count)
     pairs = kernels.expert_linear(
@@ -94,7 +102,8 @@ def hadamard_matrix(dim):
 
 def check_codes(heads, exact):
     """`heads` are [key or value, head, block, bytes]. Returns the keys and values that they stand for."""
-    length, dim = exact.shape[1], exact.shape[3]
+    length = exact.shape[1]
+    dim = exact.shape[3]
     codes, scales = (part.flatten(2, 3)[:, :, :length].transpose(1, 2) for part in int8_cache.parts(heads, dim))
     mixing = torch.stack([hadamard_matrix(dim), torch.eye(dim)])[:, None]
     assert_close(scales, ((exact @ mixing).abs().amax(-1) / 127).float(), atol=0, rtol=1e-6)
@@ -110,12 +119,15 @@ def check_codes(heads, exact):
 def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     kernels, dtype, heads, kv_heads, dim, turning, window, cap
 ):
-    length, frequencies = 550, torch.rand(turning // 2)
+    length = 550
+    frequencies = torch.rand(turning // 2)
     rotation = torch.from_numpy(rotation_table(Rope(frequencies.tolist()), length))
     attention = Attention(1, 0.3, rotation, window=window, cap=cap)
     cache = kernels.kv_cache(KvShape(2, kv_heads, 16, dim, dtype), 40)
     cache.data.view(torch.int8).fill_(-1)  # NaN in every float type, so in scales too
-    table, qkv, outputs = torch.randperm(40).tolist(), torch.randn(length, heads + 2 * kv_heads, dim), []
+    table = torch.randperm(40).tolist()
+    qkv = torch.randn(length, heads + 2 * kv_heads, dim)
+    outputs = []
     for start, end in [(0, 1), (1, 21), (21, 549), (549, 550)]:
         rows = rows_of((range(start, end), table))
         queries = kernels.rope_store(qkv[start:end].flatten(1), attention, cache, rows)
@@ -126,14 +138,16 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     queries, keys, _ = torch.cat([rotated.real, rotated.imag, qkv[..., turning:]], -1).split(
         [heads, kv_heads, kv_heads], 1
     )
-    blocks, exact = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0], torch.stack([keys, qkv[:, -kv_heads:]])
+    blocks = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0]
+    exact = torch.stack([keys, qkv[:, -kv_heads:]])
     if cache.shape.scaled:
         stored = check_codes(blocks.movedim(0, 2), exact)
     else:
         stored = blocks.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
         assert_close(stored, exact.to(dtype))
     keys, values = stored.double().repeat_interleave(heads // kv_heads, 2)
-    scores, hidden = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3, torch.full((length, length), -torch.inf)
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3
+    hidden = torch.full((length, length), -torch.inf)
     scores = ((scores / cap).tanh() * cap if cap else scores) + hidden.triu(1) + hidden.tril(-(window or length))
     assert_close(torch.cat(outputs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float())
 
@@ -143,7 +157,8 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
 @pytest.mark.parametrize("head", [1, 2], ids=["key", "value"])
 def test_a_nan_in_the_cache_reaches_the_rows_that_see_it_and_no_earlier_one(kernels, dtype, cap, head):
     def attended(qkv):
-        attention, rows = Attention(0, 0.3, None, cap=cap), rows_of((range(24), [1, 0]))
+        attention = Attention(0, 0.3, None, cap=cap)
+        rows = rows_of((range(24), [1, 0]))
         cache = kernels.kv_cache(KvShape(1, 1, 16, 16, dtype), 2)
         return kernels.attend(kernels.rope_store(qkv.flatten(1), attention, cache, rows), attention, cache, rows)
 
@@ -161,7 +176,9 @@ def test_a_cap_does_not_hide_nan(kernels):
 
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_queries_and_keys_are_normalised_before_they_turn(kernels, layer_norm):
-    qkv, angles, (weights, biases) = torch.randn(3, 5, 12), torch.rand(3, 4), torch.randn(2, 2, 12)
+    qkv = torch.randn(3, 5, 12)
+    angles = torch.rand(3, 4)
+    weights, biases = torch.randn(2, 2, 12)
     norms = tuple(Norm(w, e, b if layer_norm else None) for w, e, b in zip(weights, (0.1, 0.5), biases, strict=True))
     attention = Attention(0, 1, torch.cat([angles.cos(), angles.sin()], 1), norms)
     cache = kernels.kv_cache(KvShape(1, 1, 16, 12, torch.float32), 1)
@@ -182,14 +199,16 @@ def test_the_cache_rounds_to_nearest_even_and_saturates(kernels):
         [ties, -ties.nextafter(torch.tensor(1e9)), ties.nextafter(torch.tensor(0.0)), torch.tensor([1e6, -1e6])]
     )
     values = F.pad(values, (0, 96 * 1024 - len(values))).view(96, 4, 256)
-    cache, table = kernels.kv_cache(KvShape(1, 4, 16, 256, torch.float16), 6), list(range(6))
+    cache = kernels.kv_cache(KvShape(1, 4, 16, 256, torch.float16), 6)
+    table = list(range(6))
     kernels.rope_store(values.flatten(1).repeat(1, 3), Attention(0, 1, None), cache, rows_of((range(96), table)))
     stored = kernels.read_blocks(cache, table, slice(0, 1))[:, 0, 1].transpose(1, 2).flatten(0, 1)
     assert torch.equal(stored, values.clamp(-65504, 65504).half())
 
 
 def test_blocks_written_are_the_blocks_read(kernels):
-    cache, kv = kernels.kv_cache(KvShape(4, 3, 16, 22, torch.float16), 9), torch.randn(2, 2, 2, 3, 16, 22).half()
+    cache = kernels.kv_cache(KvShape(4, 3, 16, 22, torch.float16), 9)
+    kv = torch.randn(2, 2, 2, 3, 16, 22).half()
     kernels.write_blocks(cache, [8, 3], slice(1, 3), kv)
     assert torch.equal(kernels.read_blocks(cache, [3, 8], slice(1, 3)), kv.flip(0))
 
@@ -199,11 +218,10 @@ def test_blocks_written_are_the_blocks_read(kernels):
     [(64, torch.float16), (22, torch.float16), (40, torch.float32), (64, torch.int8), (21, torch.int8)],
 )
 def test_blocks_pass_through_memory_on_the_device_and_disturb_no_others(kernels, head_dim, dtype):
-    kernels, shape = getattr(kernels, "kernels", kernels), KvShape(4, 3, 16, head_dim, dtype)
-    cache, pool = (
-        kernels.kv_cache(shape, 5),
-        (torch.randn(shape.canonical(5, slice(None))) * 50).clamp(-128, 127).to(dtype),
-    )
+    kernels = getattr(kernels, "kernels", kernels)
+    shape = KvShape(4, 3, 16, head_dim, dtype)
+    cache = kernels.kv_cache(shape, 5)
+    pool = (torch.randn(shape.canonical(5, slice(None))) * 50).clamp(-128, 127).to(dtype)
     kernels.write_blocks(cache, range(5), slice(None), pool)
     staged = torch.zeros(shape.canonical(2, slice(1, 3)), dtype=dtype, device=kernels.device)
     kernels.read_blocks(cache, [4, 0], slice(1, 3), staged)
@@ -215,7 +233,8 @@ def test_blocks_pass_through_memory_on_the_device_and_disturb_no_others(kernels,
 def test_a_captured_computation_follows_its_buffers(kernels):
     kernels = getattr(kernels, "kernels", kernels)
     x, count, ones = (tensor.to(kernels.device) for tensor in (torch.zeros(20, 32), integers(0), torch.ones(32)))
-    weight, norm = matrix(kernels, torch.randn(32, 32)), Norm(ones, 1e-5)
+    weight = matrix(kernels, torch.randn(32, 32))
+    norm = Norm(ones, 1e-5)
 
     def compute():
         y = kernels.linear(x, weight, count)

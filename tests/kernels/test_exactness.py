@@ -22,11 +22,14 @@ from tests.models.forward import Model
     ],
 )
 def test_logits_do_not_depend_on_build_threads_chunks_or_neighbours(name, dtype, cache):
-    rng, folder = random.Random(0), folder_of(name)
+    rng = random.Random(0)
+    folder = folder_of(name)
     tokens, other = ([rng.randrange(400) for _ in range(600)] for _ in range(2))
     expected = Model(folder, backend(NATIVE[0], 1), dtype, kv_cache_dtype=cache).logits(tokens)
     for build, threads in zip(itertools.cycle(NATIVE), (2, 5, 1)):
-        model, pieces, start = Model(folder, backend(build, threads), dtype, kv_cache_dtype=cache), [], 0
+        model = Model(folder, backend(build, threads), dtype, kv_cache_dtype=cache)
+        pieces = []
+        start = 0
         while start < len(tokens):
             end = min(len(tokens), start + rng.choice([1, 1, 2, 3, 7, 16, 61]))
             crowd = [(1, other[: rng.randint(1, 9)], 0)] if rng.random() < 0.5 else []
@@ -48,7 +51,9 @@ def test_all_back_ends_draw_the_same_tokens(settings):
 
 
 def test_a_second_worker_maps_the_weights_that_the_first_packed():
-    descriptor, weight, x = create_file(), torch.randn(40, 24).bfloat16(), torch.randn(3, 24)
+    descriptor = create_file()
+    weight = torch.randn(40, 24).bfloat16()
+    x = torch.randn(3, 24)
     first, second = (CpuKernels(NATIVE[0], 2, SharedMemory(descriptor, 2, index)) for index in range(2))
     expected = first.linear(x, matrix(first, weight), integers(3))
     mapped = second.matrix(40, 24, torch.bfloat16, lambda: pytest.fail("the weight was loaded twice"))

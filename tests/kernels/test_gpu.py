@@ -37,9 +37,13 @@ def assert_rounded(result, expected, dtype):
 @pytest.mark.parametrize("active", [0, 2])
 @pytest.mark.parametrize("rows", [3, 300])
 def test_an_mlp_with_and_without_experts(kernels, dtype, rows, active):
-    x, scores, count = torch.randn(rows + 1, 48).to(dtype), torch.randn(rows + 1, 3).to(dtype), integers(rows)
-    ups, downs = (torch.randn(3, 272, 48) / 7).to(dtype), (torch.randn(3, 48, 136) / 12).to(dtype)
-    norm, bias = Norm(torch.rand(48), 1e-5), torch.randn(48).to(dtype).float()
+    x = torch.randn(rows + 1, 48).to(dtype)
+    scores = torch.randn(rows + 1, 3).to(dtype)
+    count = integers(rows)
+    ups = (torch.randn(3, 272, 48) / 7).to(dtype)
+    downs = (torch.randn(3, 48, 136) / 12).to(dtype)
+    norm = Norm(torch.rand(48), 1e-5)
+    bias = torch.randn(48).to(dtype).float()
 
     def mlp(k, x, scores):
         normed = k.norm(x, norm, count)
@@ -55,7 +59,8 @@ def test_an_mlp_with_and_without_experts(kernels, dtype, rows, active):
 
 
 def test_a_rows_product_is_the_same_in_either_tile(dtype):
-    kernels, x = FromHost(gpu_backend(deterministic=True)), torch.randn(300, 512).to(dtype)
+    kernels = FromHost(gpu_backend(deterministic=True))
+    x = torch.randn(300, 512).to(dtype)
     weight = matrix(kernels, torch.randn(256, 512).to(dtype))
     assert torch.equal(
         kernels.linear(x, weight, integers(300))[203:206], kernels.linear(x[203:206], weight, integers(3))
@@ -65,11 +70,9 @@ def test_a_rows_product_is_the_same_in_either_tile(dtype):
 def filled_pool(kernels, dtype, dim, lengths, size=1):
     """Values are about `size`, and slots past each sequence's end hold NaN. Returns the cache and the block tables."""
     torch.manual_seed(1)
-    cache, spare, tables = (
-        kernels.kv_cache(KvShape(1, 2, 16, dim, dtype), 120),
-        random.Random(0).sample(range(120), 120),
-        [],
-    )
+    cache = kernels.kv_cache(KvShape(1, 2, 16, dim, dtype), 120)
+    spare = random.Random(0).sample(range(120), 120)
+    tables = []
     for length in lengths:
         tables.append([spare.pop() for _ in range(-(-length // 16))])
         kv = torch.randn(len(tables[-1]) * 16, 1, 2, 2, dim)
@@ -91,7 +94,8 @@ MIXED = [range(699, 700), range(1), range(140, 141), range(60, 105), range(3), r
     ("dim", "group", "window", "cap"), [(64, 7, 0, 0), (96, 1, 50, 0), (128, 4, 0, 0), (256, 2, 600, 3)]
 )
 def test_attention_in_a_mixed_batch(kernels, dtype, dim, group, window, cap):
-    attention, lengths = Attention(0, dim**-0.5, None, window=window, cap=cap), [span.stop for span in MIXED]
+    attention = Attention(0, dim**-0.5, None, window=window, cap=cap)
+    lengths = [span.stop for span in MIXED]
     (cache, tables), (plain, _) = (filled_pool(k, dtype, dim, lengths) for k in (kernels, REFERENCE))
     rows = rows_of(*zip(MIXED, tables, strict=True))
     queries = torch.randn(rows.count + 5, 2 * group * dim).to(dtype)  # with padding
@@ -105,7 +109,8 @@ def test_attention_in_a_mixed_batch(kernels, dtype, dim, group, window, cap):
 
 @pytest.mark.parametrize(("dim", "window", "cap", "size"), [(128, 0, 0, 2**-12), (96, 50, 3, 2**13)])
 def test_attention_to_small_and_large_values_in_an_int8_cache(kernels, dtype, dim, window, cap, size):
-    attention, lengths = Attention(0, dim**-0.5, None, window=window, cap=cap), [span.stop for span in MIXED]
+    attention = Attention(0, dim**-0.5, None, window=window, cap=cap)
+    lengths = [span.stop for span in MIXED]
     (cache, tables), (plain, _) = (filled_pool(k, torch.int8, dim, lengths, size) for k in (kernels, REFERENCE))
     rows = rows_of(*zip(MIXED, tables, strict=True))
     queries = torch.randn(rows.count, 2 * 4 * dim).to(dtype)
@@ -116,10 +121,13 @@ def test_attention_to_small_and_large_values_in_an_int8_cache(kernels, dtype, di
 
 
 def test_a_block_whose_offset_needs_more_than_32_bits(kernels, dtype):
-    qkv, last, attention = torch.randn(3, 6 * 128).to(dtype), 2**31 // (2 * 2 * 16 * 128) + 5, Attention(0, 0.1, None)
+    qkv = torch.randn(3, 6 * 128).to(dtype)
+    last = 2**31 // (2 * 2 * 16 * 128) + 5
+    attention = Attention(0, 0.1, None)
 
     def store_and_attend(block):
-        cache, rows = kernels.kv_cache(KvShape(1, 2, 16, 128, dtype), block + 1), rows_of((range(3), [block]))
+        cache = kernels.kv_cache(KvShape(1, 2, 16, 128, dtype), block + 1)
+        rows = rows_of((range(3), [block]))
         attended = kernels.attend(kernels.rope_store(qkv, attention, cache, rows), attention, cache, rows)
         assert torch.equal(cache.data[0, block, 1, :, :3].cpu(), qkv.view(3, 6, 128)[:, 4:].transpose(0, 1))
         return attended, kernels.read_blocks(cache, [block], slice(0, 1))[..., :3, :]
@@ -128,5 +136,6 @@ def test_a_block_whose_offset_needs_more_than_32_bits(kernels, dtype):
 
 
 def test_sixteen_bit_logits_give_the_references_tokens(dtype):
-    logits, settings = (torch.randn(6, 20_000) * 3).to(dtype), {"top_k": 20, "top_p": 0.8, "top": 4}
+    logits = (torch.randn(6, 20_000) * 3).to(dtype)
+    settings = {"top_k": 20, "top_p": 0.8, "top": 4}
     assert_close(sample(FromHost(gpu_backend()), logits, **settings), sample(REFERENCE, logits.float(), **settings))

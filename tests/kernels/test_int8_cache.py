@@ -17,16 +17,21 @@ def written_by(kernels, qkv, table):
 
 @pytest.mark.parametrize("name", [*ALL, TRITON])
 def test_a_block_is_codes_rounded_to_even_then_scales(name):
-    kernels, qkv = backend(name), torch.zeros(16, 9, 6)
+    kernels = backend(name)
+    qkv = torch.zeros(16, 9, 6)
     qkv[2, 4] = torch.tensor([254, 0, 3, 1, -100, 154])  # mixed in pairs: 254, 254, 4, 2, 54, -254
     qkv[5, 8] = torch.tensor([-127, 0.5, 1.5, -2.5, 2.51, 126.5]) / 4
     qkv[6, 8, :3] = torch.tensor([torch.inf, -1e6, 65504 / 127 * 9])
     _, cache = written_by(kernels, qkv, [1])
     block = kernels.read_blocks(cache, [1], slice(1, 2))[0, 0]
-    codes, scales = torch.zeros(2, 3, 16, 6, dtype=torch.int8), torch.full((2, 3, 16), 2.0**-64)
-    codes[0, 1, 2], scales[0, 1, 2] = torch.tensor([127, 127, 2, 1, 27, -127]), 2
-    codes[1, 2, 5], scales[1, 2, 5] = torch.tensor([-127, 0, 2, -2, 3, 126]), 1 / 4
-    codes[1, 2, 6, :3], scales[1, 2, 6] = torch.tensor([127, -127, 9]), torch.tensor(65504.0) * (1 / 127)
+    codes = torch.zeros(2, 3, 16, 6, dtype=torch.int8)
+    scales = torch.full((2, 3, 16), 2.0**-64)
+    codes[0, 1, 2] = torch.tensor([127, 127, 2, 1, 27, -127])
+    scales[0, 1, 2] = 2
+    codes[1, 2, 5] = torch.tensor([-127, 0, 2, -2, 3, 126])
+    scales[1, 2, 5] = 1 / 4
+    codes[1, 2, 6, :3] = torch.tensor([127, -127, 9])
+    scales[1, 2, 6] = torch.tensor(65504.0) * (1 / 127)
     assert torch.equal(block, torch.cat([codes.flatten(2), scales.view(torch.int8)], 2))
     assert cache.shape.block_bytes == 2 * block.numel()
 
@@ -35,9 +40,11 @@ def test_a_block_is_codes_rounded_to_even_then_scales(name):
 @pytest.mark.parametrize("name", [*NATIVE, TRITON])
 def test_blocks_cross_between_back_ends(name, dim):
     torch.manual_seed(0)
-    kernels, reference = backend(name), backend("reference")
+    kernels = backend(name)
+    reference = backend("reference")
     qkv = torch.randn(32, 9, dim) * torch.logspace(-30, 5, 32)[torch.randperm(32), None, None]
-    (queries, own), (expected, foreign) = written_by(kernels, qkv, [3, 0]), written_by(reference, qkv, [1, 2])
+    queries, own = written_by(kernels, qkv, [3, 0])
+    expected, foreign = written_by(reference, qkv, [1, 2])
     blocks = reference.read_blocks(foreign, [1, 2], slice(1, 2))
     assert torch.equal(queries, expected) and torch.equal(kernels.read_blocks(own, [3, 0], slice(1, 2)), blocks)
 

@@ -40,14 +40,16 @@ def inputs(name, rows, widths, depth, dtype):
 def add(name, adapters, max_rank, slots, x, out):
     """`slots` has one for each live row. The slots' memory held NaN before."""
     kernels = gpu_backend() if name == "triton" else backend(name)
-    widths, device = [len(b) for _, b, _ in adapters[0]], kernels.device
+    widths = [len(b) for _, b, _ in adapters[0]]
+    device = kernels.device
     low_rank = LowRank.allocate(len(adapters), max_rank, widths, x.shape[1], adapters[0][0][0].dtype, device)
     low_rank.factors.fill_(torch.nan)
     for slot, adapter in enumerate(adapters):
         for part, (a, b, scale) in enumerate(adapter):
             if len(a):
                 kernels.write_factors(a, b, low_rank.factors[slot, part])
-                low_rank.ranks[slot, part], low_rank.scales[slot, part] = len(a), scale
+                low_rank.ranks[slot, part] = len(a)
+                low_rank.scales[slot, part] = scale
     order = sorted(range(len(slots)), key=slots.__getitem__)
     starts = [sum(own < slot for own in slots) for slot in range(len(adapters) + 1)]
     groups = Groups(integers(order).to(device), integers(starts).to(device))
@@ -59,7 +61,8 @@ def test_each_row_gains_its_own_adapter_and_the_rest_are_untouched(name, dtype, 
     adapters = [draw(ranks, widths, depth, dtype) for ranks in ((16, 0, 3), (1, 1, 1), (35, 17, 0), (0, 0, 2))]
     slots = [2, -1, 3, 0, 2, -1, *[0] * 26]
     x, out = inputs(name, len(slots) + 2, widths, depth, dtype)
-    expected, result = out.double(), add(name, adapters, 35, slots, x, out)
+    expected = out.double()
+    result = add(name, adapters, 35, slots, x, out)
     for row, slot in enumerate(slots):
         if slot >= 0:
             expected[row] += torch.cat([b.double() @ (a.double() @ x[row].double()) * s for a, b, s in adapters[slot]])

@@ -13,7 +13,8 @@ from tests.kernels.backends import NATIVE
 from tests.kernels.emulated.mirror import DRIVER
 from tests.kernels.extensions import ROOT, extensions_on
 
-COMPILER, EMULATOR = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a53"]
+COMPILER = "aarch64-linux-gnu-g++"
+EMULATOR = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a53"]
 SUITES = "test_contract test_packed test_int8_cache test_low_rank test_sampling_contract emulated/cases"
 
 
@@ -29,7 +30,9 @@ def test_neon_comes_first_where_it_was_built(monkeypatch):
 
 @pytest.mark.interop
 def test_every_kernel_leaves_the_same_bits_on_the_oldest_64_bit_arm(tmp_path):
-    neon, library, driver = extensions_on("aarch64")["neon"], tmp_path / "neon.so", tmp_path / "driver"
+    neon = extensions_on("aarch64")["neon"]
+    library = tmp_path / "neon.so"
+    driver = tmp_path / "driver"
     for arguments in (
         [*neon.extra_compile_args, "-fwrapv", "-fPIC", "-shared", *neon.sources, "-o", library],  # as Python would
         ["tests/kernels/emulated/driver.cpp", "-ldl", "-o", driver],

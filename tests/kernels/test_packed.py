@@ -24,11 +24,13 @@ def kernels(request):
 
 def random_weight(packing, columns, depth):
     """And its values, worked out one by one."""
-    groups, top = -(-depth // packing.group), 2**packing.bits
+    groups = -(-depth // packing.group)
+    top = 2**packing.bits
     codes, zeros = (torch.randint(top, (columns, size), dtype=torch.uint8) for size in (depth, groups))
     zeros = torch.full_like(zeros, top // 2) if packing.symmetric else zeros
     scales = (torch.randn(columns, groups) / top).to(packing.scale_type)
-    order, group = torch.randperm(depth) if packing.order else None, torch.arange(depth) // packing.group
+    order = torch.randperm(depth) if packing.order else None
+    group = torch.arange(depth) // packing.group
     values = torch.empty(columns, depth, dtype=torch.float64)
     values[:, slice(None) if order is None else order] = scales.double()[:, group] * (codes.double() - zeros[:, group])
     return Quantized(codes, scales, zeros, packing.group, order), values
@@ -41,12 +43,11 @@ def packed(kernels, packing, weight, bias=None):
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 64, 128), (2, 1, 1), (55, 67, 300)])
 def test_linear_and_embed(kernels, packing, rows, columns, depth):
-    (weight, values), bias = random_weight(packing, columns, depth), torch.randn(columns)
-    x, residual, matrix = (
-        torch.randn(rows + 2, depth),
-        torch.randn(rows + 2, columns),
-        packed(kernels, packing, weight, bias),
-    )
+    weight, values = random_weight(packing, columns, depth)
+    bias = torch.randn(columns)
+    x = torch.randn(rows + 2, depth)
+    residual = torch.randn(rows + 2, columns)
+    matrix = packed(kernels, packing, weight, bias)
     assert matrix.data.nbytes <= (columns + 15) * (depth + 31) * (packing.bits + 1) / 8 + 4 * depth + 1024
     expected = (x.double() @ values.T + bias + residual).float()
     # An activation is rounded by up to 2^-16 of its group's largest.
@@ -58,7 +59,8 @@ def test_linear_and_embed(kernels, packing, rows, columns, depth):
 
 
 def test_the_largest_codes_and_levels_do_not_overflow(kernels):
-    codes, ones = torch.full((16, 64), 255, dtype=torch.uint8), torch.ones(16, 2)
+    codes = torch.full((16, 64), 255, dtype=torch.uint8)
+    ones = torch.ones(16, 2)
     matrix = packed(kernels, Packing(8, 32, symmetric=False), Quantized(codes, ones.half(), (ones * 0).byte(), 32))
     x = torch.tensor([[3.0], [-3.0], [0.0]]).repeat(1, 64)
     assert_close(kernels.linear(x, matrix, integers(3)), x[:, :16] * 255 * 64)
@@ -66,7 +68,9 @@ def test_the_largest_codes_and_levels_do_not_overflow(kernels):
 
 def test_an_outlier_leaves_its_neighbours_their_precision(kernels):
     weight, values = random_weight(Packing(8, 32), 32, 64)
-    weight.codes[:, 3], values[:, 3], x = 128, 0, torch.randn(4, 64)
+    weight.codes[:, 3] = 128
+    values[:, 3] = 0
+    x = torch.randn(4, 64)
     x[:, 3] = 1000
     result = kernels.linear(x, packed(kernels, Packing(8, 32), weight), integers(4))
     assert_close(result, (x.double() @ values.T).float(), atol=0.1, rtol=0)
@@ -75,7 +79,9 @@ def test_an_outlier_leaves_its_neighbours_their_precision(kernels):
 @pytest.mark.parametrize("packing", [PACKINGS[0], PACKINGS[2]], ids=str)
 def test_experts(kernels, packing):
     weights, values = zip(*(random_weight(packing, 40, 40) for _ in range(5)), strict=True)
-    x, scores, count = torch.randn(70, 40), torch.randn(70, 5), integers(70)
+    x = torch.randn(70, 40)
+    scores = torch.randn(70, 5)
+    count = integers(70)
     routes = kernels.route(scores, 1, True, count)
     matrices = [packed(kernels, packing, weight) for weight in weights]
     pairs = kernels.expert_linear(kernels.select(x, routes.sources, routes.count), matrices, routes)
@@ -85,7 +91,9 @@ def test_experts(kernels, packing):
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
 def test_a_row_has_the_same_bits_in_any_batch_and_build(packing):
-    (weight, _), x, results = random_weight(packing, 70, 300), torch.randn(53, 300), []
+    weight, _ = random_weight(packing, 70, 300)
+    x = torch.randn(53, 300)
+    results = []
     for build in NATIVE:
         matrix = packed(kernels := backend(build), packing, weight)
         for size in (1, 2, 3, 53):

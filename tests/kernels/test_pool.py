@@ -19,7 +19,8 @@ ROWS = (50, 1, 0, 9)  # many tasks, a few, none, and a few more
 
 def recorded(kernels, packing):
     """A function of the number of rows. Its layers share buffers, which an early or a late task would spoil."""
-    generator, count = torch.Generator().manual_seed(0), integers(0)
+    generator = torch.Generator().manual_seed(0)
+    count = integers(0)
     weights = [(torch.randn(128, 128, generator=generator) / 24).bfloat16() for _ in range(3)]
     matrices = [packed(kernels, packing, quantize(w, packing)) if packing else matrix(kernels, w) for w in weights]
     x = torch.randn(max(ROWS), 128, generator=generator)
@@ -34,7 +35,8 @@ def recorded(kernels, packing):
 
 @pytest.mark.parametrize("packing", [None, Packing(8, 32)], ids=str)
 def test_workers_that_contend_for_the_cores_get_the_results_of_one_thread(packing):
-    expected, descriptor = recorded(backend(NATIVE[0], 1), packing)(max(ROWS)), create_file()
+    expected = recorded(backend(NATIVE[0], 1), packing)(max(ROWS))
+    descriptor = create_file()
     pools = [CpuKernels(NATIVE[0], 8, SharedMemory(descriptor, 3, index)) for index in range(3)]
 
     def work(run, rounds):
@@ -46,7 +48,8 @@ def test_workers_that_contend_for_the_cores_get_the_results_of_one_thread(packin
 
 def test_a_share_of_the_cores_may_change_between_any_two_programs():
     shared = SharedMemory(create_file(), 4)
-    expected, run = recorded(backend(NATIVE[0], 1), None)(max(ROWS)), recorded(CpuKernels(NATIVE[0], 4, shared), None)
+    expected = recorded(backend(NATIVE[0], 1), None)(max(ROWS))
+    run = recorded(CpuKernels(NATIVE[0], 4, shared), None)
     for claims, rows in itertools.product(itertools.product((0, 2**62), repeat=3), ROWS):
         for other, busy_until_us in enumerate(claims, 1):
             shared.busy_until_us[other] = busy_until_us

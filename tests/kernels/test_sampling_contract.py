@@ -24,7 +24,8 @@ def many(kernels):
 
 def test_greedy_ties_go_to_the_lower_id_and_padding_is_never_chosen(kernels, many):
     logits = torch.zeros(many, 45)
-    logits[:, [30, 17]], logits[:, 40:] = 3, 9
+    logits[:, [30, 17]] = 3
+    logits[:, 40:] = 9
     assert sample(kernels, logits, temperature=0, sampleable=40)[0].unique().tolist() == [17]
     assert sample(kernels, logits, top_k=1, sampleable=40)[0].unique().tolist() == [17]
     assert sample(kernels, logits, top_p=1e-9, sampleable=40)[0].unique().tolist() == [17]
@@ -48,11 +49,9 @@ def test_a_target_is_scored_rather_than_a_token_chosen(kernels):
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 30}, {"top_p": 0.9}])
 def test_edits_change_what_is_chosen_but_not_its_logprob(kernels, many, settings):
-    logits, edits, allowed = (
-        torch.randn(many, 45),
-        LogitEdits.allocate(many, 20, 45, torch.device("cpu")),
-        torch.rand(many, 45) < 0.3,
-    )
+    logits = torch.randn(many, 45)
+    edits = LogitEdits.allocate(many, 20, 45, torch.device("cpu"))
+    allowed = torch.rand(many, 45) < 0.3
     edits.counts.random_(21), edits.penalties.uniform_(0.2, 5), edits.offsets.normal_(), edits.masked.random_(2)
     edits.tokens.copy_(torch.rand(many, 45).argsort()[:, :20])
     edits.masks.copy_(torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")))
@@ -82,7 +81,9 @@ def test_one_logit_that_is_not_finite_marks_its_row_and_no_other(kernels, settin
     sound = torch.randn(6, 2101)
     sound[0, :2] = torch.tensor([3e38, -3e38])
     broken = sound.clone()
-    broken[1, 0], broken[3, 2100], broken[4, 1500] = torch.nan, torch.inf, -torch.inf
+    broken[1, 0] = torch.nan
+    broken[3, 2100] = torch.inf
+    broken[4, 1500] = -torch.inf
     tokens, logprobs = sample(kernels, broken, **settings)
     assert logprobs[:, 0].isnan().tolist() == [False, True, False, True, True, False]
     for found, expected in zip((tokens, logprobs), sample(kernels, sound, **settings), strict=True):
@@ -110,7 +111,8 @@ def test_samples_follow_the_distribution_that_transformers_defines(kernels, many
     }
     for name, value in settings.items():
         warped = warpers[name](value)(None, warped)
-    draws, expected = 15 * many, warped.softmax(1)[0]
+    draws = 15 * many
+    expected = warped.softmax(1)[0]
     counts = sample(kernels, logits.repeat(draws, 1), seed=-5, **settings)[0][:, 0].bincount(minlength=37)
     assert counts[expected == 0].sum() == 0
     assert ((counts - draws * expected).abs() <= 4 * (draws * expected).sqrt() + 1).all()
@@ -128,5 +130,6 @@ def test_samples_follow_the_distribution_that_transformers_defines(kernels, many
     ],
 )
 def test_a_large_vocabulary_full_of_ties_gives_the_references_tokens(kernels, many, settings):
-    logits, settings = (torch.randn(many // 2, 20_001) * 8).round() / 4, settings | {"seed": 2**63 - 1, "top": 3}
+    logits = (torch.randn(many // 2, 20_001) * 8).round() / 4
+    settings = settings | {"seed": 2**63 - 1, "top": 3}
     assert_close(sample(kernels, logits, **settings), sample(backend("reference"), logits, **settings))

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class GpuKernels:
-    """See `Kernels`. Activations have the weights' type. On the CPU it needs Triton's interpreter."""
+    """Activations have the weights' type. On the CPU this back end needs Triton's interpreter."""
 
     pads = True
 
@@ -31,7 +31,7 @@ class GpuKernels:
         device: torch.device,
         chip: Chip,
         *,
-        most_sequences: int = 256,
+        max_num_seqs: int = 256,
         deterministic: bool = False,
         graphs: bool = True,
         compiled: bool = False,
@@ -41,8 +41,10 @@ class GpuKernels:
         self.device = device
         self.exact = deterministic
         # Raise the number with any change to a result's bits.
-        self.numerics = f"gpu-1-sm{chip.capability}-triton{triton.__version__}{'-deterministic' * deterministic}"
-        self.attend = PagedAttention(chip, deterministic, most_sequences)
+        self.numerics = f"gpu-1-sm{chip.capability}-triton{triton.__version__}"
+        if deterministic:
+            self.numerics += "-deterministic"
+        self.attend = PagedAttention(chip, deterministic, max_num_seqs)
         self._chip = chip
         self._dense = dense.compiled_product() if compiled else dense.product
         self._slabs = Slabs(device)
@@ -67,13 +69,14 @@ class GpuKernels:
         load: Callable[[], Quantized],
         bias: Tensor | None = None,
     ) -> Matrix:
-        packing.pack(load(), staged := torch.empty(packing.size(columns, depth), dtype=torch.uint8))
+        staged = torch.empty(packing.size(columns, depth), dtype=torch.uint8)
+        packing.pack(load(), staged)
         data = self._slabs.empty(1, len(staged), torch.uint8)[0].copy_(staged)
         return Matrix(data, columns, depth, dtype, None if bias is None else bias.to(dtype), packing)
 
-    def write_factors(self, a: Tensor, b: Tensor, room: Tensor) -> None:
-        staged = low_rank.lay_out(a, b, pinned=room.is_cuda)
-        room[: len(staged)].copy_(staged, non_blocking=True)  # on the steps' own stream
+    def write_factors(self, a: Tensor, b: Tensor, entry: Tensor) -> None:
+        staged = low_rank.lay_out(a, b, pinned=entry.is_cuda)
+        entry[: len(staged)].copy_(staged, non_blocking=True)  # on the steps' own stream
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
@@ -90,7 +93,7 @@ class GpuKernels:
         with self._copying():
             kv = cache.data.new_empty(cache.shape.canonical(len(blocks), layers)) if out is None else out
             paging.move_blocks(cache, self._upload(torch.tensor(blocks)), first, kv, inward=False)
-            return kv.to("cpu", non_blocking=True) if out is None else out  # the former into pinned memory
+            return kv.to("cpu", non_blocking=True) if out is None else out  # a copy to the host is pinned
 
     def write_blocks(self, cache: KvCache, blocks: Sequence[int], layers: slice, kv: Tensor) -> None:
         first, _, _ = layers.indices(cache.shape.layers)
@@ -99,14 +102,16 @@ class GpuKernels:
 
     def capture(self, compute: Callable[[], T]) -> Callable[[], T]:
         """Graphs share their memory, so a replay may overwrite the result of any graph that was captured after it."""
-        if (stream := self._capture_stream) is None:
+        stream = self._capture_stream
+        if stream is None:
             return compute
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             compute()  # what happens only once, such as compiling and cuBLAS's set-up, cannot be captured
-        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other in self._graphs), None)
         # A capture first waits for the whole device.
-        with _no_collecting(), torch.cuda.graph(graph, pool=pool, stream=stream):
+        with _without_garbage_collection(), torch.cuda.graph(graph, pool=pool, stream=stream):
             result = compute()
         self._graphs.add(graph)
 
@@ -117,7 +122,8 @@ class GpuKernels:
         return replay
 
     def exchange(self, x: Tensor, width: int, count: Tensor, fill: Callable[[Tensor, Tensor], object]) -> Tensor:
-        fill(x, out := x.new_empty(len(x), width))
+        out = x.new_empty(len(x), width)
+        fill(x, out)
         return out
 
     def embed(
@@ -147,7 +153,7 @@ class GpuKernels:
     def expert_linear(self, x: Tensor, weights: Sequence[Matrix], routes: Routes) -> Tensor:
         addresses = tuple(weight.data.data_ptr() for weight in weights)
         if addresses not in self._expert_offsets:  # never during a capture, which comes after a first run
-            offsets = [(address - addresses[0]) // 64 for address in addresses]  # every weight is aligned to that
+            offsets = [(address - addresses[0]) // 64 for address in addresses]  # weights are aligned to 64 bytes
             self._expert_offsets[addresses] = torch.tensor(offsets, device=self.device)
         return matmul.multiply(self._chip, x, weights[0], routes.starts, offsets=self._expert_offsets[addresses])
 
@@ -161,7 +167,7 @@ class GpuKernels:
 
     @contextlib.contextmanager
     def _copying(self) -> Iterator[None]:
-        """Beside the steps, not behind them: the caller holds these blocks, so no step in flight writes them."""
+        """Copy on a stream that does not wait for steps. The caller holds these blocks, so no step writes them."""
         with torch.cuda.stream(self._copy_stream) if self._copy_stream else contextlib.nullcontext():
             yield
         if self._copy_stream:
@@ -172,7 +178,7 @@ class GpuKernels:
 
 
 @contextlib.contextmanager
-def _no_collecting() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """If the collector destroyed some other graph, that would spoil the capture under way."""
     was_enabled = gc.isenabled()
     gc.disable()

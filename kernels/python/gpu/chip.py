@@ -1,4 +1,4 @@
-"""What tile sizes and grids must know of a GPU."""
+"""Describes a GPU, so that kernels can choose their tile sizes and grids."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,9 @@ class Chip:
         shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
 
-    def stages(self, stage_bytes: int, other_bytes: int, most: int) -> int:
-        """How many of a loop's loads can be under way at once."""
-        return max(1, min(most, (self.shared_bytes - other_bytes) // stage_bytes))
+    def stages(self, stage_bytes: int, other_bytes: int, max_stages: int) -> int:
+        """Return how many pipeline stages of a loop fit in shared memory."""
+        return max(1, min(max_stages, (self.shared_bytes - other_bytes) // stage_bytes))
 
 
 INTERPRETER = Chip(capability=0, multiprocessors=2, shared_bytes=99 << 10)

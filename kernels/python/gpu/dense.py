@@ -1,4 +1,4 @@
-"""Dense products on cuBLAS, as they are or through torch.compile."""
+"""Dense matrix products on cuBLAS, directly or through torch.compile."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | N
 
 
 def compiled_product() -> Product:
-    """Tuned twice for each shape of weight: for one row, and for any more."""
+    """Return `product` through torch.compile. It is tuned twice for each shape of weight: for one row, and for more."""
     compiled = torch.compile(product, dynamic=False, mode="max-autotune-no-cudagraphs")
 
     def call(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:

@@ -1,6 +1,6 @@
-"""Adds each row's adapter to a product: one kernel narrows the rows by A, and another widens them by B.
+"""Adds each row's adapter to a product: one kernel shrinks the rows by A, and another expands them by B.
 
-A tile holds rows of one slot. Its shape and the cuts of the depth follow from the weight's size alone, so a row's
+A tile holds rows of one slot. Its shape and the splits of the depth follow from the weight's size alone, so a row's
 result depends on nothing but its own adapter.
 """
 
@@ -14,74 +14,81 @@ from torch import Tensor
 from baton.kernels.gpu.matmul import tile_of
 from baton.kernels.protocol import RANK_ALIGNMENT, Groups, LowRank, padded
 
-_HEIGHT, _BREADTH, _STRIDE = 16, 128, 64
-# A is too narrow to occupy a GPU, so its depth is shared among up to this many programs.
-_MOST_CUTS, _LEAST_SPAN = 8, 256
+_BLOCK_M = 16
+_BLOCK_N = 128
+_BLOCK_K = 64
+# A is too small to occupy a GPU, so its depth is shared among up to this many programs.
+_MAX_SPLITS = 8
+_MIN_SPAN = 256
 
 
 @triton.jit
-def _narrow(
+def _shrink(
     order: tl.tensor,
     starts: tl.tensor,
     x: tl.tensor,
     factors: tl.tensor,
     ranks: tl.tensor,
-    narrow: tl.tensor,
+    shrunk: tl.tensor,
     SLOTS: tl.constexpr,
-    SLOT_LANES: tl.constexpr,
+    PADDED_SLOTS: tl.constexpr,
     PARTS: tl.constexpr,
-    ROOM: tl.constexpr,
+    ENTRY_SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
     MAX_RANK: tl.constexpr,
-    CUTS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    GRAIN: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
     SPAN: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`narrow` is [place in the order, part, cut, rank]."""
-    slot, first, end = tile_of(tl.program_id(0), starts, SLOTS, SLOT_LANES, HEIGHT)
-    part, cut, lane = tl.program_id(1) // CUTS, tl.program_id(1) % CUTS, tl.program_id(2) * GRAIN
+    """`shrunk` is [index in `order`, part, split, rank]."""
+    slot, first, end = tile_of(tl.program_id(0), starts, SLOTS, PADDED_SLOTS, BLOCK_M)
+    part = tl.program_id(1) // SPLITS
+    split = tl.program_id(1) % SPLITS
+    lane = tl.program_id(2) * BLOCK_RANK
     if (first >= end) | (lane >= tl.load(ranks + slot * PARTS + part)):
         return
-    places, lanes = (first + tl.arange(0, HEIGHT))[:, None], (lane + tl.arange(0, GRAIN))[None, :]
-    left = x + tl.load(order + places, places < end, 0).to(tl.int64) * DEPTH
-    right = factors + (slot * PARTS + part).to(tl.int64) * ROOM + lanes * DEPTH
-    total = tl.zeros([HEIGHT, GRAIN], tl.float32)
+    indices = (first + tl.arange(0, BLOCK_M))[:, None]
+    lanes = (lane + tl.arange(0, BLOCK_RANK))[None, :]
+    left = x + tl.load(order + indices, indices < end, 0).to(tl.int64) * DEPTH
+    right = factors + (slot * PARTS + part).to(tl.int64) * ENTRY_SIZE + lanes * DEPTH
+    total = tl.zeros([BLOCK_M, BLOCK_RANK], tl.float32)
     for done in range(0, SPAN, BLOCK_K):
-        depths = cut * SPAN + done + tl.arange(0, BLOCK_K)
-        inputs = tl.load(left + depths[None, :], (places < end) & (depths < DEPTH)[None, :], 0)
+        depths = split * SPAN + done + tl.arange(0, BLOCK_K)
+        inputs = tl.load(left + depths[None, :], (indices < end) & (depths < DEPTH)[None, :], 0)
         a = tl.load(right + depths[:, None], (depths < DEPTH)[:, None], 0)
         total = tl.dot(inputs, a, total, input_precision="ieee")
-    tl.store(narrow + ((places.to(tl.int64) * PARTS + part) * CUTS + cut) * MAX_RANK + lanes, total, places < end)
+    tl.store(shrunk + ((indices.to(tl.int64) * PARTS + part) * SPLITS + split) * MAX_RANK + lanes, total, indices < end)
 
 
 @triton.jit
-def _widen(
+def _expand(
     order: tl.tensor,
     starts: tl.tensor,
-    narrow: tl.tensor,
+    shrunk: tl.tensor,
     factors: tl.tensor,
     ranks: tl.tensor,
     scales: tl.tensor,
     bounds: tl.tensor,
     out: tl.tensor,
     SLOTS: tl.constexpr,
-    SLOT_LANES: tl.constexpr,
+    PADDED_SLOTS: tl.constexpr,
     PARTS: tl.constexpr,
-    ROOM: tl.constexpr,
+    ENTRY_SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
     MAX_RANK: tl.constexpr,
-    CUTS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    GRAIN: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
-    BREADTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    slot, first, end = tile_of(tl.program_id(0), starts, SLOTS, SLOT_LANES, HEIGHT)
-    part, column = tl.program_id(1), tl.program_id(2) * BREADTH
+    slot, first, end = tile_of(tl.program_id(0), starts, SLOTS, PADDED_SLOTS, BLOCK_M)
+    part = tl.program_id(1)
+    column = tl.program_id(2) * BLOCK_N
     entry = slot * PARTS + part
     rank = tl.load(ranks + entry)
     # The division is exact. It tells the compiler that loads may be wide.
@@ -89,24 +96,25 @@ def _widen(
     width = tl.load(bounds + part + 1) // ALIGNMENT * ALIGNMENT - first_column
     if (first >= end) | (rank == 0) | (column >= width):
         return
-    places, columns = (first + tl.arange(0, HEIGHT))[:, None], (column + tl.arange(0, BREADTH))[None, :]
-    left = narrow + (places.to(tl.int64) * PARTS + part) * CUTS * MAX_RANK
-    right = factors + entry.to(tl.int64) * ROOM + tl.cdiv(rank, GRAIN) * GRAIN * DEPTH + columns
-    total = tl.zeros([HEIGHT, BREADTH], tl.float32)
-    for lane in range(0, rank, GRAIN):
-        lanes = lane + tl.arange(0, GRAIN)
-        inputs = tl.zeros([HEIGHT, GRAIN], tl.float32)
-        for cut in tl.static_range(CUTS):
-            inputs += tl.load(left + cut * MAX_RANK + lanes[None, :], places < end, 0)
+    indices = (first + tl.arange(0, BLOCK_M))[:, None]
+    columns = (column + tl.arange(0, BLOCK_N))[None, :]
+    left = shrunk + (indices.to(tl.int64) * PARTS + part) * SPLITS * MAX_RANK
+    right = factors + entry.to(tl.int64) * ENTRY_SIZE + tl.cdiv(rank, BLOCK_RANK) * BLOCK_RANK * DEPTH + columns
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for lane in range(0, rank, BLOCK_RANK):
+        lanes = lane + tl.arange(0, BLOCK_RANK)
+        inputs = tl.zeros([BLOCK_M, BLOCK_RANK], tl.float32)
+        for split in tl.static_range(SPLITS):
+            inputs += tl.load(left + split * MAX_RANK + lanes[None, :], indices < end, 0)
         b = tl.load(right + lanes[:, None] * width, (lanes < rank)[:, None] & (columns < width), 0)
         total = tl.dot(inputs, b.to(tl.float32), total, input_precision=PRECISION)
-    at = out + tl.load(order + places, places < end, 0).to(tl.int64) * COLUMNS + first_column + columns
-    live = (places < end) & (columns < width)
+    at = out + tl.load(order + indices, indices < end, 0).to(tl.int64) * COLUMNS + first_column + columns
+    live = (indices < end) & (columns < width)
     tl.store(at, tl.load(at, live) + total * tl.load(scales + entry), live)
 
 
 def lay_out(a: Tensor, b: Tensor, pinned: bool) -> Tensor:
-    """A with zeros up to a whole grain of rows, then B transposed."""
+    """Return an entry's numbers: A, padded with rows of zeros, and then B transposed."""
     start = padded(len(a)) * a.shape[1]
     staged = torch.zeros(start + b.numel(), dtype=a.dtype, pin_memory=pinned)
     staged[: a.numel()].view(a.shape).copy_(a)
@@ -115,18 +123,38 @@ def lay_out(a: Tensor, b: Tensor, pinned: bool) -> Tensor:
 
 
 def add(x: Tensor, low_rank: LowRank, groups: Groups, out: Tensor) -> Tensor:
-    (slots, parts, room), (rows, depth) = low_rank.factors.shape, x.shape
-    span = max(_LEAST_SPAN, triton.cdiv(depth, _MOST_CUTS * _STRIDE) * _STRIDE)
-    cuts, tiles = triton.cdiv(depth, span), min(rows, triton.cdiv(rows, _HEIGHT) + slots - 1)
-    narrow = x.new_empty(rows, parts, cuts, low_rank.max_rank, dtype=torch.float32)
-    sizes = (slots, triton.next_power_of_2(slots), parts, room, depth, low_rank.max_rank, cuts, _HEIGHT, RANK_ALIGNMENT)
-    _narrow[(tiles, parts * cuts, low_rank.max_rank // RANK_ALIGNMENT)](
-        groups.order, groups.starts, x, low_rank.factors, low_rank.ranks, narrow, *sizes, span, _STRIDE
-    )
-    # tf32 has float16's digits and bfloat16's range, so B is exact in it and the narrow rows cannot overflow.
-    precision = "ieee" if x.dtype == torch.float32 else "tf32"
-    _widen[(tiles, parts, triton.cdiv(max(low_rank.widths), _BREADTH))](
-        *(groups.order, groups.starts, narrow, low_rank.factors, low_rank.ranks, low_rank.scales, low_rank.bounds, out),
-        *(*sizes, out.shape[1], math.gcd(16, *low_rank.widths), _BREADTH, precision),
+    slots, parts, entry_size = low_rank.factors.shape
+    rows, depth = x.shape
+    span = max(_MIN_SPAN, triton.cdiv(depth, _MAX_SPLITS * _BLOCK_K) * _BLOCK_K)
+    splits = triton.cdiv(depth, span)
+    tiles = min(rows, triton.cdiv(rows, _BLOCK_M) + slots - 1)
+    shrunk = x.new_empty(rows, parts, splits, low_rank.max_rank, dtype=torch.float32)
+    common = {
+        "order": groups.order,
+        "starts": groups.starts,
+        "factors": low_rank.factors,
+        "ranks": low_rank.ranks,
+        "shrunk": shrunk,
+        "SLOTS": slots,
+        "PADDED_SLOTS": triton.next_power_of_2(slots),
+        "PARTS": parts,
+        "ENTRY_SIZE": entry_size,
+        "DEPTH": depth,
+        "MAX_RANK": low_rank.max_rank,
+        "SPLITS": splits,
+        "BLOCK_M": _BLOCK_M,
+        "BLOCK_RANK": RANK_ALIGNMENT,
+    }
+    _shrink[tiles, parts * splits, low_rank.max_rank // RANK_ALIGNMENT](x=x, SPAN=span, BLOCK_K=_BLOCK_K, **common)
+    _expand[tiles, parts, triton.cdiv(max(low_rank.widths), _BLOCK_N)](
+        scales=low_rank.scales,
+        bounds=low_rank.bounds,
+        out=out,
+        COLUMNS=out.shape[1],
+        ALIGNMENT=math.gcd(16, *low_rank.widths),
+        BLOCK_N=_BLOCK_N,
+        # tf32 has float16's digits and bfloat16's range, so B is exact in it and the shrunk rows cannot overflow.
+        PRECISION="ieee" if x.dtype == torch.float32 else "tf32",
+        **common,
     )
     return out

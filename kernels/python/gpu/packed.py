@@ -1,4 +1,4 @@
-"""Quantized weights stay packed in memory, and become numbers in registers."""
+"""Reads quantized weights, which stay packed in memory and are dequantized in registers."""
 
 import triton
 import triton.language as tl
@@ -7,8 +7,8 @@ from torch import Tensor
 from baton.kernels.protocol import Matrix
 from baton.kernels.quantized import SUBGROUP
 
-_PIECE = 256  # of a row, for one program
-_PADDING = tl.constexpr(SUBGROUP)
+_TILE = 256  # how many numbers of a row one program takes
+_SUBGROUP = tl.constexpr(SUBGROUP)
 
 
 @triton.jit
@@ -24,10 +24,10 @@ def unpack(
     GROUP: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, COUNT] weights in float32, from the input `first` on. `columns` and `live` are [columns, 1]."""
+    """Return [columns, COUNT] weights in float32, from input `first` on. `columns` and `live` are [columns, 1]."""
     codes: tl.constexpr = 32 // BITS
-    padded: tl.constexpr = (DEPTH + _PADDING - 1) // _PADDING * _PADDING
-    starts = (first + tl.arange(0, COUNT // codes) * codes)[None, :]  # of each word
+    padded: tl.constexpr = (DEPTH + _SUBGROUP - 1) // _SUBGROUP * _SUBGROUP
+    starts = (first + tl.arange(0, COUNT // codes) * codes)[None, :]  # each word's first input
     live &= starts < DEPTH
     word = tl.load(words + columns * (padded // codes) + starts // codes, live, 0)
     group = columns * ((DEPTH + GROUP - 1) // GROUP) + starts // GROUP
@@ -54,13 +54,15 @@ def _embed(
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * TILE
     if row >= tl.load(count):
         return
-    column, inputs = tl.load(ids + row + tl.zeros([1, 1], tl.int32)).to(tl.int64), first + tl.arange(0, PIECE)[None, :]
-    x = unpack(words, scales, zeros, column, column >= 0, first, DEPTH, BITS, GROUP, PIECE) * scale
+    column = tl.load(ids + row + tl.zeros([1, 1], tl.int32)).to(tl.int64)
+    inputs = first + tl.arange(0, TILE)[None, :]
+    x = unpack(words, scales, zeros, column, column >= 0, first, DEPTH, BITS, GROUP, TILE) * scale
     if residual is not None:
         x += tl.load(residual + row * DEPTH + inputs, inputs < DEPTH)
     tl.store(out + row * DEPTH + inputs, x, inputs < DEPTH)
@@ -69,9 +71,20 @@ def _embed(
 def embed(table: Matrix, ids: Tensor, count: Tensor, scale: float, residual: Tensor | None) -> Tensor:
     packing = table.packing
     assert packing
+    parts = packing.parts(table.data, table.columns, table.depth)
     out = table.data.new_empty(len(ids), table.depth, dtype=table.dtype)
-    _embed[len(ids), triton.cdiv(table.depth, _PIECE)](
-        *(count, *packing.parts(table.data, table.columns, table.depth)[:3], ids, float(scale), residual, out),
-        *(table.depth, packing.bits, packing.group, _PIECE),
+    _embed[len(ids), triton.cdiv(table.depth, _TILE)](
+        count=count,
+        words=parts.words,
+        scales=parts.scales,
+        zeros=parts.zeros,
+        ids=ids,
+        scale=float(scale),
+        residual=residual,
+        out=out,
+        DEPTH=table.depth,
+        BITS=packing.bits,
+        GROUP=packing.group,
+        TILE=_TILE,
     )
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.kernels.protocol import Routes
 
-_PAIRS = 1024  # at a time
+_TILE = 1024  # how many pairs _sort reads at a time
 
 
 @triton.jit
@@ -19,19 +19,21 @@ def _pick(
     RENORMALISE: tl.constexpr,
     ACTIVE: tl.constexpr,
     EXPERTS: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
 ) -> None:
-    row, experts = tl.program_id(0), tl.arange(0, LANES)
+    row = tl.program_id(0)
+    experts = tl.arange(0, PADDED_EXPERTS)
     if row >= tl.load(count):
         return
     x = tl.load(scores + row * EXPERTS + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
-    x = tl.where(x == x, x, -float("inf"))  # a broken row must still name experts that exist
-    ranks = tl.full([LANES], ACTIVE, tl.int32)
+    x = tl.where(x == x, x, -float("inf"))  # a row of NaN must still name experts that exist
+    ranks = tl.full([PADDED_EXPERTS], ACTIVE, tl.int32)
     for rank in range(ACTIVE):
-        left = ranks == ACTIVE
-        best = tl.max(tl.where(left, x, -float("inf")))
-        ranks = tl.where(experts == tl.min(tl.where(left & (x == best), experts, LANES)), rank, ranks)
-    weights, picked = tl.exp(x - tl.max(x)), ranks < ACTIVE
+        unpicked = ranks == ACTIVE
+        best = tl.max(tl.where(unpicked, x, -float("inf")))
+        ranks = tl.where(experts == tl.min(tl.where(unpicked & (x == best), experts, PADDED_EXPERTS)), rank, ranks)
+    weights = tl.exp(x - tl.max(x))
+    picked = ranks < ACTIVE
     total = tl.sum(tl.where(picked, weights, 0) if RENORMALISE else weights)
     tl.store(picks + row * ACTIVE + ranks, experts, picked)
     tl.store(shares + row * ACTIVE + ranks, weights / total, picked)
@@ -46,17 +48,18 @@ def _sort(
     starts: tl.tensor,
     places: tl.tensor,
     ACTIVE: tl.constexpr,
-    PAIRS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """A program for each expert counts the pairs of those before it, then lists its own."""
-    expert, total = tl.program_id(0), tl.load(count) * ACTIVE
+    """Each program takes one expert. It counts the pairs of earlier experts, then lists its own."""
+    expert = tl.program_id(0)
+    total = tl.load(count) * ACTIVE
     filled = 0
-    for first in range(0, total, PAIRS):
-        pairs = first + tl.arange(0, PAIRS)
+    for first in range(0, total, TILE):
+        pairs = first + tl.arange(0, TILE)
         filled += tl.sum((tl.load(picks + pairs, pairs < total, expert) < expert).to(tl.int32))
     tl.store(starts + expert, filled)
-    for first in range(0, total, PAIRS):
-        pairs = first + tl.arange(0, PAIRS)
+    for first in range(0, total, TILE):
+        pairs = first + tl.arange(0, TILE)
         own = tl.load(picks + pairs, pairs < total, -1) == expert
         place = filled + tl.cumsum(own.to(tl.int32)) - 1
         tl.store(places + pairs, place, own)
@@ -69,10 +72,26 @@ def _sort(
 
 def route(scores: Tensor, active: int, renormalise: bool, count: Tensor) -> Routes:
     rows, experts = scores.shape
-    sizes = ((), (rows * active,), (experts + 1,), (rows, active), (rows, active))
-    pair_count, sources, starts, places, picks = (count.new_empty(size) for size in sizes)
-    shares = torch.empty_like(places, dtype=torch.float32)
-    lanes = triton.next_power_of_2(experts)
-    _pick[(rows,)](count, scores, picks, shares, renormalise, active, experts, lanes, num_warps=1)
-    _sort[(experts,)](count, picks, pair_count, sources, starts, places, active, _PAIRS)
-    return Routes(pair_count, sources, starts, places, shares)
+    routes = Routes(
+        count=count.new_empty(()),
+        sources=count.new_empty(rows * active),
+        starts=count.new_empty(experts + 1),
+        places=count.new_empty(rows, active),
+        shares=count.new_empty(rows, active, dtype=torch.float32),
+    )
+    picks = count.new_empty(rows, active)
+    _pick[(rows,)](
+        count,
+        scores,
+        picks,
+        routes.shares,
+        RENORMALISE=renormalise,
+        ACTIVE=active,
+        EXPERTS=experts,
+        PADDED_EXPERTS=triton.next_power_of_2(experts),
+        num_warps=1,
+    )
+    _sort[(experts,)](
+        count, picks, routes.count, routes.sources, routes.starts, routes.places, ACTIVE=active, TILE=_TILE
+    )
+    return routes

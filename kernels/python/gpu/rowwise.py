@@ -1,6 +1,6 @@
 """Operations on one row at a time. They compute in float32, and round once.
 
-Only those that follow indices read the row count. For the rest, waiting for it would cost more than the padding does.
+Only the kernels that follow indices read the row count. For the others, reading it would cost more than padding does.
 """
 
 import torch
@@ -10,25 +10,26 @@ from torch import Tensor
 
 from baton.kernels.protocol import Activation, Norm
 
-_PIECE = 1024  # of a row, for one program
+_TILE = 1024  # how many numbers of a row one program takes
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Triton's interpreter has none."""
-    falling = tl.exp(-2 * tl.abs(x))
-    return tl.where(x < 0, falling - 1, 1 - falling) / (1 + falling)
+    """Triton's interpreter has no tanh."""
+    decay = tl.exp(-2 * tl.abs(x))
+    return tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
 
 
 @triton.jit
-def _piece(WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """This program's row and columns, and which of those exist."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+def _own_tile(WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Return this program's row and columns, and which of those exist."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     return row, columns, columns < WIDTH
 
 
-def _pieces(out: Tensor) -> tuple[int, int]:
-    return len(out), triton.cdiv(out.shape[1], _PIECE)
+def _grid(out: Tensor) -> tuple[int, int]:
+    return len(out), triton.cdiv(out.shape[1], _TILE)
 
 
 @triton.jit
@@ -40,9 +41,9 @@ def _gather(
     residual: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, columns, live = _piece(WIDTH, PIECE)
+    row, columns, live = _own_tile(WIDTH, TILE)
     if row >= tl.load(count):
         return
     x = tl.load(table + tl.load(indices + row).to(tl.int64) * WIDTH + columns, live).to(tl.float32) * scale
@@ -53,7 +54,7 @@ def _gather(
 
 def gather(table: Tensor, indices: Tensor, count: Tensor, scale: float = 1, residual: Tensor | None = None) -> Tensor:
     out = table.new_empty(len(indices), table.shape[1])
-    _gather[_pieces(out)](count, table, indices, float(scale), residual, out, out.shape[1], _PIECE)
+    _gather[_grid(out)](count, table, indices, float(scale), residual, out, WIDTH=out.shape[1], TILE=_TILE)
     return out
 
 
@@ -66,9 +67,9 @@ def _norm(
     residual: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, columns, live = _piece(WIDTH, PIECE)
+    row, columns, live = _own_tile(WIDTH, TILE)
     x = tl.load(rows + row * WIDTH + columns, live, 0).to(tl.float32)
     scales = tl.load(weight + columns, live, 0)
     if bias is not None:
@@ -82,9 +83,20 @@ def _norm(
 
 
 def norm(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-    out, whole = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
-    settings = (norm.weight, norm.bias, float(norm.epsilon))
-    _norm[(len(x),)](x, *settings, residual, out, x.shape[1], whole, num_warps=min(16, max(4, whole // 512)))
+    out = torch.empty_like(x)
+    padded_width = triton.next_power_of_2(x.shape[1])
+    warps = min(16, max(4, padded_width // 512))
+    _norm[(len(x),)](
+        x,
+        norm.weight,
+        norm.bias,
+        float(norm.epsilon),
+        residual,
+        out,
+        WIDTH=x.shape[1],
+        TILE=padded_width,
+        num_warps=warps,
+    )
     return out
 
 
@@ -95,9 +107,9 @@ def _activate(
     GELU: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
-    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, columns, live = _piece(WIDTH, PIECE)
+    row, columns, live = _own_tile(WIDTH, TILE)
     gates = rows + row * (2 * WIDTH if GATED else WIDTH) + columns
     x = tl.load(gates, live).to(tl.float32)
     # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
@@ -108,22 +120,23 @@ def _activate(
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    out = x.new_empty(len(x), x.shape[1] // (1 + gated))
-    _activate[_pieces(out)](x, out, activation == "gelu", gated, out.shape[1], _PIECE)
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(len(x), width)
+    _activate[_grid(out)](x, out, GELU=activation == "gelu", GATED=gated, WIDTH=out.shape[1], TILE=_TILE)
     return out
 
 
 @triton.jit
-def _soft_cap(rows: tl.tensor, cap: tl.float32, out: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> None:
-    row, columns, live = _piece(WIDTH, PIECE)
+def _soft_cap(rows: tl.tensor, cap: tl.float32, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    row, columns, live = _own_tile(WIDTH, TILE)
     x = tl.load(rows + row * WIDTH + columns, live).to(tl.float32)
     tl.store(out + row * WIDTH + columns, cap * tanh(x / cap), live)
 
 
 def soft_cap(x: Tensor, cap: float) -> Tensor:
-    """In float32, because capping crowds the best logits together and 16 bits would tie them."""
+    """The result is float32, because capping crowds the best logits together and 16 bits would tie them."""
     out = torch.empty_like(x, dtype=torch.float32)
-    _soft_cap[_pieces(out)](x, float(cap), out, out.shape[1], _PIECE)
+    _soft_cap[_grid(out)](x, float(cap), out, WIDTH=out.shape[1], TILE=_TILE)
     return out
 
 
@@ -137,12 +150,12 @@ def _combine(
     out: tl.tensor,
     ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr,
-    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    row, columns, live = _piece(WIDTH, PIECE)
+    row, columns, live = _own_tile(WIDTH, TILE)
     if row >= tl.load(count):
         return
-    total = tl.zeros([PIECE], tl.float32)
+    total = tl.zeros([TILE], tl.float32)
     for rank in tl.static_range(ACTIVE):
         place = tl.load(places + row * ACTIVE + rank).to(tl.int64)
         total += tl.load(shares + row * ACTIVE + rank) * tl.load(pairs + place * WIDTH + columns, live)
@@ -153,5 +166,7 @@ def _combine(
 
 def combine(x: Tensor, places: Tensor, shares: Tensor, count: Tensor, residual: Tensor | None) -> Tensor:
     out = x.new_empty(len(places), x.shape[1])
-    _combine[_pieces(out)](count, x, places, shares, residual, out, places.shape[1], out.shape[1], _PIECE)
+    _combine[_grid(out)](
+        count, x, places, shares, residual, out, ACTIVE=places.shape[1], WIDTH=out.shape[1], TILE=_TILE
+    )
     return out

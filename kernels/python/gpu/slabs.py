@@ -10,6 +10,8 @@ _ALIGNMENT = 256
 
 
 class Slabs:
+    """Carves small tensors out of large allocations."""
+
     def __init__(self, device: torch.device) -> None:
         self._spare = torch.empty(0, dtype=torch.uint8, device=device)
         self._reserved = 0
@@ -21,5 +23,6 @@ class Slabs:
         if size > len(self._spare):  # slabs grow, so that a small model takes little
             self._spare = self._spare.new_empty(max(size, min(self._reserved // 8, _SLAB_BYTES)))
             self._reserved += len(self._spare)
-        taken, self._spare = self._spare[:size], self._spare[-(-size // _ALIGNMENT) * _ALIGNMENT :]
+        taken = self._spare[:size]
+        self._spare = self._spare[-(-size // _ALIGNMENT) * _ALIGNMENT :]
         return taken.view(dtype).view(rows, columns)

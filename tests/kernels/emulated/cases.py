@@ -73,7 +73,8 @@ def test_awkward_attention(kernels, dtype):
     qkv = awkward(4 * 24)
     cache = kernels.kv_cache(KvShape(1, 1, 16, 24, dtype), len(qkv))
     rows = rows_of(*(([0, 1], [block]) for block in range(len(qkv))))  # each spoils only its own sequence
-    qkv, attention = torch.stack([torch.randn_like(qkv), qkv], 1).flatten(0, 1), Attention(0, 0.2, None)
+    qkv = torch.stack([torch.randn_like(qkv), qkv], 1).flatten(0, 1)
+    attention = Attention(0, 0.2, None)
     kernels.attend(kernels.rope_store(qkv, attention, cache, rows), attention, cache, rows)
 
 

@@ -44,7 +44,9 @@ class Mirror:
 
     def compare(self, calls, run_here):
         """A call is a kernel's name and its arguments."""
-        self._used, self._copies, line = 0, {}, []
+        self._used = 0
+        self._copies = {}
+        line = []
         for kernel, arguments in calls:
             packed = self._signatures[kernel].pack(arguments, self._address_there)
             offset = self._place(torch.frombuffer(bytearray(packed), dtype=torch.uint8))
@@ -61,7 +63,8 @@ class Mirror:
         self.kernels.update(names)
 
     def _place(self, data):
-        offset, self._used = self._used, self._used + -(-len(data) // 64) * 64
+        offset = self._used
+        self._used = self._used + -(-len(data) // 64) * 64
         self._memory[offset : offset + len(data)] = data
         return offset
 

@@ -25,7 +25,8 @@ def pytest_configure():
         cpu.CpuKernels.kv_cache = _caching_on_the_heap(cpu.CpuKernels.kv_cache)
         cpu.packed_fields = _naming_the_parts(cpu.packed_fields)
         quantized._aligned = lambda size, aligned=quantized._aligned: aligned(size) + GAP
-        cpu.Program, cpu.ThreadPool = Program, ThreadPool
+        cpu.Program = Program
+        cpu.ThreadPool = ThreadPool
 
 
 def _placing_on_the_heap(place):
@@ -64,7 +65,8 @@ def _naming_the_parts(packed_fields):
 class Program(native.Program):
     def __init__(self, build):
         super().__init__(build)
-        self.allocations, self.views = set(), set()  # both hold (address, size)
+        self.allocations = set()
+        self.views = set()  # both hold (address, size)
 
     def _address_of(self, buffer):
         if isinstance(buffer, torch.Tensor):
