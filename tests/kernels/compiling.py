@@ -1,4 +1,4 @@
-"""Compiles the GPU back end for a chip that need not be there: python -m tests.kernels.compiling 90 bfloat16.
+"""Compiles the GPU back end for a chip that need not be there: python -m tests.kernels.compiling 90 bfloat16 float16.
 
 The engine's own warm-up makes the launches, on tensors without memory, so these are the binaries that a worker would
 run. It prints a line of JSON for each. It needs a process without Triton's interpreter.
@@ -6,6 +6,7 @@ run. It prints a line of JSON for each. It needs a process without Triton's inte
 
 import json
 import sys
+from unittest import mock
 
 import torch
 import triton
@@ -57,41 +58,59 @@ class WithoutWeights(GpuKernels):
         return Matrix(data, columns, depth, dtype, None if bias is None else bias.to(dtype), packing)
 
 
-def main(capability, dtype):
-    triton.runtime.driver.set_active(AbsentGpu(capability))
+def warm_up(kernels, config, dtype, packing, kv_cache_dtype):
+    """Launch every kernel as a starting worker does, and return the model's forward passes and its adapters."""
+    spec, weights = build_model(config, kernels, dtype, packing=packing)
+    adapters = AdapterMemory(spec, weights, kernels, 8, 64) if config.model_type == "llama" else None
+    decoder = Decoder(spec, adapters.weights if adapters else weights, kernels, 16)
+    cache = kernels.kv_cache(kv_shape(spec, dtype, kv_cache_dtype), 30_000)
+    edits = LogitEdits.allocate(256, 99, spec.vocab_size, kernels.device)
+    batch = InputBatch(8192, 256, 4096, kernels.device, 8)
+    passes = ForwardPasses(decoder, cache, batch, edits, spec.vocab_size, adapters)
+    passes.warm_up()
+    for inward in (False, True):
+        paging.move_blocks(cache, torch.zeros(1).long(), 0, cache.data[:1, :1], inward)
+    return passes, adapters
+
+
+def compile_models(chip, dtype):
+    """Return every binary that the models need."""
     binaries = {}
     run = triton.JITFunction.run
-    device = torch.device("meta")
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         binary = run(kernel, *arguments, grid=grid, warmup=True, **options)
         binaries[binary.hash] = binary
 
-    triton.JITFunction.run = compile_only
-    for model_type, sizes, both, packing, kv_cache_dtype in [*MODELS, QUANTIZED[dtype]]:
-        config = AutoConfig.for_model(model_type, **sizes | {"num_hidden_layers": 2})
-        for deterministic in {False, both}:
-            kernels = WithoutWeights(device, CHIPS[capability], deterministic=deterministic)
-            spec, weights = build_model(config, kernels, dtype, packing=packing)
-            adapters = AdapterMemory(spec, weights, kernels, 8, 64) if model_type == "llama" else None
-            decoder = Decoder(spec, adapters.weights if adapters else weights, kernels, 16)
-            cache = kernels.kv_cache(kv_shape(spec, dtype, kv_cache_dtype), 30_000)
-            edits = LogitEdits.allocate(256, 99, spec.vocab_size, device)
-            passes = ForwardPasses(
-                decoder, cache, InputBatch(8192, 256, 4096, device, 8), edits, spec.vocab_size, adapters
-            )
-            passes.warm_up()
-            for inward in (False, True):
-                paging.move_blocks(cache, torch.zeros(1).long(), 0, cache.data[:1, :1], inward)
-            warm = len(binaries)
-            for rows, samples in [(513, 0), (777, 17), (1024, 1), (4096, 129)]:
-                forward, sample = passes.sized(rows, samples, bool(adapters))
-                forward(), sample()
-            assert len(binaries) == warm, "a kernel was compiled after the warm-up"
-    for binary in binaries.values():
-        facts = {"name": binary.name, "shared_bytes": binary.metadata.shared, "size": len(binary.asm["cubin"])}
-        print(json.dumps(facts | {"matrix_units": "mma." in binary.asm["ptx"], "hash": binary.hash}))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        for model_type, sizes, also_deterministic, packing, kv_cache_dtype in [*MODELS, QUANTIZED[dtype]]:
+            config = AutoConfig.for_model(model_type, **sizes | {"num_hidden_layers": 2})
+            for deterministic in {False, also_deterministic}:
+                kernels = WithoutWeights(torch.device("meta"), chip, deterministic=deterministic)
+                passes, adapters = warm_up(kernels, config, dtype, packing, kv_cache_dtype)
+                warm = len(binaries)
+                for rows, samples in [(513, 0), (777, 17), (1024, 1), (4096, 129)]:
+                    forward, sample = passes.sized(rows, samples, bool(adapters))
+                    forward()
+                    sample()
+                assert len(binaries) == warm, "a kernel was compiled after the warm-up"
+    return binaries.values()
+
+
+def main(capability, dtype_names):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    for dtype_name in dtype_names:
+        for binary in compile_models(CHIPS[capability], getattr(torch, dtype_name)):
+            facts = {
+                "name": binary.name,
+                "dtype": dtype_name,
+                "shared_bytes": binary.metadata.shared,
+                "size": len(binary.asm["cubin"]),
+                "matrix_units": "mma." in binary.asm["ptx"],
+                "hash": binary.hash,
+            }
+            print(json.dumps(facts))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))
+    main(int(sys.argv[1]), sys.argv[2:])

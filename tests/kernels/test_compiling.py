@@ -1,3 +1,5 @@
+"""Every GPU kernel compiles for real chips. Triton keeps the binaries on disk, so only the first run is slow."""
+
 import json
 import os
 import re
@@ -14,7 +16,7 @@ pytestmark = [*ON_TRITON, pytest.mark.timeout(1800)]
 
 # The most shared memory for one thread block, from NVIDIA's programming guide.
 LIMITS = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
-TARGETS = [(capability, dtype) for capability in LIMITS for dtype in ("bfloat16", "float16")]
+DTYPES = ("bfloat16", "float16")
 LAUNCHED = {
     name for file in ROOT.glob("kernels/python/gpu/*.py") for name in re.findall(r"^ +(_\w+)\[", file.read_text(), re.M)
 }
@@ -22,21 +24,23 @@ LAUNCHED = {
 
 @pytest.fixture(scope="module")
 def compilations():
-    def run(capability, dtype):
-        line = [sys.executable, "-m", "tests.kernels.compiling", str(capability), dtype]
-        return subprocess.run(
-            line, capture_output=True, text=True, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}
-        )
+    """Each chip's finished process. It compiles both types, since they share the slow sampling kernels."""
 
-    with ThreadPoolExecutor(min(len(TARGETS), os.cpu_count())) as pool:
-        yield {target: pool.submit(run, *target) for target in TARGETS}
+    def run(capability):
+        command = [sys.executable, "-m", "tests.kernels.compiling", str(capability), *DTYPES]
+        environment = os.environ | {"TRITON_INTERPRET": "0"}
+        return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+
+    with ThreadPoolExecutor(len(LIMITS)) as pool:
+        return dict(zip(LIMITS, pool.map(run, LIMITS), strict=True))
 
 
-@pytest.mark.parametrize(("capability", "dtype"), TARGETS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("capability", LIMITS)
 def test_every_kernel_compiles_at_real_shapes_and_fits_the_chip(compilations, capability, dtype):
-    result = compilations[capability, dtype].result()
+    result = compilations[capability]
     assert result.returncode == 0, result.stderr
-    binaries = [json.loads(line) for line in result.stdout.splitlines()]
+    binaries = [binary for binary in map(json.loads, result.stdout.splitlines()) if binary["dtype"] == dtype]
     assert {binary["name"] for binary in binaries} == LAUNCHED
     for binary in binaries:
         assert binary["size"] and binary["shared_bytes"] <= LIMITS[capability], binary
