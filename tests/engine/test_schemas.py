@@ -126,6 +126,7 @@ def test_no_spelling_lets_an_invalid_value_through(schema, text):
         *(r"^\w+$", r"^[\w-.]+$", r"^\S\s?$", r"^[^\d\W]", r"^\p{Lu}\PL", r"\p{Greek}", r"^[[:alpha:]|]+$", "^.$"),
         *(r"(?i)^é[a-k]", r"^(?i:a)b", "(?s)^.$", r"(?x) ^ a \s b # why", r"^[a-z&&[^b]]+$", r"^[]a]$", r"\x{1F642}"),
         *("^a|b$", "(^a|^b)c", "^$", "^(|a)$", "a{2}", r"^(?P<x>a)+?b{1,}$", r"\Aa\z", r'^["\\/]', r"^\u00e9\x61"),
+        *("^^a$", "^a$$", "^(^a$|^b$)$", r"^(?:^\d+$)$", "^(^a|b)", "(a$|b)$", "^(^a)|(c$)$"),
     ],
 )
 def test_a_pattern_means_what_it_means_to_llguidance(pattern):
@@ -140,6 +141,14 @@ def test_a_pattern_means_what_it_means_to_llguidance(pattern):
             assert language().continues(own.fork(), spelled) == expected, spelled
         assert language().continues(names.fork(), f"{{{escaped(text)}: 1}}") != expected, text
     assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"^(?:(?:^|,)\d)+$", r"^(\d(,|$))+$", "^(a$|b)c$", "^a(^b)?$", "^?a$", "^a$?", "^(^?a)$", "^(^a)*$"]
+)
+def test_an_anchor_that_need_not_be_at_an_end_is_refused(pattern):
+    with pytest.raises(RequestError, match="is not supported"):
+        accepts({"pattern": pattern}, '"a"')
 
 
 def test_a_number_is_taken_just_if_it_is_within_its_bounds():

@@ -11,10 +11,10 @@ from baton.engine.schemas import strings
 from baton.engine.schemas.keywords import TYPES, Schema, SchemaError
 from baton.engine.schemas.patterns import spell_pattern
 
-# A value must satisfy all of them. With none, any value will do.
+# A value must satisfy every schema of the tuple. Any value satisfies an empty one.
 Schemas = tuple[Schema, ...]
 
-_DISCRIMINATOR_DEPTH = 4  # how far within objects a property that tells them apart is looked for
+_DISCRIMINATOR_DEPTH = 4  # how deep in two objects to look for a property that tells them apart
 _TYPE_OF: dict[type, str] = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
@@ -24,6 +24,8 @@ def type_of(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Case:
+    """One way to satisfy a schema, with one option chosen from each `anyOf` and `oneOf`."""
+
     schemas: Schemas
 
     @functools.cached_property
@@ -33,14 +35,15 @@ class Case:
 
     @functools.cached_property
     def values(self) -> dict[Hashable, Any] | None:
-        """Those that `const` and `enum` leave. None if there is neither."""
-        if not (listings := [listing for schema in self.schemas for listing in schema.listings()]):
+        """The values that every `const` and `enum` allows, by their identity. None if neither keyword is present."""
+        listings = [listing for schema in self.schemas for listing in schema.listings()]
+        if not listings:
             return None
         return {key: value for key, value in listings[0].items() if all(key in other for other in listings[1:])}
 
     @property
     def listed(self) -> list[Any]:
-        """Those of its values that are of its types."""
+        """The `values` that also have an allowed type."""
         return [value for value in (self.values or {}).values() if type_of(value) in self.types]
 
     @functools.cached_property
@@ -48,7 +51,7 @@ class Case:
         return dict.fromkeys(name for schema in self.schemas for name in schema.required)
 
     def size(self, of: str) -> tuple[int, int | None]:
-        """The least and the most, where `of` is Length, Items or Properties."""
+        """Returns the minimum and the maximum, where `of` is "Length", "Items" or "Properties"."""
         least = max((schema.count(f"min{of}") or 0 for schema in self.schemas), default=0)
         limits = (schema.count(f"max{of}") for schema in self.schemas)
         return least, min((limit for limit in limits if limit is not None), default=None)
@@ -60,12 +63,15 @@ class Case:
         found: list[Schema] = []
         for schema in self.schemas:
             prefix, rest = _item_keywords(schema)
-            found += [schema.below(prefix, index)] if index < len(schema.get(prefix, list)) else schema.subschema(rest)
+            if index < len(schema.get(prefix, list)):
+                found.append(schema.below(prefix, index))
+            else:
+                found += schema.subschema(rest)
         return tuple(found)
 
     @functools.cached_property
     def names(self) -> dict[str, None]:
-        """Of the properties that are listed, in their order."""
+        """The names in `properties` and `required`, in their order."""
         listed = (name for schema in self.schemas for name in schema.get("properties", dict))
         return dict.fromkeys([*listed, *self.required])
 
@@ -75,7 +81,7 @@ class Case:
         return list(dict.fromkeys(pattern for schema, pattern in found if schema.enforces(pattern)))
 
     def listed_property(self, name: str) -> Schemas:
-        """For one of its `names`."""
+        """Returns the schemas for a property that is one of `names`."""
         return self.any_property(name, [pattern for pattern, names in self._matching_names.items() if name in names])
 
     @functools.cached_property
@@ -83,31 +89,33 @@ class Case:
         return {pattern: set(strings.matching(spell_pattern(pattern), self.names)) for pattern in self.name_patterns}
 
     def any_property(self, name: str | None, matched: Iterable[str]) -> Schemas:
-        """For a property whose name matches just these patterns. The name is None if it is not listed."""
+        """Returns the schemas for a property that matches just these patterns. `name` is None if it is unlisted."""
         found: list[Schema] = []
         for schema in self.schemas:
             patterns = schema.get("patternProperties", dict)
             own = [schema.below("patternProperties", pattern) for pattern in matched if pattern in patterns]
             if name is not None and name in schema.get("properties", dict):
                 own.insert(0, schema.below("properties", name))
-            may_match = not all(map(schema.enforces, patterns))  # one that is passed over
+            may_match = not all(map(schema.enforces, patterns))  # the name may match a pattern that is ignored
             found += own if own or may_match else schema.subschema("additionalProperties")
         return tuple(found)
 
 
 def _item_keywords(schema: Schema) -> tuple[str, str]:
-    """Those for the first items and for the rest. Drafts before 2020-12 had others."""
+    """Returns the keywords for an array's first items and for the rest, which changed in draft 2020-12."""
     return ("items", "additionalItems") if isinstance(schema.contents.get("items"), list) else ("prefixItems", "items")
 
 
 class Cases:
+    """Expands schemas into cases, and caches the results."""
+
     def __init__(self) -> None:
         self._cases: dict[Schemas, list[Case]] = {}
         self._expansions: dict[Schema, list[Schemas] | None] = {}  # None while it is being expanded
-        self._options: dict[Schema, set[Schema]] = {}  # of each oneOf
+        self._options: dict[Schema, set[Schema]] = {}  # the options of each schema's oneOf
 
     def of(self, schemas: Schemas) -> list[Case]:
-        """A value satisfies the schemas if it satisfies one of these."""
+        """Returns the cases, of which a value must satisfy at least one."""
         if schemas not in self._cases:
             self._cases[schemas] = list(map(Case, _combinations(map(self._expand, schemas))))
         return self._cases[schemas]
@@ -121,7 +129,7 @@ class Cases:
                     taken[schema] += ((option, case) for option in case.schemas if option in self._options[schema])
         for schema, cases in taken.items():
             for (option, case), (other_option, other) in itertools.combinations(cases, 2):
-                if option is not other_option and not self._excludes(case, other, _DISCRIMINATOR_DEPTH):
+                if option is not other_option and not self._are_disjoint(case, other, _DISCRIMINATOR_DEPTH):
                     raise SchemaError(
                         f"oneOf, at {schema.path}, has options that one value might both fit; "
                         "give them different types or constants, or use anyOf"
@@ -131,12 +139,13 @@ class Cases:
         if schema not in self._expansions:
             self._expansions[schema] = None
             self._expansions[schema] = _combinations(self._conditions(schema))
-        if (expansion := self._expansions[schema]) is None:
+        expansion = self._expansions[schema]
+        if expansion is None:
             raise SchemaError(f"{schema.path} refers to itself, with no property or item in between")
         return expansion
 
     def _conditions(self, schema: Schema) -> list[list[Schemas]]:
-        """In the order of the keywords, since that is the order of the properties."""
+        """Lists the options of each condition in the keywords' order, which sets the order of the properties."""
         conditions: list[list[Schemas]] = [] if "properties" in schema.contents else [[(schema,)]]
         for keyword in schema.contents:
             match keyword:
@@ -151,18 +160,18 @@ class Cases:
         self._options[schema] = set(schema.subschemas("oneOf"))
         return conditions
 
-    def _exclude(self, first: list[Case], second: list[Case], depth: int) -> bool:
+    def _all_disjoint(self, first: list[Case], second: list[Case], depth: int) -> bool:
         """True if no value can satisfy both. False may also mean that it is not evident."""
-        return all(self._excludes(one, other, depth) for one in first for other in second)
+        return all(self._are_disjoint(one, other, depth) for one in first for other in second)
 
-    def _excludes(self, one: Case, other: Case, depth: int) -> bool:
+    def _are_disjoint(self, one: Case, other: Case, depth: int) -> bool:
         if one.values is not None and other.values is not None and one.values.keys().isdisjoint(other.values):
             return True
         shared = one.types & other.types
         if shared != {"object"} or not depth:
             return not shared
         return any(
-            self._exclude(self._member(one, name), self._member(other, name), depth - 1)
+            self._all_disjoint(self._member(one, name), self._member(other, name), depth - 1)
             for name in one.required | other.required
         )
 
@@ -174,6 +183,6 @@ class Cases:
 
 
 def _combinations(conditions: Iterable[list[Schemas]]) -> list[Schemas]:
-    """Each way to take one option from every condition."""
+    """Lists each way to take one option from every condition."""
     joined = (tuple(dict.fromkeys(itertools.chain(*options))) for options in itertools.product(*conditions))
     return list(dict.fromkeys(joined))

@@ -1,4 +1,4 @@
-"""The values of `format` that are enforced, as patterns. JSON Schema takes any other as a remark."""
+"""The values of `format` that are enforced, as patterns. JSON Schema takes any other as an annotation."""
 
 _HEX = "[0-9a-fA-F]"
 
@@ -22,7 +22,7 @@ _MAIL_LABEL = "[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*"
 
 
 def _ipv6() -> str:
-    """Eight groups, or at most seven around a `::`. An IPv4 address may stand for the last two."""
+    """An address has eight groups, or at most seven around a `::`. An IPv4 address may replace the last two."""
     group = f"{_HEX}{{1,4}}"
     options = [f"({group}:){{6}}({group}:{group}|{_IPV4})"]
     for before in range(8):

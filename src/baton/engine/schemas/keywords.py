@@ -26,7 +26,7 @@ class SchemaError(ValueError):
 
 
 class Document:
-    """A whole schema. If `lenient`, what is valid but cannot be enforced is passed over."""
+    """A whole schema. If `lenient`, keywords that are valid but cannot be enforced are ignored."""
 
     def __init__(self, contents: dict[str, Any], lenient: bool) -> None:
         self.lenient = lenient
@@ -60,10 +60,10 @@ class Schema:
     contents: dict[str, Any]
     path: str
     document: Document
-    resolver: Any  # referencing's, whose class is private
+    resolver: Any  # from the `referencing` package, where its class is private
 
     def get(self, keyword: str, kind: type[T]) -> T:
-        """Empty if it is not there."""
+        """Returns a keyword's value, or an empty value of that kind if the keyword is absent."""
         value = self.contents.get(keyword, kind())
         if not isinstance(value, kind):
             raise self.wrong(keyword, _KINDS[kind])
@@ -78,12 +78,14 @@ class Schema:
         return value
 
     def count(self, keyword: str) -> int | None:
-        """None if it sets no limit."""
+        """Returns the value of a keyword such as maxItems, or None if it sets no limit."""
         value = self.number(keyword)
-        if value is not None and (value < 0 or value % 1):
+        if value is None:
+            return None
+        if value < 0 or value % 1:
             raise self.wrong(keyword, "a whole number that is not negative")
-        if value is None or value < _UNLIMITED:
-            return None if value is None else int(value)
+        if value < _UNLIMITED:
+            return int(value)
         if keyword.startswith("min"):
             raise self.wrong(keyword, f"below {_UNLIMITED}")
         return None
@@ -92,7 +94,7 @@ class Schema:
         return SchemaError(f"{keyword}, at {self.path}, must be {expected}, not {self.contents[keyword]!r:.40}")
 
     def below(self, *steps: str | int) -> "Schema":
-        """The subschema that these keys and indices lead to."""
+        """Returns the subschema that these keys and indices lead to."""
         contents: Any = self.contents
         for step in steps:
             contents = contents[step]
@@ -103,23 +105,23 @@ class Schema:
         return self.document.read(contents, "/".join([self.path, *map(str, steps)]), resolver)
 
     def subschema(self, keyword: str) -> tuple["Schema", ...]:
-        """One, or none if it is not there."""
+        """Returns the keyword's subschema in a tuple, which is empty if the keyword is absent."""
         return (self.below(keyword),) if keyword in self.contents else ()
 
     def subschemas(self, keyword: str) -> list["Schema"]:
         return [self.below(keyword, index) for index in range(len(self.get(keyword, list)))]
 
     def target(self) -> "Schema":
-        """What `$ref` refers to. Nothing is ever fetched."""
+        """Returns the schema that `$ref` refers to. Nothing is ever fetched."""
         reference = self.get("$ref", str)
         try:
             found = self.resolver.lookup(reference)
-        except Exception as error:  # a search for an anchor trips over whatever is malformed
+        except Exception as error:  # a search for an anchor may raise anything on a malformed schema
             raise self.wrong("$ref", "a place within this schema") from error
         return self.document.read(found.contents, reference, found.resolver)
 
     def enforces(self, pattern: str) -> bool:
-        """False for a pattern that is passed over."""
+        """Whether a pattern can be enforced. If it cannot, this raises unless the document is lenient."""
         problem = patterns.problem_with(pattern)
         if problem and not self.document.lenient:
             raise SchemaError(f"the pattern {pattern!r:.80}, at {self.path}, is not supported: {problem}")
@@ -141,7 +143,7 @@ class Schema:
         return names
 
     def listings(self) -> Iterator[dict[Hashable, Any]]:
-        """The values of `const`, and those of `enum`, each by its `identity`."""
+        """Yields the value of `const` and the values of `enum`, each keyed by its `identity`."""
         if "const" in self.contents:
             yield {identity(self.contents["const"]): self.contents["const"]}
         if "enum" in self.contents:
@@ -149,7 +151,7 @@ class Schema:
 
 
 def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema takes as equal: 1 and 1.0, but not 1 and true."""
+    """Returns a key that is equal for values that JSON Schema takes as equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, list):
         return tuple(map(identity, value))
     if isinstance(value, dict):

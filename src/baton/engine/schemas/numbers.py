@@ -5,15 +5,16 @@ from decimal import Decimal
 
 _WHOLE = "(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
-# No more digits than a double has, since a number that only an exponent can bring within its bounds must come to one.
+# The digits are limited to a double's, so that a number which needs an exponent to be in bounds must get to one.
 _MANTISSA = r"/[1-9](?:\.[0-9]{1,16})?/"
 
 
 def spell_numbers(low: Decimal | None, high: Decimal | None, whole: bool) -> str:
-    """The bounds are included, and are in order. A `whole` number is written in digits alone."""
+    """Returns a terminal for the numbers from `low` to `high` inclusive. A `whole` number has only digits."""
     if low is None and high is None and not whole:
         return f"/-?{_WHOLE}{_FRACTION}(?:[eE][+-]?[0-9]+)?/"
-    zero, options = Decimal(0), []
+    zero = Decimal(0)
+    options = []
     if high is None or high >= 0:
         options.append(_magnitudes(max(low or zero, zero), high, whole))
     least = max((high or zero).copy_negate(), Decimal(1) if whole else zero)  # -0.0 is a float, but -0 is no integer
@@ -52,7 +53,9 @@ def _scientific_above(bound: Decimal, or_equal: bool = False) -> str:
         greater = rf"/\+?0*/ (/{_WHOLE}/ & {_plain_above(Decimal(exponent))})"
     else:
         greater = rf"(/\+?[0-9]+/ | /-0*/ (/{_WHOLE}/ & ~{_plain_above(Decimal(-exponent), or_equal=True)}))"
-    sign = "-" if exponent < 0 else r"\+?" if exponent else "[+-]?"
+    sign = "[+-]?"
+    if exponent:
+        sign = "-" if exponent < 0 else r"\+?"
     same = f"/[eE]{sign}0*{abs(exponent)}/"
     return f"({_MANTISSA} /[eE]/ {greater} | ({_MANTISSA} & /{_sorts_after(whole, fraction, or_equal)}/) {same})"
 
@@ -60,7 +63,8 @@ def _scientific_above(bound: Decimal, or_equal: bool = False) -> str:
 def _sorts_after(whole: str, fraction: str, or_equal: bool) -> str:
     """Matches digits that are greater at the first place where they differ from these."""
     fraction = fraction.rstrip("0")
-    options, same = [], ""
+    options = []
+    same = ""  # matches the digits so far
     for piece in re.findall("0+|.", f"{whole}.{fraction}"):  # a double may have hundreds of zeros in a row
         if piece == ".":
             same += r"\."

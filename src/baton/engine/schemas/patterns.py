@@ -1,4 +1,4 @@
-"""Turns a schema's `pattern`, which is about a string's value, into a Lark terminal about its spelling."""
+"""Turns a schema's `pattern`, which describes a string's value, into a Lark terminal for the string's JSON text."""
 
 import functools
 
@@ -16,7 +16,7 @@ from baton.engine.schemas.spellings import (
 
 ANY_STRING = f'/"{ANY_CHARACTER}*"/'
 
-# The pieces of Rust's syntax. A `character` is whatever matches exactly one.
+# The pieces of Rust's regular expression syntax. A `character` is anything that matches exactly one character.
 _PIECE = regex.compile(
     r"""
       (?P<flags> \(\? (?P<on>[a-zA-Z]*) (?:-(?P<off>[a-zA-Z]*))? [:)] )
@@ -33,14 +33,19 @@ _PIECE = regex.compile(
     regex.VERBOSE | regex.DOTALL,
 )
 _DEFAULT_FLAGS = frozenset("u")
-_REMARK = regex.compile(r"(?:\s|#.*?(?:\\n|$))*")  # what the flag x passes over
+# Anchors become the string's quotes. Both of these match a quote, and differ only so that they can be told apart.
+_START = '"'
+_END = '["]'
+_OPEN = "(?:"
+_CLOSE = ")"
+_COMMENT = regex.compile(r"(?:\s|#.*?(?:\\n|$))*")  # what the flag x ignores
 _DIALECT = regex.compile(r"\\[xuU]\{(?P<code>\w+)\}|\[:(?P<negation>\^?)(?P<posix>[a-z]+):\]|\\.|(?P<bar>\|)")
 _MAY_NAME_UNICODE = regex.compile(r"[^\x00-\x7f]|\\[pPsSuUx]")
 
 
 @functools.lru_cache(256)
 def problem_with(pattern: str) -> str:
-    """Empty if it can be enforced. `spell_pattern` takes no others."""
+    """Says why a pattern cannot be enforced, or returns "". `spell_pattern` takes only patterns with no problem."""
     grammar = llguidance.LLMatcher.grammar_from_json_schema({"anyOf": [{"pattern": pattern}]})
     limits = llguidance.LLParserLimits(verbose_errors=False)
     if problem := llguidance.LLMatcher.validate_grammar(grammar, limits=limits):
@@ -54,37 +59,15 @@ def problem_with(pattern: str) -> str:
 
 @functools.lru_cache(256)
 def spell_pattern(pattern: str, escape_plain: bool = True) -> str:
-    """Matches a JSON string, with its quotes, in whose value the pattern is found.
+    """Returns a terminal that matches a JSON string, with its quotes, if the pattern is found in the string's value.
 
     No character is spelled as a bare quote, so the quotes can stand for the anchors. Without `escape_plain`, a
     pattern that only plain strings can match gets no escapes.
     """
-    source = llguidance.regex_to_lark(pattern, use_ascii="dw")
-    flags = [_DEFAULT_FLAGS]  # for each group that is open
-    pieces: list[str | Ranges] = []
-    outermost_kinds, position = [], 0
-    while piece := _next_piece(source, position, flags[-1]):
-        position, kind = piece.end(), piece.lastgroup
-        if len(flags) == 1:
-            outermost_kinds.append(kind)
-        match kind:
-            case "flags" | "open":
-                changed = (flags[-1] | set(piece["on"] or "")) - set(piece["off"] or "")
-                if piece[0].endswith(")"):
-                    flags[-1] = changed
-                else:
-                    flags.append(changed)
-                    pieces.append("(?:")
-            case "close":
-                flags.pop()
-                pieces.append(")")
-            case "start" | "end":
-                pieces.append('"')
-            case "character":
-                pieces.append(_code_points(piece[0], flags[-1]))
-            case _:
-                pieces.append(piece[0])
-    is_anchored = outermost_kinds[:1] == ["start"] and outermost_kinds[-1] == "end" and "bar" not in outermost_kinds
+    pieces = _parse(pattern)
+    pieces = _without_repeated(_START, pieces, _OPEN, _CLOSE)
+    pieces = _without_repeated(_END, pieces[::-1], _CLOSE, _OPEN)[::-1]
+    is_anchored = _is_anchored_at_both_ends(pieces)
     is_all_plain = is_anchored and all(isinstance(each, str) or is_plain(each) for each in pieces)
     spell = spell_unescaped if is_all_plain and not escape_plain else spell_character
     spelled = "".join(each if isinstance(each, str) else spell(each) for each in pieces)
@@ -94,22 +77,85 @@ def spell_pattern(pattern: str, escape_plain: bool = True) -> str:
 
 
 def repeated_character(pattern: str) -> tuple[str, int] | None:
-    """For a pattern such as ^[a-z]+$, the spellings of its character and how many it needs."""
+    """For a pattern such as ^[a-z]+$, returns the spellings of its character and the least number of repeats."""
     pieces = list(_PIECE.finditer(llguidance.regex_to_lark(pattern, use_ascii="dw")))
-    if [piece.lastgroup for piece in pieces] != ["start", "character", "repeat", "end"] or pieces[2][0] not in "*+":
+    if [piece.lastgroup for piece in pieces] != ["start", "character", "repeat", "end"]:
         return None
-    ranges = _code_points(pieces[1][0], _DEFAULT_FLAGS)
-    return spell_unescaped(ranges) if is_plain(ranges) else spell_character(ranges), int(pieces[2][0] == "+")
+    _, character, repeat, _ = (piece[0] for piece in pieces)
+    if repeat not in ("*", "+"):
+        return None
+    ranges = _code_points(character, _DEFAULT_FLAGS)
+    spelled = spell_unescaped(ranges) if is_plain(ranges) else spell_character(ranges)
+    return spelled, int(repeat == "+")
+
+
+def _parse(pattern: str) -> list[str | Ranges]:
+    """Splits a pattern into its operators, as text, and its characters, as ranges of code points."""
+    source = llguidance.regex_to_lark(pattern, use_ascii="dw")
+    flags = [_DEFAULT_FLAGS]  # for each group that is open
+    pieces: list[str | Ranges] = []
+    position = 0
+    while piece := _next_piece(source, position, flags[-1]):
+        position = piece.end()
+        match piece.lastgroup:
+            case "flags" | "open":
+                changed = (flags[-1] | set(piece["on"] or "")) - set(piece["off"] or "")
+                if piece[0].endswith(")"):
+                    flags[-1] = changed
+                else:
+                    flags.append(changed)
+                    pieces.append(_OPEN)
+            case "close":
+                flags.pop()
+                pieces.append(_CLOSE)
+            case "start":
+                pieces.append(_START)
+            case "end":
+                pieces.append(_END)
+            case "character":
+                pieces.append(_code_points(piece[0], flags[-1]))
+            case _:
+                pieces.append(piece[0])
+    return pieces
+
+
+def _is_anchored_at_both_ends(pieces: list[str | Ranges]) -> bool:
+    depth = 0
+    for piece in pieces:
+        depth += (piece == _OPEN) - (piece == _CLOSE)
+        if piece == "|" and not depth:
+            return False
+    return pieces[:1] == [_START] and pieces[-1] == _END
+
+
+def _without_repeated(anchor: str, pieces: list[str | Ranges], opening: str, closing: str) -> list[str | Ranges]:
+    """Drops each anchor that an earlier one implies, as in ^(^a|b), since a string has only one quote at each end.
+
+    `problem_with` has refused every anchor that a character could precede, as in ^a(^b)?.
+    """
+    kept = []
+    is_anchored = [False]  # for the current alternative of each group that is open
+    for piece in pieces:
+        if piece == anchor and any(is_anchored):
+            continue
+        kept.append(piece)
+        if piece == opening:
+            is_anchored.append(False)
+        elif piece == closing:
+            is_anchored.pop()
+        elif piece in (anchor, "|"):
+            is_anchored[-1] = piece == anchor
+    return kept
 
 
 def _next_piece(source: str, position: int, flags: frozenset[str]) -> regex.Match[str] | None:
-    remark = _REMARK.match(source, position) if "x" in flags else None
-    return _PIECE.match(source, pos=remark.end() if remark else position)
+    comment = _COMMENT.match(source, position) if "x" in flags else None
+    return _PIECE.match(source, pos=comment.end() if comment else position)
 
 
 @functools.lru_cache(1 << 12)
 def _code_points(character: str, flags: frozenset[str]) -> Ranges:
-    """Found by trying every one, since a class may be made of Unicode's properties."""
+    """Finds the code points that a class matches by trying each, since a class may use Unicode's properties."""
     if len(character) == 1 and character != "." and "i" not in flags:
         return ((ord(character), ord(character)),)
     options = "".join(flags & set("isx")) + ("" if "u" in flags else "a")
@@ -122,7 +168,7 @@ def _code_points(character: str, flags: frozenset[str]) -> Ranges:
 
 
 def _for_python(piece: regex.Match[str]) -> str:
-    """Where the `regex` package would read a class otherwise than Rust does."""
+    """Rewrites a piece of a class that the `regex` package would read otherwise than Rust does."""
     if piece["code"]:
         return rf"\U{int(piece['code'], 16):08x}"
     if piece["posix"]:

@@ -8,10 +8,11 @@ EMPTY = '""'
 
 
 class Rules:
-    """An alternative is Lark text that needs every rule it names. Its regular expressions go through `terminal`."""
+    """Each alternative of a rule is Lark text. Regular expressions in it must go through `terminal`."""
 
     def __init__(self) -> None:
-        self._alternatives: dict[str, dict[str, list[str]]] = {}  # for each rule, with the rules that each names
+        # Maps each rule to its alternatives, and each alternative to the rules that it refers to.
+        self._alternatives: dict[str, dict[str, list[str]]] = {}
         self._terminals: dict[str, str] = {}  # names by definition
         self._unsettled: list[str] = []
         self._complete: set[str] = set()  # the rules that some text completes
@@ -27,32 +28,34 @@ class Rules:
         self._alternatives[name] |= {text: re.findall(r"\br\d+\b", text) for text in alternatives}
 
     def sequence(self, alternatives: list[str]) -> str:
-        """Text that stands for them all, and can be followed by more."""
+        """Returns Lark text that matches any of the alternatives, and that more text can follow."""
         return alternatives[0] if len(alternatives) == 1 else self.add(alternatives)
 
     def terminal(self, definition: str) -> str:
         return self._terminals.setdefault(definition, f"T{len(self._terminals)}")
 
     def settle(self) -> None:
-        """Finds which rules can be completed. Those added so far must have all their alternatives."""
-        waiting = defaultdict(list)  # for each rule, the alternatives that need it: their rule, and what they lack
+        """Finds which rules can be completed. The rules added so far must have all their alternatives."""
+        waiting = defaultdict(list)  # for each rule, the alternatives that wait for it, as (their rule, all they lack)
         ready = []
         for name in self._unsettled:
             for needs in self._alternatives[name].values():
-                if not (lacking := set(needs) - self._complete):
+                lacking = set(needs) - self._complete
+                if not lacking:
                     ready.append(name)
                 for need in lacking:
                     waiting[need].append((name, lacking))
         self._unsettled.clear()
         while ready:
-            self._complete.add(done := ready.pop())
+            done = ready.pop()
+            self._complete.add(done)
             for name, lacking in waiting.pop(done, ()):
                 lacking.remove(done)
                 if not lacking:
                     ready.append(name)
 
     def obstacles(self, start: str) -> list[str]:
-        """Empty if some text completes the rule. Otherwise it, a rule that it lacks, and so on inwards."""
+        """Returns [] if some text completes the rule. Otherwise returns it, a rule that it lacks, and so on."""
         chain: dict[str, None] = {}
         name = None if start in self._complete else start
         while name and name not in chain:

@@ -21,7 +21,7 @@ _MAX_ESCAPED_LISTING = 4096
 
 
 def terminals(case: Case) -> Iterator[str]:
-    """For the values that are not arrays or objects, but for listed strings and for multiples."""
+    """Yields terminals for a case's scalars. Listed strings and multiples are left to the caller."""
     if case.values is not None:
         yield from (f'"{spelled}"' for value in case.listed for spelled in _listed_spellings(case, value))
         return
@@ -29,35 +29,42 @@ def terminals(case: Case) -> Iterator[str]:
         yield '"null"'
     if "boolean" in case.types:
         yield '"true" | "false"'
-    if "integer" in case.types and not (numbers := Numbers.of(case)).skips_some and not numbers.is_empty:
-        yield spell_numbers(numbers.low, numbers.high, numbers.whole)
+    if "integer" in case.types:
+        numbers = Numbers.of(case)
+        if not numbers.skips_some and not numbers.is_empty:
+            yield spell_numbers(numbers.low, numbers.high, numbers.whole)
     if terminal := string_terminal(case):
         yield terminal
 
 
 def string_terminal(case: Case) -> str | None:
-    """None if no string satisfies it."""
+    """Returns a terminal for the strings that satisfy a case, or None if no string does."""
     if "string" not in case.types:
         return None
     if case.values is not None:
-        return listing_terminal(texts) if (texts := listed_strings(case)) else None
-    patterns, (least, most) = _patterns(case), case.size("Length")
+        texts = listed_strings(case)
+        return listing_terminal(texts) if texts else None
+    patterns = _patterns(case)
+    least, most = case.size("Length")
     character = ANY_CHARACTER
     if len(patterns) == 1 and (repeated := repeated_character(patterns[0])):  # an intersection makes slower masks
         character, needed = repeated
-        patterns, least = [], max(least, needed)
+        patterns = []
+        least = max(least, needed)
     if most is not None and least > most:
         return None
     conditions = [spell_pattern(pattern, escape_plain=False) for pattern in patterns]
     if least or most is not None or character != ANY_CHARACTER:
         conditions.append(f'/"{character}{{{least},{"" if most is None else most}}}"/')
     terminal = " & ".join(conditions) or ANY_STRING
-    return None if (patterns or character != ANY_CHARACTER) and strings.is_empty(terminal) else terminal
+    may_be_empty = bool(patterns) or character != ANY_CHARACTER
+    return None if may_be_empty and strings.is_empty(terminal) else terminal
 
 
 def listed_strings(case: Case) -> list[str]:
-    """Those of its `const` or `enum` that satisfy the rest of it."""
-    if not (texts := [value for value in case.listed if isinstance(value, str)]):
+    """Returns the strings in a case's `const` or `enum` that satisfy its other keywords."""
+    texts = [value for value in case.listed if isinstance(value, str)]
+    if not texts:
         return []
     least, most = case.size("Length")
     texts = [text for text in texts if least <= len(text) and (most is None or len(text) <= most)]
@@ -72,7 +79,7 @@ def listing_terminal(texts: list[str]) -> str:
 
 
 def _listed_spellings(case: Case, value: object) -> Iterator[str]:
-    """For a value of its `const` or `enum` that is null, a boolean, or a number that satisfies the rest of it."""
+    """Yields the spellings of a listed null, boolean, or number that satisfies the case's other keywords."""
     if value is None or isinstance(value, bool):
         yield json.dumps(value)
     elif isinstance(value, int | float) and value in Numbers.of(case):
@@ -94,7 +101,7 @@ def _patterns(case: Case) -> list[str]:
 
 @dataclass(frozen=True)
 class Numbers:
-    """Those from `low` to `high`, both included, that are multiples of `step`."""
+    """The numbers from `low` to `high`, both included, that are multiples of `step`."""
 
     low: Decimal | None
     high: Decimal | None
@@ -104,7 +111,8 @@ class Numbers:
     @classmethod
     def of(cls, case: Case) -> "Numbers":
         steps = [_step(schema) for schema in case.schemas if "multipleOf" in schema.contents]
-        if whole := "number" not in case.types:
+        whole = "number" not in case.types
+        if whole:
             steps.append(Fraction(1))
         step = _common_multiple(steps) if steps else None
         lows = [low for schema in case.schemas for low in _bounds(schema, "Minimum", 1, step)]
@@ -127,9 +135,9 @@ class Numbers:
 
 
 def multiples(numbers: Numbers) -> Iterator[str]:
-    """Alternatives for a rule. Only llguidance's own schemas can ask for its automaton for multiples.
+    """Yields a rule's alternatives for multiples, as inline schemas, since only those reach llguidance's automaton.
 
-    That takes numbers with just as many decimals as the step has, so there is an alternative for each smaller count.
+    The automaton takes numbers with exactly as many decimals as the step has, so each smaller count needs its own.
     """
     assert numbers.step
     places = _places(numbers.step)
@@ -153,7 +161,7 @@ def _common_multiple(steps: list[Fraction]) -> Fraction:
 
 
 def _places(value: Fraction) -> int:
-    """How many decimals it has. It must have come from decimals."""
+    """Counts the decimal places of a fraction that was made from decimals."""
     return next(places for places in itertools.count() if (value * 10**places).denominator == 1)
 
 
@@ -163,18 +171,22 @@ def _as_decimal(value: Fraction) -> Decimal:
 
 
 def _step(schema: Schema) -> Fraction:
-    if not (step := schema.number("multipleOf")):
+    step = schema.number("multipleOf")
+    if not step:
         raise schema.wrong("multipleOf", "above 0")
     return abs(Fraction(repr(step)))
 
 
 def _bounds(schema: Schema, side: str, inward: int, step: Fraction | None) -> list[Decimal]:
-    """The outermost numbers that its keywords for one side allow. `inward` is 1 for the minimum, else -1."""
+    """Returns the outermost numbers that each keyword of one side allows. `inward` is 1 for a minimum, else -1."""
     included = schema.number(side.lower())
-    if isinstance(flag := schema.contents.get(f"exclusive{side}"), bool):  # as in draft 4
-        excluded = included if flag else None
-    else:
+    exclusive = schema.contents.get(f"exclusive{side}")
+    if not isinstance(exclusive, bool):
         excluded = schema.number(f"exclusive{side}")
+    elif exclusive:  # in draft 4, it only says whether the other keyword's bound is excluded
+        excluded = included
+    else:
+        excluded = None
     bounds = []
     for bound, is_excluded in ((included, False), (excluded, True)):
         if bound is None:
@@ -185,7 +197,7 @@ def _bounds(schema: Schema, side: str, inward: int, step: Fraction | None) -> li
         elif not is_excluded:
             bounds.append(Decimal(repr(bound)))
         elif math.isfinite(inside := math.nextafter(bound, inward * math.inf)):
-            bounds.append(Decimal(repr(inside)))  # a reader would round any nearer number onto the bound
+            bounds.append(Decimal(repr(inside)))  # a JSON parser would round any nearer number onto the bound
         else:
             raise schema.wrong(f"exclusive{side}", "a bound that some double is within")
     return bounds

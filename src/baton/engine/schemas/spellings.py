@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable
 Ranges = tuple[tuple[int, int], ...]
 
 LAST_CODE_POINT = 0x10FFFF
-# What no encoder escapes. A string that can hold nothing else gets one spelling, so no escape can be begun in it: a
-# model that did not expect the string would stumble into one, and spend six tokens on a letter.
+# No encoder escapes these characters. A string that can hold no others gets one spelling, without escapes. Otherwise a
+# model that did not expect the string might begin an escape by chance, and spend six tokens on a letter.
 PLAIN = re.compile(r"[A-Za-z0-9_ .-]*")
 
 _NOTHING = r"[^\s\S]"
@@ -65,7 +65,7 @@ def spell_texts(texts: Collection[str], escape_plain: bool = True) -> str:
 
 
 def _factored(texts: list[str], spell: Callable[[str], str], depth: int) -> str:
-    """Common beginnings are written once, or each character read would cost the lexer a pass over all the texts."""
+    """Writes each common prefix once, or each character read would cost the lexer a pass over all the texts."""
     if len(texts) == 1:
         return "".join(map(spell, texts[0]))
     common = os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
@@ -75,7 +75,7 @@ def _factored(texts: list[str], spell: Callable[[str], str], depth: int) -> str:
 
 
 def _hexadecimal(ranges: Ranges, digits: int = 4) -> str:
-    """Matches these numbers, in either case."""
+    """Matches these numbers in hexadecimal, in upper or lower case."""
     if not digits:
         return ""
     options = []
@@ -96,8 +96,10 @@ def _divide(ranges: Ranges, divisor: int) -> dict[Ranges, Ranges]:
     quotients: defaultdict[Ranges, list[tuple[int, int]]] = defaultdict(list)
     for quotient, found in remainders.items():
         runs = quotients[tuple(found)]
-        follows = runs and runs[-1][1] == quotient - 1
-        runs.append((runs.pop()[0] if follows else quotient, quotient))
+        if runs and runs[-1][1] == quotient - 1:
+            runs[-1] = (runs[-1][0], quotient)
+        else:
+            runs.append((quotient, quotient))
     return {found: tuple(runs) for found, runs in quotients.items()}
 
 

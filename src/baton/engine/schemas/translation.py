@@ -12,21 +12,22 @@ from baton.engine.schemas.rules import EMPTY, Rules
 from baton.engine.schemas.scalars import Numbers
 from baton.engine.schemas.spellings import PLAIN, spell_texts
 
-# Between JSON's tokens: a space, or a new line with its indentation. Left free, a small model may never stop.
+# JSON's tokens may be separated by a space, or by a new line and its indentation. Given any amount of white space, a
+# small model may never stop writing it.
 _GAP = r"gap: /[ \t]| ?\r?\n[ \t]{0,64}/?"
 
 
 class Translation:
-    """Of any number of schemas into one grammar, since each grammar and each terminal takes time to compile."""
+    """Translates any number of schemas into one grammar, since each grammar and terminal takes time to compile."""
 
     def __init__(self) -> None:
         self._cases = Cases()
         self._rules = Rules()
-        self._names: dict[Schemas, str] = {}  # of the rules for values
+        self._names: dict[Schemas, str] = {}  # the name of each value's rule
         self._undefined: list[Schemas] = []
 
     def add(self, schema: dict[str, Any], lenient: bool) -> str:
-        """The name of its rule. If `lenient`, keywords that cannot be enforced are passed over rather than refused."""
+        """Returns the name of the schema's rule. If `lenient`, keywords that cannot be enforced are ignored."""
         start = self._value((Document(schema, lenient).root,))
         while self._undefined:
             schemas = self._undefined.pop()
@@ -40,11 +41,11 @@ class Translation:
         return start
 
     def write(self) -> str:
-        """The rules, for a grammar to which the caller gives a start."""
+        """Returns the grammar, to which the caller adds a start rule."""
         return "\n".join([_GAP, *self._rules.lines()])
 
     def _value(self, schemas: Schemas) -> str:
-        """The name of its rule, which is defined later."""
+        """Returns the name of the rule for a value. `add` defines the rule later."""
         schemas = tuple(dict.fromkeys(schemas))
         if schemas not in self._names:
             self._names[schemas] = self._rules.add()
@@ -52,7 +53,7 @@ class Translation:
         return self._names[schemas]
 
     def _alternatives(self, cases: list[Case]) -> list[str]:
-        """All that are not arrays or objects make one terminal, since the parser limits how many it can weigh."""
+        """All scalars share one terminal, since the parser limits how many terminals it weighs at once."""
         texts = [text for case in cases for text in scalars.listed_strings(case)]
         terminals = [scalars.listing_terminal(texts)] if texts else []
         alternatives: list[str] = []
@@ -62,15 +63,17 @@ class Translation:
         return alternatives + ([self._rules.terminal(" | ".join(dict.fromkeys(terminals)))] if terminals else [])
 
     def _unlisted(self, case: Case) -> Iterator[str]:
-        if "integer" in case.types and (numbers := Numbers.of(case)).skips_some and not numbers.is_empty:
-            yield from scalars.multiples(numbers)
+        if "integer" in case.types:
+            numbers = Numbers.of(case)
+            if numbers.skips_some and not numbers.is_empty:
+                yield from scalars.multiples(numbers)
         if "array" in case.types:
             yield self._array(case)
         if "object" in case.types:
             yield self._object(case)
 
     def _listed(self, case: Case) -> Iterator[str]:
-        """The arrays and objects in its `const` or `enum`."""
+        """Yields an alternative for each array and object in a case's `const` or `enum`."""
         for value in case.listed:
             if isinstance(value, list):
                 items = [{"const": item} for item in value]
@@ -96,23 +99,26 @@ class Translation:
         members = self._listed_members(case, allowed)
         other = self._rules.add(self._other_members(case, allowed) if allowed else ())
 
-        # How many members may have come before each, as far as that makes a difference.
+        # Count the members that may come before each one. Counts above `top` make no difference, so they are merged.
         top = max(least if most is None else most, 1)
-        counts_before, counts = {}, {0}
+        counts_before = {}
+        counts = {0}
         for name in members:
             counts_before[name] = counts
             counts = {min(count + 1, top) for count in counts} | (set() if name in case.required else counts)
 
-        # For each count, the ways to finish the object. They are built from its end.
+        # `endings` has the ways to finish the object after each count of members. It is built back to front.
         endings = {}
         for count in counts:
             limits = [most, None if choices is None else count + len(choices - members.keys())]
             limit = min((limit for limit in limits if limit is not None), default=None)
             endings[count] = _repeated(other, count, least, limit)
         for name, member in reversed(members.items()):
-            later, endings = endings, {}
+            later = endings
+            endings = {}
             for count in counts_before[name]:
-                may_skip, following = name not in case.required, min(count + 1, top)
+                may_skip = name not in case.required
+                following = min(count + 1, top)
                 if most is None and counts_before[name] == {top}:  # llguidance would recurse along a chain of rules
                     piece = self._rules.add([f'"," gap {member}', EMPTY]) if may_skip else f'"," gap {member}'
                     endings[count] = [f"{piece} {self._rules.sequence(later[top])}"]
@@ -125,9 +131,11 @@ class Translation:
         return f'"{{" gap {self._rules.sequence(endings[0])} "}}"'
 
     def _listed_members(self, case: Case, allowed: str | None) -> dict[str, str]:
-        """Lark for each name with its value."""
+        """Returns the Lark text of each listed property: its name, a colon and its value."""
         names = case.names
-        usable = set(names if allowed == ANY_STRING else strings.matching(allowed, names) if allowed else ())
+        usable = set(names)
+        if allowed != ANY_STRING:
+            usable = set(strings.matching(allowed, names)) if allowed else set()
         is_plain = all(map(PLAIN.fullmatch, names))
         members = {}
         for name in names:
@@ -137,7 +145,7 @@ class Translation:
         return members
 
     def _property_names(self, case: Case) -> tuple[str | None, set[str] | None]:
-        """A terminal for what `propertyNames` allows, if anything; and those names, if they are listed."""
+        """Returns a terminal for the names that `propertyNames` allows, and the names if it lists them."""
         schemas = tuple(found for schema in case.schemas for found in schema.subschema("propertyNames"))
         self._cases.check_one_of(schemas)
         terminals = {name: terminal for name in self._cases.of(schemas) if (terminal := scalars.string_terminal(name))}
@@ -149,10 +157,10 @@ class Translation:
         return allowed, {text for name in terminals for text in scalars.listed_strings(name)}
 
     def _other_members(self, case: Case, allowed: str) -> Iterator[str]:
-        """One for each set of patterns that a name which is not listed can match."""
+        """Yields a member for each set of patterns that an unlisted name can match."""
         if not case.name_patterns and not any(found.types for found in self._cases.of(case.any_property(None, ()))):
             return
-        unlisted = f"{allowed} & ~/{spell_texts(names)}/" if (names := case.names) else allowed
+        unlisted = f"{allowed} & ~/{spell_texts(case.names)}/" if case.names else allowed
         is_empty = allowed != ANY_STRING and strings.is_empty(unlisted)
         terminals: dict[tuple[str, ...], str] = {} if is_empty else {(): unlisted}
         for pattern in case.name_patterns:
@@ -170,7 +178,7 @@ def _and(case: Case, **keywords: object) -> Case:
 
 
 def _repeated(element: str, count: int, least: int, most: int | None) -> list[str]:
-    """The ways to end a list that has `count` elements so far, and must have from `least` to `most`."""
+    """Returns the ways to end a list that has `count` elements so far, and must have from `least` to `most`."""
     needed = max(least - count, 1)
     if most is not None and count + needed > most:
         return _ending(count, least, most)
