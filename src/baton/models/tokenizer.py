@@ -4,26 +4,29 @@ tokenizer.json alone says how text is split and joined. transformers would rebui
 its config names, with a result that depends on its own version and on what else is installed.
 """
 
-import codecs
 import json
-import tempfile
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any
 
 import xxhash
 from tokenizers import AddedToken, Tokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
 from baton.core.errors import StartupError, first_line
 from baton.models.config import ModelConfig
-from baton.models.folder import TOKENIZER_FILES, ModelFolder, has_tokenizer
+from baton.models.folder import ModelFolder, has_tokenizer
 from baton.models.gguf.tokenizer import build_tokenizer
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_TOKEN_TYPES = (str, dict, type(None))
+# These settings say what tokenizer.json would, so they apply only to a folder that has none.
+_CONVERSION_OPTIONS = ("legacy", "add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens")
+_GENERIC_CLASSES = ("TokenizersBackend", "MistralCommonBackend")
 
 
 class _StoredTokenizer(PreTrainedTokenizerFast):
-    """Gives a tokenizer transformers' chat templates. The base class would copy it, which takes Gemma's two seconds."""
+    """Adds transformers' chat templates to a tokenizer. The base class would copy it, which takes seconds."""
 
     def __init__(self, backend: Tokenizer, **options: Any) -> None:
         self._tokenizer = backend
@@ -40,7 +43,8 @@ def load_tokenizer(model: ModelFolder, config: ModelConfig) -> PreTrainedTokeniz
         if (folder.path / "tokenizer.json").exists():
             tokenizer = _read_tokenizer_json(folder)
         else:
-            tokenizer = _convert_older_files(folder, None if model.other_tokenizer else config.original)
+            own_type = folder.read_json("config.json").get("model_type", "")
+            tokenizer = _convert_older_files(folder, own_type if model.other_tokenizer else config.original.model_type)
         tokenizer.chat_template = _read_chat_templates(folder)
     except StartupError:
         raise
@@ -50,15 +54,18 @@ def load_tokenizer(model: ModelFolder, config: ModelConfig) -> PreTrainedTokeniz
 
 
 def _read_tokenizer_json(folder: ModelFolder) -> PreTrainedTokenizerFast:
-    """The other files may only add tokens, and name them."""
+    """Reads tokenizer.json. The folder's other files can only add tokens, and name them."""
     backend = Tokenizer.from_str((folder.path / "tokenizer.json").read_text(encoding="utf-8-sig"))
-    settings = _read_settings(folder, backend)
+    settings = _read_settings(folder, is_known=lambda text: backend.token_to_id(text) is not None)
     _add_tokens(backend, {int(token_id): token for token_id, token in settings["added_tokens_decoder"].items()})
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([text for text in _listed_tokens(settings) if text not in known])
 
-    named = _default_named_tokens(backend, folder.read_json("config.json")) | _named_tokens(settings)
+    named = _named_tokens(settings)
+    if not named.get("eos_token"):  # if they name an EOS token but no BOS token, the model has no BOS token
+        named = _default_named_tokens(backend, folder.read_json("config.json")) | named
     standard = {name: named.pop(name, None) for name in PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES}
+    _make_special(backend, standard.values())
     return _StoredTokenizer(
         backend,
         split_special_tokens=bool(settings.get("split_special_tokens")),
@@ -67,8 +74,8 @@ def _read_tokenizer_json(folder: ModelFolder) -> PreTrainedTokenizerFast:
     )
 
 
-def _read_settings(folder: ModelFolder, backend: Tokenizer) -> dict[str, Any]:
-    """tokenizer_config.json, with the parts that older folders keep in two more files."""
+def _read_settings(folder: ModelFolder, is_known: Callable[[str], bool] = lambda _: False) -> dict[str, Any]:
+    """Reads tokenizer_config.json, and the parts of it that older folders keep in two other files."""
     settings = folder.read_json("tokenizer_config.json")
     if "added_tokens_decoder" in settings:
         return settings
@@ -77,7 +84,7 @@ def _read_settings(folder: ModelFolder, backend: Tokenizer) -> dict[str, Any]:
     settings["added_tokens_decoder"] = {
         token_id: {"content": text, "special": text in special}
         for text, token_id in folder.read_json("added_tokens.json").items()
-        if backend.token_to_id(text) is None
+        if not is_known(text)
     }
     return settings
 
@@ -85,29 +92,38 @@ def _read_settings(folder: ModelFolder, backend: Tokenizer) -> dict[str, Any]:
 def _add_tokens(backend: Tokenizer, tokens: dict[int, dict[str, Any]]) -> None:
     """A new token gets the next free id, which must be the one that the model knows it by."""
     in_order = sorted(tokens.items())
-    backend.add_tokens(
-        [
-            AddedToken(token["content"], **{option: token[option] for option in _TOKEN_OPTIONS if option in token})
-            for _, token in in_order
-        ]
-    )
+    backend.add_tokens([_added_token(token) for _, token in in_order])
     for token_id, token in in_order:
         text = token["content"]
         if backend.token_to_id(text) != token_id and backend.id_to_token(token_id) != text:
             raise ValueError(f"its settings give {text!r} the id {token_id}, and tokenizer.json does not; mend either")
 
 
+def _added_token(token: dict[str, Any]) -> AddedToken:
+    return AddedToken(token["content"], **{option: token[option] for option in _TOKEN_OPTIONS if option in token})
+
+
+def _make_special(backend: Tokenizer, texts: Collection[str | None]) -> None:
+    """Fine-tuned models often add their end of turn as a plain token, which answers would then show as text."""
+    for token in backend.get_added_tokens_decoder().values():
+        if token.content in texts and not token.special:
+            token.special = True
+            backend.add_tokens([token])
+
+
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str | None]:
-    """The text of `bos_token`, `eos_token` and the like, which templates use. None says that there is no such token."""
-    extra = settings.get("extra_special_tokens")
-    tokens = {name: token for name, token in settings.items() if name.endswith("_token")}
-    tokens |= extra if isinstance(extra, dict) else {}
-    # Switches such as add_bos_token end the same way.
-    return {name: _text_of(token) if token else None for name, token in tokens.items() if not isinstance(token, bool)}
+    """Returns the text of `bos_token`, `eos_token` and the like. None means that there is no such token."""
+    # Switches and counts, such as add_bos_token, end the same way.
+    tokens = {
+        name: token for name, token in settings.items() if name.endswith("_token") and isinstance(token, _TOKEN_TYPES)
+    }
+    for group in (settings.get("model_specific_special_tokens"), settings.get("extra_special_tokens")):
+        tokens |= group if isinstance(group, dict) else {}
+    return {name: _text_of(token) if token else None for name, token in tokens.items()}
 
 
 def _listed_tokens(settings: dict[str, Any]) -> list[str]:
-    """The special tokens that have no name."""
+    """Returns the special tokens that have no name."""
     lists = [settings.get("additional_special_tokens"), settings.get("extra_special_tokens")]
     return [_text_of(token) for tokens in lists if isinstance(tokens, list) for token in tokens]
 
@@ -123,25 +139,47 @@ def _text_of(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else str(token["content"])
 
 
-def _convert_older_files(folder: ModelFolder, model_config: Any) -> PreTrainedTokenizerFast:
-    """From tokenizer.model, or vocab.json and merges.txt.
+def _convert_older_files(folder: ModelFolder, model_type: str) -> PreTrainedTokenizerFast:
+    """Has transformers convert tokenizer.model, or vocab.json and merges.txt.
 
-    transformers is given copies. It fails on a byte order mark, and other files in the folder could lead it astray.
+    It gets the text files' content rather than the folder, since it fails on a byte order mark.
     """
-    with tempfile.TemporaryDirectory() as copies:
-        for name in ("config.json", *TOKENIZER_FILES):
-            if (file := folder.path / name).is_file():
-                Path(copies, name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-        tokenizer = AutoTokenizer.from_pretrained(copies, trust_remote_code=False, config=model_config)
-    if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        raise StartupError(f"{folder.name} uses {type(tokenizer).__name__}; Baton needs a tokenizer.json")
-    return tokenizer
+    settings = _read_settings(folder)
+    added = {int(token_id): _added_token(token) for token_id, token in settings["added_tokens_decoder"].items()}
+    options = {name: settings[name] for name in _CONVERSION_OPTIONS if name in settings}
+    options["added_tokens_decoder"] = added
+    if listed := _listed_tokens(settings):  # even an empty list would replace the ones in tokenizer.model
+        options["extra_special_tokens"] = listed
+    named = _named_tokens(settings)
+    for name in named.keys() & PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES:
+        token = settings.get(name)
+        options[name] = _added_token(token | {"special": True}) if isinstance(token, dict) else named[name]
+    options["model_specific_special_tokens"] = {
+        name: text for name, text in named.items() if text and name not in options
+    }
+
+    registered = TOKENIZER_MAPPING_NAMES.get(model_type)
+    class_name = settings.get("tokenizer_class") or registered
+    if (folder.path / "tokenizer.model").exists():
+        options["vocab_file"] = str(folder.path / "tokenizer.model")
+        if registered in _GENERIC_CLASSES:  # as in AutoTokenizer, the file itself then says how text is split
+            class_name = None
+    else:
+        lines = (folder.path / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
+        options["merges"] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        options["vocab"] = folder.read_json("vocab.json")
+
+    tokenizer_class = tokenizer_class_from_name(class_name or "TokenizersBackend")
+    if not tokenizer_class or not issubclass(tokenizer_class, PreTrainedTokenizerFast):
+        raise StartupError(f"{folder.name} uses {class_name}; Baton needs a tokenizer.json")
+    return tokenizer_class(**tokenizer_class.convert_to_native_format(**options))
 
 
 def _read_chat_templates(folder: ModelFolder) -> str | dict[str, str] | None:
-    """One template, or several by name. Files come before the tokenizer's config, and that before the processor's."""
+    """Returns one template, or several by name. Files win over the tokenizer's config, then the processor's."""
     files = {file.stem: file for file in folder.path.glob("additional_chat_templates/*.jinja")}
-    if (default := folder.path / "chat_template.jinja").exists():
+    default = folder.path / "chat_template.jinja"
+    if default.exists():
         files["default"] = default
     templates = {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
     if templates:
@@ -160,5 +198,5 @@ def read_eos_tokens(folder: ModelFolder, config: ModelConfig, tokenizer: PreTrai
 
 
 def vocabulary_digest(vocabulary: dict[str, int]) -> str:
-    """Equal for a router and a worker that mean the same text by each token id."""
+    """Returns a digest that is equal for a router and a worker if each token id means the same text to both."""
     return xxhash.xxh3_128_hexdigest(json.dumps(vocabulary, sort_keys=True).encode())
