@@ -1,4 +1,4 @@
-"""Adapters that come from no file."""
+"""Random LoRA adapters, for measurements and tests."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,7 @@ from baton.models.spec import ModelSpec, Site, site_shapes
 
 
 def draw_adapter(spec: ModelSpec, rank: int, seed: int, sites: Collection[Site] | None = None) -> AdapterWeights:
-    """On every part of those sites, or of all. It moves each output by about a quarter of an input's size."""
+    """Adapts every part of these sites, or of all sites. It moves an output by about a quarter of an input."""
     generator = torch.Generator().manual_seed(seed)
 
     def draw(outputs: int, inputs: int) -> Tensor:

@@ -12,12 +12,12 @@ from baton.core.request import Event, Failed, Filled, Goal, HandOff, Load, Prefi
 from baton.engine.builder import EngineBuilder
 from baton.engine.sizing import Sizes
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 @dataclass
 class Answer:
-    """Equal to another if its tokens and logprobs are."""
+    """Two answers are equal if their tokens and logprobs are."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
@@ -26,12 +26,12 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, blueprint: EngineBuilder, sizes: Sizes) -> None:
-        self._engine, self._store, _ = blueprint.build(sizes)
+    def __init__(self, builder: EngineBuilder, sizes: Sizes) -> None:
+        self._engine, self._store, _ = builder.build(sizes)
         self.load = Load()
         self._ids = itertools.count()
         self._events: queue.SimpleQueue[tuple[float, list[Event]] | None] = queue.SimpleQueue()
-        self._ended = self._engine.start(self._hear)
+        self._ended = self._engine.start(self._on_events)
         self._ended.add_done_callback(lambda _: self._events.put(None))
 
     def __enter__(self) -> Self:
@@ -39,10 +39,10 @@ class Driver:
 
     def __exit__(self, *_: object) -> None:
         self._engine.stop()
-        self._ended.exception(_PATIENCE_S)
+        self._ended.exception(_TIMEOUT_S)
 
     def run(self, requests: Sequence[Request], prefill: "Driver | None" = None) -> list[Answer]:
-        """All at once. Their ids and sources are replaced."""
+        """Runs the requests all at once. It replaces their ids and their prefill sources."""
         answers = {next(self._ids): Answer() for _ in requests}
         for number, request in zip(answers, requests, strict=True):
             self._engine.add(replace(request, id=number, source=PrefillSource("prefill") if prefill else None))
@@ -58,12 +58,13 @@ class Driver:
                     answer.transferred += event.provenance.transferred if event.provenance else 0
                     unfinished -= bool(event.finish)
                 elif isinstance(event, HandOff) and prefill:
-                    self._store.write(event.blocks, slice(None), prefill._supply(event))
+                    self._store.write(event.blocks, slice(None), prefill._compute_kv(event))
                     self._engine.end_hand_off(event.request_id, len(event.blocks))
         return list(answers.values())
 
-    def _supply(self, hand_off: HandOff) -> bytes:
-        self._engine.add(Request(number := next(self._ids), hand_off.tokens, goal=Goal.FILL_KV))
+    def _compute_kv(self, hand_off: HandOff) -> bytes:
+        number = next(self._ids)
+        self._engine.add(Request(number, hand_off.tokens, goal=Goal.FILL_KV))
         blocks: list[int] = []
         while len(blocks) < len(hand_off.tokens) // BLOCK_TOKENS:
             blocks += [block for event in self._next_events()[1] if isinstance(event, Filled) for block in event.blocks]
@@ -71,18 +72,18 @@ class Driver:
         self._engine.cancel(number)
         return payload
 
-    def _hear(self, events: list[Event], load: Load) -> None:
+    def _on_events(self, events: list[Event], load: Load) -> None:
         self.load = load
         self._events.put((time.perf_counter(), events))
 
     def _next_events(self) -> tuple[float, list[Event]]:
         try:
-            heard = self._events.get(timeout=_PATIENCE_S)
+            received = self._events.get(timeout=_TIMEOUT_S)
         except queue.Empty:
-            raise TimeoutError(f"the engine was silent for {_PATIENCE_S} s") from None
-        if heard is None:
+            raise TimeoutError(f"the engine was silent for {_TIMEOUT_S} s") from None
+        if received is None:
             raise self._ended.exception() or RuntimeError("the engine has stopped")
-        for event in heard[1]:
+        for event in received[1]:
             if isinstance(event, Failed):
                 raise event.error
-        return heard
+        return received

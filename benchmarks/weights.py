@@ -10,9 +10,9 @@ from torch import Tensor
 from baton.kernels.protocol import Kernels, Matrix
 from baton.kernels.quantized import Packing
 from baton.models.families import FAMILIES
-from baton.models.quantizing import quantize
+from baton.models.quantization.rounding import quantize
 from baton.models.spec import ModelSpec
-from baton.models.weights import Inventory, Shapes, Weights
+from baton.models.weights import Shapes, Weights, WeightWalker
 
 Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by its name and shape
 
@@ -37,9 +37,10 @@ def build_model(
         tensor = torch.empty(shape, dtype=dtype, device=kernels.device)
         return tensor.uniform_(0.5, 1.5) if len(shape) == 1 else tensor.normal_(std=shape[1] ** -0.5)
 
-    family, get = FAMILIES[config.model_type], source or draw
+    family = FAMILIES[config.model_type]
+    get = source or draw
 
-    class Builder(Inventory):
+    class Builder(WeightWalker):
         def _vector(self, parts: Shapes) -> Tensor:
             return torch.cat([get(*part) for part in parts.items()]).float()
 
@@ -50,5 +51,6 @@ def build_model(
                 return kernels.packed_matrix(*size, packing, lambda: quantize(weight, packing, kernels.device), bias)
             return kernels.matrix(*size, lambda: weight, bias)
 
-    builder = Builder(spec := family.read(config), family.naming, "model.")
+    spec = family.read(config)
+    builder = Builder(spec, family.naming, "model.")
     return spec, replace(builder.walk(), head=builder.table("lm_head"))

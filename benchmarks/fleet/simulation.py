@@ -22,7 +22,8 @@ from benchmarks.fleet.workers import MESSAGE_S, SHARED_CACHE, Clock, Job, Worker
 
 # A worker's defaults on a GPU.
 _MAX_SEQUENCES = 256
-_PREFILL_STEP_TOKENS, _DECODE_STEP_TOKENS = 8192, 2048
+_PREFILL_STEP_TOKENS = 8192
+_DECODE_STEP_TOKENS = 2048
 
 _LONG_WAIT_S = 10
 
@@ -43,20 +44,20 @@ class Scenario:
 
 
 @dataclass
-class Trip:
+class RequestRecord:
     """What became of one request."""
 
-    hashing_s: float  # of this machine's time
-    placing_s: float  # likewise
+    hashing_s: float  # in real time, not simulated time
+    placing_s: float  # in real time too
     reason: Reason
-    foreseen_wait_s: float
+    predicted_wait_s: float
     first_token_s: float = 0
     last_token_s: float = 0
 
 
 @dataclass(frozen=True)
 class Outcome:
-    trips: Sequence[Trip]
+    records: Sequence[RequestRecord]
     hit_rate: float  # the share of prompt tokens that nobody computed
     workers: Sequence[Worker]  # prefill, then decode
 
@@ -65,7 +66,8 @@ class _Link(WorkerView):
     def __init__(self, address: str, worker: Worker) -> None:
         config = worker.scheduler.config
         super().__init__("one model", Capacity(config.blocks, config.max_sequences))
-        self.address, self.worker = address, worker
+        self.address = address
+        self.worker = worker
         worker.views.append(self)
 
 
@@ -73,18 +75,21 @@ class _Router:
     def __init__(
         self, clock: Clock, policy: Policy, prefill: dict[str, Worker], decode: dict[str, Worker], seed: int
     ) -> None:
-        self._clock, self._policy = clock, policy
-        # Least recently chosen first.
+        self._clock = clock
+        self._policy = policy
+        # Both lists have the least recently chosen worker first.
         self._prefill = list(itertools.starmap(_Link, prefill.items()))
         self._decode = list(itertools.starmap(_Link, decode.items()))
         for links in (self._prefill, self._decode):
             random.Random(seed).shuffle(links)
 
-    def serve(self, request_id: int, arrival: Arrival, seen: set[int]) -> Trip:
+    def serve(self, request_id: int, arrival: Arrival, seen: set[int]) -> RequestRecord:
         """`seen` is the shared cache."""
-        tokens, began = arrival.tokens(), time.perf_counter()
+        tokens = arrival.tokens()
+        began = time.perf_counter()
         keys = prompt_keys(tokens, "")
-        hashing_s, shared = time.perf_counter() - began, 0
+        hashing_s = time.perf_counter() - began
+        shared = 0
         if self._policy is Policy.SHARED_CACHE:
             shared = len(seen.intersection(keys))
             seen.update(keys)
@@ -92,8 +97,8 @@ class _Router:
         began = time.perf_counter()
         demand = Demand(len(tokens) - shared * BLOCK_TOKENS, keys[shared:])
         placement = self._place(demand)
-        pledge = Reservation(demand, placement)
-        trip = Trip(hashing_s, time.perf_counter() - began, placement.reason, placement.wait_s)
+        reservation = Reservation(demand, placement)
+        record = RequestRecord(hashing_s, time.perf_counter() - began, placement.reason, placement.wait_s)
 
         source = SHARED_CACHE if shared else None
         self._decode.remove(placement.decode)
@@ -103,36 +108,39 @@ class _Router:
             self._prefill.append(placement.prefill)
             source = PrefillSource(placement.prefill.address, min_transfer_blocks(Split.AUTO))
         request = Request(request_id, tokens, arrival.answer_tokens, source=source)
-        job = Job(request, partial(self._hear, trip, pledge, self._clock.now), shared)
+        job = Job(request, partial(self._on_token, record, reservation, self._clock.now), shared)
         self._clock.after(MESSAGE_S, partial(placement.decode.worker.add, job))
-        return trip
+        return record
 
     def _place(self, demand: Demand) -> Placement[_Link, _Link]:
         if self._policy is Policy.ROUND_ROBIN:
             return place(demand, Split.ALWAYS, self._decode[:1], self._prefill[:1])
         return place(demand, Split.AUTO, self._decode, self._prefill)
 
-    def _hear(self, trip: Trip, pledge: Reservation, arrived_at: float, token: Token | Filled) -> None:
+    def _on_token(
+        self, record: RequestRecord, reservation: Reservation, arrived_at: float, token: Token | Filled
+    ) -> None:
         assert isinstance(token, Token)
         if token.provenance:
-            trip.first_token_s = self._clock.now - arrived_at
-            pledge.filled()
+            record.first_token_s = self._clock.now - arrived_at
+            reservation.filled()
         if token.finish:
-            trip.last_token_s = self._clock.now - arrived_at
-            pledge.end()
+            record.last_token_s = self._clock.now - arrived_at
+            reservation.end()
 
 
 def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Outcome:
     """Requests go to the routers in turn, and none is refused."""
-    clock, config = Clock(), partial(SchedulerConfig, scenario.blocks, _MAX_SEQUENCES, max_waiting=len(trace))
+    clock = Clock()
+    config = partial(SchedulerConfig, scenario.blocks, _MAX_SEQUENCES, max_waiting=len(trace))
     prefill = {f"prefill {i}": Worker(clock, config(_PREFILL_STEP_TOKENS), {}) for i in range(scenario.prefill)}
     decode = {f"decode {i}": Worker(clock, config(_DECODE_STEP_TOKENS), prefill) for i in range(scenario.decode)}
     routers = [_Router(clock, policy, prefill, decode, seed) for seed in range(scenario.routers)]
-    trips: list[Trip] = []
+    records: list[RequestRecord] = []
     seen: set[int] = set()
 
     def arrive(number: int) -> None:
-        trips.append(routers[number % len(routers)].serve(number, trace[number], seen))
+        records.append(routers[number % len(routers)].serve(number, trace[number], seen))
 
     for number, arrival in enumerate(trace):
         clock.after(arrival.at_s / scenario.speed, partial(arrive, number))
@@ -142,7 +150,7 @@ def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Ou
     clock.run()
 
     computed = sum(worker.rows for worker in workers) - sum(arrival.answer_tokens - 1 for arrival in trace)
-    return Outcome(trips, 1 - computed / sum(arrival.prompt_tokens for arrival in trace), workers)
+    return Outcome(records, 1 - computed / sum(arrival.prompt_tokens for arrival in trace), workers)
 
 
 def percentile(values: Iterable[float], percent: int) -> float:
@@ -151,21 +159,21 @@ def percentile(values: Iterable[float], percent: int) -> float:
 
 
 def describe(outcome: Outcome) -> dict[str, str]:
-    trips = outcome.trips
+    records = outcome.records
 
     def spread(values: Sequence[float], *percents: int) -> str:
         return ", ".join(f"p{percent} {percentile(values, percent):.2f}" for percent in percents)
 
     figures = {
         "hit rate": f"{outcome.hit_rate:.1%}",
-        "first token, s": spread([trip.first_token_s for trip in trips], 50, 90, 99),
-        "last token, s": spread([trip.last_token_s for trip in trips], 50, 90, 99),
-        "split": f"{sum(trip.reason is Reason.SPLIT for trip in trips) / len(trips):.0%}",
-        "placing, ms": spread([trip.placing_s * 1000 for trip in trips], 50, 99),
-        "hashing, ms": spread([trip.hashing_s * 1000 for trip in trips], 50, 99),
+        "first token, s": spread([record.first_token_s for record in records], 50, 90, 99),
+        "last token, s": spread([record.last_token_s for record in records], 50, 90, 99),
+        "split": f"{sum(record.reason is Reason.SPLIT for record in records) / len(records):.0%}",
+        "placing, ms": spread([record.placing_s * 1000 for record in records], 50, 99),
+        "hashing, ms": spread([record.hashing_s * 1000 for record in records], 50, 99),
     }
-    if late := [trip for trip in trips if max(trip.foreseen_wait_s, trip.first_token_s) > _LONG_WAIT_S]:
-        ratios = [trip.foreseen_wait_s / trip.first_token_s for trip in late]
+    if late := [record for record in records if max(record.predicted_wait_s, record.first_token_s) > _LONG_WAIT_S]:
+        ratios = [record.predicted_wait_s / record.first_token_s for record in late]
         figures["foreseen wait / first token"] = f"{spread(ratios, 10, 50, 90, 100)} ({len(late)} long waits)"
     return figures
 

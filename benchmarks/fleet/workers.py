@@ -60,14 +60,14 @@ class Clock:
 @dataclass(frozen=True)
 class Job:
     request: Request
-    listener: Callable[[Token | Filled], None]  # of the first and last tokens, or of blocks
+    listener: Callable[[Token | Filled], None]  # gets the first and last tokens, or the filled blocks
     shared_blocks: int = 0  # how many SHARED_CACHE can supply
 
 
 class Worker:
     """Serves as a prefill or a decode worker, one step at a time."""
 
-    def __init__(self, clock: Clock, config: SchedulerConfig, suppliers: Mapping[str, "Worker"]) -> None:
+    def __init__(self, clock: Clock, config: SchedulerConfig, prefill_workers: Mapping[str, "Worker"]) -> None:
         self.clock = clock
         self.scheduler = Scheduler(config)
         self.meter = PaceMeter(config.max_step_tokens)
@@ -75,7 +75,7 @@ class Worker:
         self.link_free_at = 0.0
         self.rows = 0
         self.busy_s = 0.0
-        self._suppliers = suppliers
+        self._prefill_workers = prefill_workers
         self._jobs: dict[int, Job] = {}
         self._admitted_at: dict[int, float] = {}
         self._transfers: dict[int, _Transfer] = {}
@@ -98,11 +98,9 @@ class Worker:
 
     def report(self) -> None:
         self._report_is_due = False
-        load, pace, changes = (
-            self.scheduler.load(),
-            self.meter.pace(self.clock.now),
-            self.scheduler.take_cache_changes(),
-        )
+        load = self.scheduler.load()
+        pace = self.meter.pace(self.clock.now)
+        changes = self.scheduler.take_cache_changes()
         stored = [key for key, cached in changes.items() if cached]
         removed = [key for key, cached in changes.items() if not cached]
 
@@ -118,7 +116,8 @@ class Worker:
             self.scheduler.admit()
         elif step := self.scheduler.plan():
             self._stepping = True
-            self.clock.after(seconds := _step_s(step), partial(self._commit, step, seconds))
+            seconds = _step_s(step)
+            self.clock.after(seconds, partial(self._commit, step, seconds))
         for event in self.scheduler.take_events():
             self._handle(event)
         if not self._report_is_due:
@@ -126,7 +125,8 @@ class Worker:
             self.clock.after(_REPORT_S, self.report)
 
     def _commit(self, step: Step, seconds: float) -> None:
-        rows, samples = len(step.token_ids), len(step.sample_rows)
+        rows = len(step.token_ids)
+        samples = len(step.sample_rows)
         self.rows += rows
         self.busy_s += seconds
         self._stepping = False
@@ -152,8 +152,9 @@ class Worker:
                 received = max(0, self._jobs[event.request_id].shared_blocks - event.first_block)
                 self.clock.after(0, partial(self.end_hand_off, event.request_id, received))
             case HandOff():
-                supplier, job = self._suppliers[event.address], self._jobs[event.request_id]
-                self._transfers[event.request_id] = _Transfer(event, supplier, self, job.shared_blocks)
+                sender = self._prefill_workers[event.address]
+                job = self._jobs[event.request_id]
+                self._transfers[event.request_id] = _Transfer(event, sender, self, job.shared_blocks)
             case AbortHandOff() if transfer := self._transfers.get(event.request_id):
                 self.clock.after(MESSAGE_S, transfer.end)
             case Failed():
@@ -168,30 +169,34 @@ class Worker:
 class _Transfer:
     """Blocks cross as they are filled. Each worker's link carries one chunk at a time."""
 
-    def __init__(self, hand_off: HandOff, supplier: Worker, receiver: Worker, shared_blocks: int) -> None:
-        self._hand_off, self._supplier, self._receiver, self._clock = hand_off, supplier, receiver, receiver.clock
+    def __init__(self, hand_off: HandOff, sender: Worker, receiver: Worker, shared_blocks: int) -> None:
+        self._hand_off = hand_off
+        self._sender = sender
+        self._receiver = receiver
+        self._clock = receiver.clock
         self._filled = self._sent = self._received = 0
         self._ended = False
         request = Request(
             hand_off.request_id, hand_off.tokens, goal=Goal.FILL_KV, source=SHARED_CACHE if shared_blocks else None
         )
-        self._clock.after(MESSAGE_S, partial(supplier.add, Job(request, self._send, shared_blocks)))
+        self._clock.after(MESSAGE_S, partial(sender.add, Job(request, self._send, shared_blocks)))
 
     def end(self) -> None:
         if not self._ended:
             self._ended = True
-            self._supplier.cancel(self._hand_off.request_id)
+            self._sender.cancel(self._hand_off.request_id)
             self._receiver.end_hand_off(self._hand_off.request_id, self._received)
 
     def _send(self, event: Token | Filled) -> None:
         assert isinstance(event, Filled)
         self._filled += len(event.blocks)
-        ready, now = self._filled - self._hand_off.first_block, self._clock.now
+        ready = self._filled - self._hand_off.first_block
+        now = self._clock.now
         if ready > self._sent:
-            start = max(now, self._supplier.link_free_at, self._receiver.link_free_at)
-            done = self._supplier.link_free_at = self._receiver.link_free_at = (
-                start + (ready - self._sent) * _SENT_BLOCK_S
-            )
+            start = max(now, self._sender.link_free_at, self._receiver.link_free_at)
+            done = start + (ready - self._sent) * _SENT_BLOCK_S
+            self._sender.link_free_at = done
+            self._receiver.link_free_at = done
             self._sent = ready
             self._clock.after(done - now + MESSAGE_S, partial(self._receive, ready, now))
 

@@ -16,12 +16,12 @@ from baton.engine.config import EngineConfig
 from baton.engine.sizing import Sizes
 from baton.kernels.quantized import Packing
 from baton.models.families import FAMILIES
-from baton.models.quantizing import INT4, INT8, quantize
+from baton.models.quantization.rounding import INT4, INT8, quantize
 from benchmarks.adapters import draw_adapter
 from benchmarks.driver import Answer, Driver
 from benchmarks.weights import Source, build_model
 
-# In a logprob. These models' logits span about 8, where a step of bfloat16 is 0.03.
+# The largest error allowed in a logprob. These models' logits span about 8, where a step of bfloat16 is 0.03.
 TOLERANCE = 0.15
 _SAMPLINGS = [Sampling(temperature=0), Sampling(seed=1, top_k=40, top_p=0.9), Sampling(seed=2, frequency_penalty=1)]
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -29,7 +29,7 @@ _INT8_CACHE = {"kv_cache_dtype": "int8"}
 
 
 @dataclass(frozen=True)
-class Answers:
+class AnswerChecks:
     """Each check returns what it saw, or raises."""
 
     device: torch.device
@@ -55,7 +55,9 @@ class Answers:
         torch.manual_seed(0)
         with self.device:
             oracle = AutoModelForCausalLM.from_config(self.config("llama"))
-        dtype, tensors, worst = getattr(torch, self.dtype), {}, 0.0
+        dtype = getattr(torch, self.dtype)
+        tensors = {}
+        worst = 0.0
         for name, parameter in oracle.named_parameters():  # and not its buffers, which hold RoPE's frequencies
             parameter.data = tensors[name] = parameter.data.to(dtype).float()
             if packing and parameter.dim() == 2:
@@ -87,7 +89,7 @@ class Answers:
             return _same(split, self._one_by_one(colocated))
 
     def _exactness(self, model_type: str, packing: Packing | None = None, **flags: Any) -> str:
-        """Alone and colocated, against split, in a crowd, and with prompts in other chunks."""
+        """Compares lone, colocated requests with split ones, batched ones, and ones in other chunks."""
         driver = partial(self._driver, model_type, packing=packing, deterministic=True, **flags)
         chunk = self.step_tokens // 3
         with driver() as alone, driver() as decode, driver(max_num_batched_tokens=chunk) as prefill:
@@ -96,8 +98,9 @@ class Answers:
             return _same(alone.run([replace(request, cache_salt="new") for request in self._requests()]), expected)
 
     def _adapters(self) -> str:
-        """Alone, against a crowd. The adapters take turns in two slots."""
-        spec, base = FAMILIES["llama"].read(self.config("llama")), self._requests()
+        """Compares lone requests with batched ones. The adapters take turns in two slots."""
+        spec = FAMILIES["llama"].read(self.config("llama"))
+        base = self._requests()
         adapters = [None, *(draw_adapter(spec, rank, seed=rank) for rank in (3, 16, 24))]
         requests = [replace(request, adapter=adapters[index % 4]) for index, request in enumerate(base)]
         with self._driver("llama", deterministic=True, enable_lora=True, max_loras=2, max_lora_rank=24) as engine:

@@ -15,26 +15,26 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.gpu.answers import TOLERANCE, Answers
+from benchmarks.gpu.answers import TOLERANCE, AnswerChecks
 
-_PATIENCE_S = 600
+_TIMEOUT_S = 600
 _LIBRARIES = ("grpc", "grpc_health", "fastapi", "uvicorn", "uvloop", "llguidance", "xxhash", "psutil")
 _LAYOUTS = ("--tensor-parallel-size=2", "--pipeline-parallel-size=2")
 _EXACT = "--deterministic"
 
 
 def obstacle(device: torch.device) -> str:
-    """Why these checks cannot run here, if they cannot."""
+    """Says why these checks cannot run here, or returns ""."""
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         return "NCCL needs two GPUs, and there is one"
     missing = [name for name in _LIBRARIES if not importlib.util.find_spec(name)]
     return f"{missing[0]} is not installed; install Baton's [all] extra" if missing else ""
 
 
-class Ranks:
+class RankChecks:
     """Each check returns what it saw, or raises. `folder` is for the model and the answers."""
 
-    def __init__(self, answers: Answers, folder: Path) -> None:
+    def __init__(self, answers: AnswerChecks, folder: Path) -> None:
         self._answers = answers
         self._folder = folder
 
@@ -45,8 +45,9 @@ class Ranks:
             yield f"{'NCCL' if on_gpu else 'gloo'}: {' '.join(flags)}", functools.partial(self._compare, flags)
 
     def _compare(self, flags: tuple[str, ...]) -> str:
-        """Inexact answers may part ways at a near tie, so they are compared up to there."""
-        expected, answers = self._of_one_rank, self._run(*flags)
+        """Inexact answers may diverge at a near tie, so they are compared only up to there."""
+        expected = self._of_one_rank
+        answers = self._run(*flags)
         if _EXACT in flags:
             if answers != expected:
                 raise AssertionError("the answers differ from one rank's")
@@ -86,8 +87,9 @@ class Ranks:
         PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(self._folder)
 
     def _run(self, *flags: str) -> list[dict[str, Any]]:
-        """Each answer's logprobs."""
-        sizes, results = self._answers, self._folder / "results"
+        """Runs `baton batch` with these flags, and returns each answer's logprobs."""
+        sizes = self._answers
+        results = self._folder / "results"
         results.unlink(missing_ok=True)
         line = [
             *(sys.executable, "-m", "baton", "batch", f"--model={self._folder}", "--split=never", *flags),
@@ -96,7 +98,7 @@ class Ranks:
             *(f"--max-num-seqs={len(sizes.prompt_lengths)}", f"--max-num-batched-tokens={sizes.step_tokens}"),
             "--kv-cache-memory-bytes=64M",
         ]
-        run = subprocess.run(line, capture_output=True, text=True, timeout=_PATIENCE_S)
+        run = subprocess.run(line, capture_output=True, text=True, timeout=_TIMEOUT_S)
         if run.returncode or " 0 failed" not in run.stderr or "starting another" in run.stderr:
             raise AssertionError(f"{run.stderr.strip().splitlines()[-1]}\n{run.stderr}")
         return [

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from baton.bench.plan.work import Work
+from baton.bench.plan.cost import ModelCost
 from baton.core.blocks import blocks_for
 from baton.core.request import Request, Sampling
 from baton.engine import devices
@@ -31,7 +31,7 @@ _TRANSFORMERS_BATCH = 32  # for mixed lengths, padded to the longest
 
 
 @dataclass(frozen=True)
-class Speed:
+class SpeedChecks:
     device: torch.device
     dtype: str
     model: Mapping[str, int]  # a Llama's sizes
@@ -54,35 +54,36 @@ class Speed:
         config = EngineConfig("", dtype=self.dtype, deterministic=deterministic, **flags)  # type: ignore[arg-type]
         kernels = gpu_kernels(config, self.device)
         spec, weights = build_model(AutoConfig.for_model("llama", **self.model), kernels, getattr(torch, self.dtype))
-        blueprint, work = EngineBuilder(config, spec, weights, kernels, spec.vocab_size), Work(spec)
-        token_bytes = blueprint.kv_shape.block_bytes / blueprint.kv_shape.block_tokens
+        builder = EngineBuilder(config, spec, weights, kernels, spec.vocab_size)
+        cost = ModelCost(spec)
+        token_bytes = builder.kv_shape.block_bytes / builder.kv_shape.block_tokens
 
         def row(name: str, rate: float, remark: str) -> Row:
             return name, f"{rate:,.0f} tokens/s, {rate / theirs[name]:.1f} times transformers; {remark}"
 
         for name, cache in (("decode attention", "auto"), ("decode attention, int8 cache", "int8")):
-            rate = self._attention_rate(replace(blueprint, config=replace(config, kv_cache_dtype=cache)))
+            rate = self._attention_rate(replace(builder, config=replace(config, kv_cache_dtype=cache)))
             yield name, f"{rate / self._bandwidth:.0%} of the bandwidth (target 80%)"
-        with Driver(blueprint, blueprint.profile(Sizes(4096, 2 * self.long))) as engine:
+        with Driver(builder, builder.profile(Sizes(4096, 2 * self.long))) as engine:
             engine.run(self._requests([(self.short, 2)]))
             for batch in self.batches:
                 rate = _decode_rate(engine, self._requests([(self.short, self.short)] * batch))
-                share = rate * (2 * work.weights_read(batch) / batch + 1.5 * self.short * token_bytes) / self._bandwidth
+                share = rate * (2 * cost.weights_read(batch) / batch + 1.5 * self.short * token_bytes) / self._bandwidth
                 yield row(
                     f"decode, batch {batch}", rate, f"{share:.0%} of the bandwidth{' (target 80%)' * (batch == 1)}"
                 )
             rate = 4 * self.long / self._time(lambda: engine.run(self._requests([(self.long, 1)] * 4)))
-            share = rate * work.prompt_flops / self._matmul_rate  # attention's own work is not counted
+            share = rate * cost.prompt_flops / self._matmul_rate  # attention's own work is not counted
             yield row("prefill", rate, f"{share:.0%} of the product's rate (target 65%)")
             seconds = self._time(lambda: engine.run(self._requests(self._mixed)), repeats=1)
             yield row("mixed lengths", sum(out for _, out in self._mixed) / seconds, "the target is 15 times")
         if not deterministic:
-            yield self._adapters(replace(blueprint, config=replace(config, enable_lora=True)))
+            yield self._adapters(replace(builder, config=replace(config, enable_lora=True)))
 
-    def _adapters(self, blueprint: EngineBuilder) -> Row:
+    def _adapters(self, builder: EngineBuilder) -> Row:
         lengths = [(self.short, self.short)] * self.batches[1]
-        adapters = itertools.cycle([draw_adapter(blueprint.spec, 16, seed) for seed in range(8)])
-        with Driver(blueprint, Sizes(len(lengths) * blocks_for(2 * self.short), 2 * self.short)) as engine:
+        adapters = itertools.cycle([draw_adapter(builder.spec, 16, seed) for seed in range(8)])
+        with Driver(builder, Sizes(len(lengths) * blocks_for(2 * self.short), 2 * self.short)) as engine:
             base = _decode_rate(engine, self._requests(lengths))
             rate = _decode_rate(engine, [replace(own, adapter=next(adapters)) for own in self._requests(lengths)])
         return f"decode, batch {len(lengths)}, 8 adapters of rank 16", f"{rate / base:.0%} of the rate without them"
@@ -100,16 +101,21 @@ class Speed:
             settings = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
             return self._time(lambda: model.generate(ids, attention_mask=mask, **settings), repeats=1)
 
-        rates, steps, some = {}, max(2, self.short // 4), self._mixed[:_TRANSFORMERS_BATCH]
+        rates = {}
+        steps = max(2, self.short // 4)
+        some = self._mixed[:_TRANSFORMERS_BATCH]
         for batch in self.batches:
             first, all_steps = (seconds([(self.short, new)] * batch) for new in (1, 1 + steps))
             rates[f"decode, batch {batch}"] = batch * steps / (all_steps - first)
         rates["prefill"] = 4 * self.long / seconds([(self.long, 1)] * 4)
         return rates | {"mixed lengths": sum(out for _, out in some) / seconds(some)}
 
-    def _attention_rate(self, blueprint: EngineBuilder) -> float:
+    def _attention_rate(self, builder: EngineBuilder) -> float:
         """Bytes of the cache read each second, for one layer of the largest batch, with blocks in no order."""
-        batch, each, shape, kernels = self.batches[-1], blocks_for(self.long), blueprint.kv_shape, blueprint.kernels
+        batch = self.batches[-1]
+        each = blocks_for(self.long)
+        shape = builder.kv_shape
+        kernels = builder.kernels
         cache = kernels.kv_cache(replace(shape, layers=1), batch * each)
         if shape.scaled:
             cache.data.random_(56, 64)  # any four of these bytes make a plausible scale
@@ -119,7 +125,7 @@ class Speed:
             fields = (torch.tensor(batch), torch.full((batch,), self.long - 1), torch.arange(batch) * each)
             count, positions, starts, tables = (tensor.int() for tensor in (*fields, torch.randperm(batch * each)))
             rows = Rows(count, positions, starts, tables)
-            queries = torch.randn(batch, blueprint.spec.heads * shape.head_dim, dtype=getattr(torch, self.dtype))
+            queries = torch.randn(batch, builder.spec.heads * shape.head_dim, dtype=getattr(torch, self.dtype))
         attention = Attention(0, shape.head_dim**-0.5, None)
         return (
             10
@@ -144,15 +150,16 @@ class Speed:
         return [(draw(2, self.long // 2), draw(2, 2 * self.short)) for _ in range(self.batches[-1])]
 
     def _requests(self, lengths: Lengths) -> list[Request]:
-        """New each time, so that no cache has them."""
+        """The prompts are new each time, so that no cache has them."""
         prompts = [torch.randint(self.model["vocab_size"], (length,)).tolist() for length, _ in lengths]
         return [
             Request(0, prompt, out, Sampling(temperature=0)) for prompt, (_, out) in zip(prompts, lengths, strict=True)
         ]
 
     def _time(self, work: Callable[[], object], repeats: int = 3) -> float:
-        """The median, after one run that warms it up."""
-        fence, moments = devices.Fence(self.device), []
+        """Returns the median time, after one run that warms up."""
+        fence = devices.Fence(self.device)
+        moments = []
         for _ in range(1 + repeats):
             work()
             fence.set()
@@ -164,5 +171,6 @@ class Speed:
 def _decode_rate(engine: Driver, requests: list[Request]) -> float:
     answers = engine.run(requests)
     # From when the last has begun until the first has ended, all are decoding.
-    start, end = max(answer.times[0] for answer in answers), min(answer.times[-1] for answer in answers)
+    start = max(answer.times[0] for answer in answers)
+    end = min(answer.times[-1] for answer in answers)
     return sum(start < moment <= end for answer in answers for moment in answer.times) / (end - start)

@@ -65,7 +65,7 @@ def main() -> None:
 
 
 class _NoFallback(logging.Handler):
-    """Or gRPC's figure would be reported as NIXL's."""
+    """Turns the warning about a fallback into an error, or gRPC's figure would be reported as NIXL's."""
 
     def emit(self, record: logging.LogRecord) -> None:
         raise RuntimeError(record.getMessage())
@@ -103,8 +103,9 @@ async def _throughput(address: str, socket_address: tuple[str, int], transports:
 
 
 async def _timed(method: Callable[[], Awaitable[None]]) -> tuple[float, float]:
-    """The seconds that it took, and the most by which it delayed a timer."""
-    nap_s, longest_s = 0.005, 0.0
+    """Returns the seconds that a method took, and the longest that it delayed a timer on the event loop."""
+    nap_s = 0.005
+    longest_s = 0.0
 
     async def watch() -> None:
         nonlocal longest_s
@@ -113,7 +114,8 @@ async def _timed(method: Callable[[], Awaitable[None]]) -> tuple[float, float]:
             await asyncio.sleep(nap_s)
             longest_s = max(longest_s, time.perf_counter() - before - nap_s)
 
-    watcher, began = asyncio.create_task(watch()), time.perf_counter()
+    watcher = asyncio.create_task(watch())
+    began = time.perf_counter()
     await method()
     watcher.cancel()
     return time.perf_counter() - began, longest_s

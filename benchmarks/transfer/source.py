@@ -29,7 +29,7 @@ PIECES = BLOCKS * SHAPE.block_bytes // PIECE_BYTES
 
 
 def random_pool() -> PoolStore:
-    """The same in every process."""
+    """Returns a KV pool whose random content is the same in every process."""
     torch.set_num_threads(1)  # as in a worker
     builds = native.builds()
     kernels: Kernels = CpuKernels(builds[0], 1, SharedMemory(create_file())) if builds else ReferenceKernels()
@@ -67,7 +67,9 @@ def serve(parent: Connection, transport: str) -> None:
     """Reports its gRPC and socket addresses, and serves until the parent hangs up."""
 
     async def run() -> None:
-        service, server, listener = _Service(transport), Server("127.0.0.1", 0), socket.create_server(("127.0.0.1", 0))
+        service = _Service(transport)
+        server = Server("127.0.0.1", 0)
+        listener = socket.create_server(("127.0.0.1", 0))
         add_KvTransferServiceServicer_to_server(service, server.grpc)
         bare: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_stream_rpc_method_handler(service.bare_frames)
         server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", {"Frames": bare})])

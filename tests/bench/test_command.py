@@ -196,19 +196,20 @@ def test_bad_flags_are_refused_before_anything_is_sent(mock, tmp_path, monkeypat
 class Page(HTMLParser):
     def __init__(self, file):
         super().__init__()
-        self.tags, self.attributes, self.texts = [], set(), []
+        self.tags, self.attributes, self.texts, self.links = [], set(), [], []
         self.feed(file.read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.attributes |= {name for name, _ in attributes}
+        self.links += [value for name, value in attributes if name.endswith(":href")]
 
     def handle_data(self, text):
         self.texts.append(text.strip())
 
 
 def test_earlier_files_are_plotted_together_and_their_text_stays_text(on_mock, mock, tmp_path):
-    label, files = '"><script>alert(1)</script>', [tmp_path / "before.json", tmp_path / "after.json"]
+    label, files = '"><script>alert($1^$)</script>', [tmp_path / "before.json", tmp_path / "after.json"]
     for file in files:
         mock.good = len(mock.bodies) + 9
         on_mock("--rate=500,1000", "--label", label, "--model=busy")
@@ -219,11 +220,13 @@ def test_earlier_files_are_plotted_together_and_their_text_stays_text(on_mock, m
     assert "As the load grows" in page.texts and any("<b>slow</b>" in text for text in page.texts)
     assert page.tags.count("svg") == 9 and page.tags.count("tr") == 2 + 4
     assert "script" not in page.tags and not page.attributes & {"src", "href"}
+    assert page.links and all(link.startswith("#") for link in page.links)
+    assert any(text.startswith(f"{label} (before): ") and text.endswith(" at 500") for text in page.texts)  # a tooltip
 
 
-def test_ctrl_c_keeps_what_was_measured_and_nothing_needs_torch(mock, tmp_path):
+def test_ctrl_c_keeps_what_was_measured_and_nothing_needs_torch_or_matplotlib(mock, tmp_path):
     mock.good, file = 5 + 3, tmp_path / "runs.json"
-    program = "import sys; sys.modules['torch'] = None; from baton.cli.main import main; main()"
+    program = "import sys; sys.modules.update(torch=None, matplotlib=None); from baton.cli.main import main; main()"
     flags = ["--url", mock.url, *SMALL, "--model=silent", "--concurrency=2,1,4", "--json-file", file]
     with subprocess.Popen([sys.executable, "-c", program, "bench", *flags], stdout=subprocess.PIPE, text=True) as bench:
         wait_until(lambda: len(mock.bodies) > mock.good or bench.poll() is not None, "a request that hangs")

@@ -11,7 +11,7 @@ import pytest
 from baton.bench.load import generator
 from baton.bench.load.runs import RunSettings, sum_up
 from baton.bench.load.targets import Tokens, Usage
-from baton.bench.load.workloads import PlannedRequest, WorkloadShape, made_up, paced
+from baton.bench.load.workloads import PlannedRequest, WorkloadShape, paced, synthetic
 
 
 class Clock(selectors.DefaultSelector):
@@ -37,7 +37,7 @@ def offer(monkeypatch):
                 yield Tokens(count)
             yield Usage(39, 11, 13)
 
-        offering = generator.Generator(SimpleNamespace(ask=ask), timeout_s=9)
+        offering = generator.LoadGenerator(SimpleNamespace(ask=ask), timeout_s=9)
         with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner:
             runner.get_loop().time = lambda: clock.now
             runner.run(
@@ -92,7 +92,7 @@ def test_a_generator_that_falls_behind_says_so_and_hides_nothing(offer):
 @pytest.mark.parametrize(("arrivals", "deviation_s"), [("poisson", 0.25), ("even", 0)])
 def test_arrivals_have_the_rate_and_follow_the_seed(arrivals, deviation_s):
     orders, again, other = (
-        paced(made_up(WorkloadShape((1, 9), (1, 9), 0, 1, arrivals, seed), 4001), 4) for seed in (1, 1, 2)
+        paced(synthetic(WorkloadShape((1, 9), (1, 9), 0, 1, arrivals, seed), 4001), 4) for seed in (1, 1, 2)
     )
     assert orders == again != other and orders[-1].at_s == pytest.approx(1000)
     gaps_s = [later.at_s - earlier.at_s for earlier, later in pairwise(orders)]

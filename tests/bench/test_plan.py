@@ -16,11 +16,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.bench.plan import workers
+from baton.bench.plan.cost import ModelCost
 from baton.bench.plan.hardware import GPUS
-from baton.bench.plan.memory import Sizer
-from baton.bench.plan.outline import Outline
+from baton.bench.plan.memory import MemoryEstimator
+from baton.bench.plan.metadata import ModelMetadata
 from baton.bench.plan.planner import Planner
-from baton.bench.plan.work import Work
 from baton.cli.flag import UsageError
 from baton.cli.plan import plan
 from baton.cli.settings import config_from, read_settings
@@ -81,7 +81,7 @@ def loaded_bytes(model, quantization=""):
 
 
 def planned_bytes(model, quantization=""):
-    return Outline(EngineConfig(str(model))).weight_bytes(quantization, 2, Shard())
+    return ModelMetadata(EngineConfig(str(model))).weight_bytes(quantization, 2, Shard())
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -101,7 +101,7 @@ def test_an_engine_takes_the_blocks_and_the_context_that_were_planned(name, flag
     config, free = EngineConfig(folder_of(name), device="cpu", threads=1, **flags), 6 << 20
     monkeypatch.setattr(host, "available_bytes", lambda: free)
     loaded = load_engine(config, SharedMemory(create_file(), workers=2), makes_tokens=True)
-    sizer = Sizer(config, GPUS["L4"])
+    sizer = MemoryEstimator(config, GPUS["L4"])
     sizer.hardware = replace(sizer.hardware, is_gpu=False, memory_bytes=free + sizer.process_bytes(2))
     fit = sizer.fit(config, decode=1, prefill=1)
     assert (fit.blocks, fit.max_model_len) == (loaded.engine.config.blocks, loaded.identity.max_model_len)
@@ -123,19 +123,19 @@ def test_quantized_files_are_weighed_as_they_are_kept(model):
 def test_a_quantized_checkpoints_config_stands_in_for_its_files(name, tmp_path):
     guessed = only_the_config(READY_MADE / name, tmp_path)
     assert planned_bytes(guessed) == pytest.approx(planned_bytes(READY_MADE / name), rel=0.02)
-    assert "not on this disk" in Outline(EngineConfig(guessed)).files(None).notes[0]
+    assert "not on this disk" in ModelMetadata(EngineConfig(guessed)).files(None).notes[0]
 
 
 def test_a_model_on_the_hub_is_planned_without_fetching_weights(hub):  # noqa: F811
     (hub.folder / "config.json").write_text(json.dumps(LLAMA_8B))
-    outline = Outline(EngineConfig("org/model", revision="v2"))
+    outline = ModelMetadata(EngineConfig("org/model", revision="v2"))
     assert outline.weight_bytes(None, 2, Shard()) == 2 * 8_030_261_248
     assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
 
 
 def test_work_is_counted_as_transformers_counts_parameters(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MIXTRAL))
-    work = Work(Outline(EngineConfig(str(tmp_path))).spec)
+    work = ModelCost(ModelMetadata(EngineConfig(str(tmp_path))).spec)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MIXTRAL))
     sizes = {name: each.numel() for name, each in model.named_parameters() if each.dim() > 1}
@@ -210,7 +210,7 @@ def simulate(speed, load, layout):
     while len(done) < 600:
         now = now if waiting or streams else max(now, due)
         while due <= now:
-            waiting.append(SimpleNamespace(due=due, prompt=load.fresh, answer=load.answer_tokens - 1, gap=0))
+            waiting.append(SimpleNamespace(due=due, prompt=load.uncached_tokens, answer=load.answer_tokens - 1, gap=0))
             due += draw.expovariate(load.rate / layout.decode)
         room = offered = layout.step_tokens - len(streams)
         positions = 0
@@ -235,8 +235,8 @@ def simulate(speed, load, layout):
 )
 def test_a_simulated_worker_keeps_within_a_tenth_of_the_limits(tmp_path, gpu, rate, prompt, gap_s):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    planner = Planner(EngineConfig(str(tmp_path)), GPUS[gpu], load := workers.Load(rate, prompt, 64, 0, 2, gap_s))
-    done = simulate(planner._speed(), load, planner.plan(1, 0).advice.colocated)
+    planner = Planner(EngineConfig(str(tmp_path)), GPUS[gpu], load := workers.Traffic(rate, prompt, 64, 0, 2, gap_s))
+    done = simulate(planner._roofline(), load, planner.plan(1, 0).advice.colocated)
     assert statistics.quantiles([each.gap for each in done], n=10)[-1] <= 1.1 * gap_s
     assert statistics.quantiles([each.first for each in done], n=10)[-1] <= 1.1 * 2
 

@@ -22,15 +22,15 @@ def test_the_hit_rate_is_the_share_of_prompt_tokens_that_nobody_computed(policy,
 def test_placement_comes_near_a_shared_cache(scenario):
     ours, in_turn, ideal = (simulate(TRACE, scenario, policy) for policy in Policy)
     assert ideal.hit_rate >= ours.hit_rate > 0.9 * ideal.hit_rate > in_turn.hit_rate
-    assert percentile((t.first_token_s for t in ours.trips), 90) < percentile(
-        (t.first_token_s for t in in_turn.trips), 90
+    assert percentile((t.first_token_s for t in ours.records), 90) < percentile(
+        (t.first_token_s for t in in_turn.records), 90
     )
 
 
 def test_an_overloaded_fleet_answers_everything_and_ends_empty():
     outcome = simulate(TRACE, Scenario(1, 2, blocks=1024, routers=2, speed=100), Policy.BATON)
-    assert all(0 < trip.first_token_s <= trip.last_token_s for trip in outcome.trips)
-    assert any(trip.foreseen_wait_s for trip in outcome.trips)
+    assert all(0 < record.first_token_s <= record.last_token_s for record in outcome.records)
+    assert any(record.predicted_wait_s for record in outcome.records)
     for worker in outcome.workers:
         assert worker.scheduler.load().held_blocks == 0
         assert {(view.backlog.value, view.sequences.value) for view in worker.views} == {(0, 0)}

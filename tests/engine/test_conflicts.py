@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from baton.bench.plan.hardware import GPUS
-from baton.bench.plan.memory import Sizer
+from baton.bench.plan.memory import MemoryEstimator
 from baton.core.errors import StartupError
 from baton.core.placement import Split
 from baton.engine import backends, conflicts
@@ -79,9 +79,9 @@ def test_triton_without_a_gpu_needs_its_interpreter_and_a_type_that_it_multiplie
 )
 def test_a_plan_refuses_what_a_worker_would(flags, words):
     config, gpu = EngineConfig(folder_of("Gemma 2"), dtype="bfloat16"), next(iter(GPUS.values()))
-    Sizer(config, gpu)
+    MemoryEstimator(config, gpu)
     with pytest.raises(StartupError, match=words):
-        Sizer(replace(config, **flags), gpu)
+        MemoryEstimator(replace(config, **flags), gpu)
 
 
 def test_a_draft_may_differ_in_one_token_of_a_hundred():

@@ -22,7 +22,7 @@ from baton.kernels.gpu.chip import Chip
 from baton.kernels.protocol import LogitEdits, Matrix
 from baton.models.adapter_memory import AdapterMemory
 from baton.models.decoder import Decoder
-from baton.models.quantizing import INT4, INT8
+from baton.models.quantization.rounding import INT4, INT8
 from benchmarks.weights import LLAMA_8B, build_model
 
 # An A100, an L4 and an H100.

@@ -10,7 +10,7 @@ import torch
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.quantized import Packing
 from baton.kernels.shared_memory import SharedMemory, create_file
-from baton.models.quantizing import quantize
+from baton.models.quantization.rounding import quantize
 from tests.kernels.backends import NATIVE, backend, integers, matrix
 from tests.kernels.test_packed import packed
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from baton.kernels.quantized import Quantized
-from baton.models.quantizing import INT4, INT8, quantize
+from baton.models.quantization.rounding import INT4, INT8, quantize
 from tests.adapters import ATTENTION, config_of, load_base, peft_logits, save_adapter, weights_of
 from tests.kernels.backends import NATIVE, backend
 from tests.models.families import VARIANTS, folder_of

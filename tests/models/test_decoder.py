@@ -15,6 +15,7 @@ def real():
 
 
 # Logits span about 60. The weights are stored as bfloat16, so the second row's error is that of the 16-bit cache.
+@pytest.mark.real
 @pytest.mark.parametrize(("dtype", "largest", "mean"), [("float32", 2e-3, 5e-5), ("auto", 0.15, 5e-3)])
 def test_the_real_models_logits(real, dtype, largest, mean):
     tokens, expected = real

@@ -1,3 +1,4 @@
+import pytest
 from transformers import AutoTokenizer
 
 from tests.checkpoints import PROSE, REAL_MODEL
@@ -5,6 +6,7 @@ from tests.kernels.backends import NATIVE, backend
 from tests.models.forward import Model
 
 
+@pytest.mark.real
 def test_a_real_model_stays_close_to_its_16_bit_cache():
     """The divergence is about 0.0003. Without mixing the keys, it would be about 0.001."""
     tokens = AutoTokenizer.from_pretrained(REAL_MODEL).encode(PROSE)[:400]

@@ -13,7 +13,7 @@ from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
-from baton.models.quantizing import INT8
+from baton.models.quantization.rounding import INT8
 from baton.models.source import ModelSource
 from tests.kernels.backends import ALL, backend
 from tests.models.forward import Model

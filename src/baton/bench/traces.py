@@ -18,7 +18,7 @@ MAX_TOKENS = 1 << 24
 
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _KEYS = ("timestamp", "input_length", "output_length")
-_TITLE_LINES = 20  # that may stand above the first request or the header
+_TITLE_LINES = 20  # a CSV's header must be within this many lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ _Fields = tuple[float, int, int, list[int] | None]
 
 
 def read_trace(path: Path, count: int | None = None) -> list[Arrival]:
-    """The file's first `count` requests, in order of time, from time 0. Anything wrong is a ValueError."""
+    """Returns the file's first `count` requests, sorted by time and starting at 0. Raises only ValueError."""
     try:
         with path.open("rb") as file:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
@@ -66,21 +66,24 @@ def _arrivals(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Arrival]
     read: Callable[[str], _Fields | None] = _mooncake_line
     if head and not head[0][1].lstrip().startswith("{"):
         headers = ((number, reader) for number, line in head if (reader := _azure_reader(line)))
-        if not (header := next(headers, None)):
+        header = next(headers, None)
+        if not header:
             raise ValueError(
                 f"line {head[0][0]} of {path} begins neither Azure's CSV, with the columns {', '.join(_COLUMNS)}, "
                 f"nor Mooncake's JSON lines, with {', '.join(_KEYS)} and hash_ids"
             )
-        head, read = [(number, line) for number, line in head if number > header[0]], header[1]
-    own, shared = itertools.count(), dict[int, int]()
+        header_number, read = header
+        head = [(number, line) for number, line in head if number > header_number]
+    new_pieces = itertools.count()
+    shared: dict[int, int] = {}  # the piece for each hash id
     for number, line in itertools.chain(head, lines):
         try:
             if fields := read(line):
                 at_s, prompt_tokens, answer_tokens, hash_ids = fields
                 if hash_ids is None:
-                    pieces = list(itertools.islice(own, -(-prompt_tokens // PIECE_TOKENS)))
+                    pieces = list(itertools.islice(new_pieces, -(-prompt_tokens // PIECE_TOKENS)))
                 else:
-                    pieces = [shared.setdefault(each, next(own)) for each in hash_ids]
+                    pieces = [shared.setdefault(each, next(new_pieces)) for each in hash_ids]
                 yield Arrival(at_s, prompt_tokens, answer_tokens, pieces)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"line {number} of {path}: {error}") from error
@@ -102,14 +105,16 @@ def _mooncake_line(line: str) -> _Fields:
 
 
 def _azure_reader(header: str) -> Callable[[str], _Fields | None] | None:
-    """A reader of the rows under this line, if it is a header."""
-    delimiter, wanted = max(",;\t|", key=header.count), [name.lower() for name in _COLUMNS]
+    """Returns a reader for the rows under this line, or None if the line is not a header."""
+    delimiter = max(",;\t|", key=header.count)
+    wanted = [name.lower() for name in _COLUMNS]
 
     def cells(line: str) -> list[str]:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
     def read(line: str) -> _Fields | None:
-        if (row := cells(line)) == cells(header):  # of a file that was joined on
+        row = cells(line)
+        if row == cells(header):  # files that were joined together repeat the header
             return None
         if len(row) <= max(columns) or any(row[len(names) :]):
             raise ValueError(f"it has {len(row)} cells, and the header has {len(names)}")
@@ -124,7 +129,7 @@ def _azure_reader(header: str) -> Callable[[str], _Fields | None] | None:
 
 
 def _seconds(text: str) -> float:
-    """A bare number could be seconds, milliseconds or a spreadsheet's days."""
+    """Refuses a bare number, which could be seconds, milliseconds or a spreadsheet's days."""
     if ":" in text:
         with contextlib.suppress(ValueError):
             moment = datetime.fromisoformat(text)
@@ -134,6 +139,7 @@ def _seconds(text: str) -> float:
 
 def _length(name: str, value: Any) -> int:
     """1.000 is refused, since it may be a thousand."""
-    if (match := re.fullmatch(r"(\d{1,9})(?:[.,]00?)?", str(value).strip())) and 1 <= int(match[1]) <= MAX_TOKENS:
+    match = re.fullmatch(r"(\d{1,9})(?:[.,]00?)?", str(value).strip())
+    if match and 1 <= int(match[1]) <= MAX_TOKENS:
         return int(match[1])
     raise ValueError(f"{name} is {value!r:.40}, not a whole number from 1 to {MAX_TOKENS} in plain digits")

@@ -19,7 +19,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from baton.bench.load import workloads
-from baton.bench.load.generator import Answer, Generator
+from baton.bench.load.generator import LoadGenerator, RequestResult
 from baton.bench.load.openai_target import OpenAiTarget
 from baton.bench.load.report import as_html
 from baton.bench.load.runs import Results, Run, RunSettings, read_runs, sum_up
@@ -92,19 +92,19 @@ async def _measure(
 ) -> None:
     failures = itertools.count(1)
 
-    def progress(answer: Answer) -> None:
+    def progress(answer: RequestResult) -> None:
         if answer.failure:
             bar.set_postfix_str(f"{next(failures)} failed: {answer.failure.kind}", refresh=False)
         bar.update()
 
-    generator = Generator(target, args.timeout, progress)
+    generator = LoadGenerator(target, args.timeout, progress)
     gc.collect()
     gc.freeze()  # or a full collection would hold up every stream's clock
     try:
         with tqdm(desc=setting.load, total=len(orders), unit="request", disable=None) as bar:
             await generator.offer(orders, setting.concurrency or MOST_AT_ONCE, open_loop=bool(setting.rate))
     finally:
-        if any(answer.end_s is not None for answer in generator.answers):
+        if any(answer.end_s is not None for answer in generator.results):
             runs.append(sum_up(setting, generator))
             _save(args, runs)
 
@@ -118,7 +118,7 @@ def _workload(args: argparse.Namespace) -> tuple[list[PlannedRequest], str]:
         shape = replace(
             WorkloadShape((PROMPT_TOKENS, PROMPT_TOKENS), (ANSWER_TOKENS, ANSWER_TOKENS), seed=args.seed), **given
         )
-        return workloads.made_up(shape, args.requests or REQUESTS), str(shape)
+        return workloads.synthetic(shape, args.requests or REQUESTS), str(shape)
     if given:
         raise UsageError(f"--{min(given)} is for made-up requests, and a --trace has its own".replace("_", "-"))
     try:
@@ -150,8 +150,8 @@ async def _warm_up(args: argparse.Namespace, target: Target) -> str:
         async with asyncio.timeout(args.timeout):
             model = await target.find_model()
         for _ in range(args.warm_up):
-            await (generator := Generator(target, args.timeout)).offer([PlannedRequest(0, [(0, 32)], 8)], 1)
-            if failure := generator.answers[0].failure:
+            await (generator := LoadGenerator(target, args.timeout)).offer([PlannedRequest(0, [(0, 32)], 8)], 1)
+            if failure := generator.results[0].failure:
                 raise failure
     except TimeoutError:
         raise StartupError(f"{target.address} did not answer within {args.timeout:g} s") from None

@@ -8,9 +8,9 @@ from dataclasses import asdict, replace
 
 from baton.bench.plan.hardware import GPUS, Hardware
 from baton.bench.plan.machine import this_machine
-from baton.bench.plan.page import page
 from baton.bench.plan.planner import Flags, Planner
-from baton.bench.plan.workers import Load
+from baton.bench.plan.text import format_plan
+from baton.bench.plan.workers import Traffic
 from baton.cli.flag import UsageError
 from baton.cli.flags import COMMANDS
 from baton.cli.plan_flags import OTHER
@@ -28,7 +28,7 @@ def plan(args: argparse.Namespace) -> int:
     hardware = _hardware(args, config)
     prefill = int(not hardware.is_gpu) if args.prefill_workers is None else args.prefill_workers
     limits_s = (args.first_token_limit_ms / 1000, args.gap_limit_ms / 1000)
-    load = Load(args.rate, args.prompt_tokens, args.answer_tokens, args.prefix_tokens, *limits_s)
+    load = Traffic(args.rate, args.prompt_tokens, args.answer_tokens, args.prefix_tokens, *limits_s)
     made = Planner(config, hardware, load).plan(args.decode_workers, prefill)
     given = {name: value for name, value in vars(args).items() if name not in ("model", "hf_token")}
     command = None
@@ -37,7 +37,7 @@ def plan(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"estimate": True, **asdict(made), "command": command}, indent=2))
     else:
-        print(page(made, _spell, command))
+        print(format_plan(made, _spell, command))
     return int(not made.works)
 
 

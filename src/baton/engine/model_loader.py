@@ -25,8 +25,8 @@ from baton.kernels.shared_memory import SharedMemory
 from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
-from baton.models.plan import least_weight_bytes
 from baton.models.progress import logging_progress
+from baton.models.quantization.packing_plan import least_weight_bytes
 from baton.models.sharding import Sharding
 from baton.models.source import ModelSource
 from baton.models.tokenizer import load_tokenizer

@@ -1,1 +1,1 @@
-"""Model folders, and the forward pass."""
+"""Finds a model's files, reads its config, tokenizer and weights, and runs its forward pass."""

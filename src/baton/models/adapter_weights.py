@@ -13,7 +13,7 @@ from baton.models.spec import Site
 class Delta:
     """Adds `scale * x @ a.T @ b.T` to some of a matrix's outputs. The tensors are on the host, as they were stored."""
 
-    part: int  # of qkv: queries, keys, values. Of a gated up: the gate, then the rest. Otherwise 0
+    part: int  # in qkv: 0 for queries, 1 for keys, 2 for values. In a gated up: 0 for the gate, 1 for the rest
     a: Tensor  # [rank, inputs]
     b: Tensor  # [the part's outputs, rank]
     scale: float

@@ -11,7 +11,7 @@ from baton.core.errors import StartupError, first_line
 from baton.models.families import FAMILIES
 from baton.models.folder import ModelFolder
 from baton.models.overrides import overridden
-from baton.models.schemes import Quantization, read_quantization
+from baton.models.quantization.schemes import Quantization, read_quantization
 from baton.models.spec import Family, ModelSpec, Naming
 
 ENTRY_POINTS = "baton.families"
@@ -31,13 +31,13 @@ class ModelConfig:
     spec: ModelSpec
     naming: Naming
     settings: dict[str, Any]  # config.json, with any overrides
-    original: Any  # transformers' own
-    stored_bits: int = 0  # of the layers' weights, if the checkpoint is quantized
-    quantization: Quantization | None = None  # of a safetensors checkpoint
+    original: Any  # transformers' config object
+    stored_bits: int = 0  # the bits of each of the layers' weights, if the checkpoint is quantized
+    quantization: Quantization | None = None  # how a safetensors checkpoint is quantized
 
 
 def read_config(folder: ModelFolder) -> ModelConfig:
-    """Refuses by name whatever the decoder would get wrong."""
+    """Reads a model's config, and refuses by name any setting that the decoder would get wrong."""
     settings = folder.read_json("config.json")
     family = _find_family(folder, folder.overrides.get("model_type", settings.get("model_type")))
 
@@ -45,9 +45,11 @@ def read_config(folder: ModelFolder) -> ModelConfig:
         return AutoConfig.for_model(**copy.deepcopy(given) | {"model_type": family.config_as or given["model_type"]})
 
     try:
-        _check_settings(settings := overridden(settings, folder.overrides, parse))
+        settings = overridden(settings, folder.overrides, parse)
+        _check_settings(settings)
         quantization = read_quantization(folder, settings, family.naming)
-        spec = family.read(original := parse(settings))
+        original = parse(settings)
+        spec = family.read(original)
         _check_sizes(spec)
     except Exception as error:  # transformers' validators raise types of their own
         is_bare_key = isinstance(error, KeyError) and " " not in str(error)
@@ -60,9 +62,10 @@ def read_config(folder: ModelFolder) -> ModelConfig:
 def _find_family(folder: ModelFolder, model_type: object) -> Family:
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
-    outside = {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
-    if not (entry := outside.get(str(model_type))):
-        known = ", ".join([*FAMILIES, *outside])
+    plugins = {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    entry = plugins.get(str(model_type))
+    if not entry:
+        known = ", ".join([*FAMILIES, *plugins])
         raise StartupError(
             f"{folder.name} has model_type {model_type!r}; Baton serves {known}, and a package can add more"
         )
@@ -77,8 +80,9 @@ def _find_family(folder: ModelFolder, model_type: object) -> Family:
 
 def _check_settings(settings: dict[str, Any]) -> None:
     for part in (settings, settings.get("text_config") or {}):
-        if key := next((key for key in _UNSUPPORTED if part.get(key)), None):
-            raise ValueError(f"{key} is not supported")
+        for key in _UNSUPPORTED:
+            if part.get(key):
+                raise ValueError(f"{key} is not supported")
         if part.get("is_causal") is False:
             raise ValueError("is_causal is false, so it does not generate text")
     for architecture in settings.get("architectures") or ():
@@ -90,8 +94,9 @@ def _check_sizes(spec: ModelSpec) -> None:
     sizes = {name: getattr(spec, name) for name in ("vocab_size", "hidden_size", "heads", "kv_heads", "head_dim")}
     sizes |= {"context": spec.max_positions, "layer count": len(spec.layers)}
     sizes["MLP size"] = min((layer.mlp_size for layer in spec.layers), default=1)
-    if name := next((name for name, size in sizes.items() if size < 1), None):
-        raise ValueError(f"its {name} is {sizes[name]}")
+    for name, size in sizes.items():
+        if size < 1:
+            raise ValueError(f"its {name} is {size}")
     if spec.heads % spec.kv_heads:
         raise ValueError(f"its {spec.kv_heads} KV heads do not divide its {spec.heads} heads")
     for layer in spec.layers:

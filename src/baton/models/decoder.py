@@ -12,7 +12,7 @@ from baton.models.rope import rotation_table
 from baton.models.spec import ModelSpec
 from baton.models.weights import Layer, Weights
 
-# A branch's last kernel, still to be given the row count and a residual.
+# The last kernel of the attention or the MLP. It is called later, with the row count and a residual to add.
 LastStep = Callable[[Tensor, Tensor | None], Tensor]
 
 
@@ -21,11 +21,11 @@ class Inputs:
     token_ids: Tensor
     rows: Rows
     output_indices: Tensor  # the rows whose logits are wanted
-    outputs: Rows  # where those rows stand
+    outputs: Rows  # the positions and block tables of those rows
 
 
 class Decoder:
-    """`_look_up`, `_score`, `_joined` and `_finish` are where ranks that share a model would meet."""
+    """A decoder of several ranks overrides `_look_up`, `_score`, `_joined` and `_finish` to communicate."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, max_model_len: int) -> None:
         self.kernels = kernels
@@ -46,12 +46,15 @@ class Decoder:
 
     def forward(self, inputs: Inputs, cache: KvCache) -> Tensor:
         """Store every row's KV, and return the output rows' hidden states."""
-        k, weights, rows = self.kernels, self._weights, inputs.rows
+        k = self.kernels
+        weights = self._weights
+        rows = inputs.rows
         x = self._embed(inputs)
         for layer, attention in zip(weights.layers, self._attention, strict=True):
             qkv = self._linear(k.norm(x, layer.attention_norm, rows.count), layer.qkv, rows.groups, rows.count)
             queries = k.rope_store(qkv, attention, cache, rows)
-            if layer is weights.layers[-1] and self._yields_logits:  # all KV is stored, so only those rows go on
+            # Once the last layer's KV is stored, only the rows whose logits are wanted need more work.
+            if layer is weights.layers[-1] and self._yields_logits:
                 rows = inputs.outputs
                 x, queries = (k.select(tensor, inputs.output_indices, rows.count) for tensor in (x, queries))
             attended = self._joined(k.attend(queries, attention, cache, rows), rows.count)
@@ -62,24 +65,27 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor, count: Tensor) -> Tensor:
-        k, weights, cap = self.kernels, self._weights, self._spec.logit_cap
-        logits = self._score(k.norm(hidden, weights.final_norm, count), count)
-        return k.soft_cap(logits, cap, count) if cap else logits
+        normed = self.kernels.norm(hidden, self._weights.final_norm, count)
+        logits = self._score(normed, count)
+        cap = self._spec.logit_cap
+        return self.kernels.soft_cap(logits, cap, count) if cap else logits
 
     def _embed(self, inputs: Inputs) -> Tensor:
-        rows, table = inputs.rows, self._weights.positions
+        rows = inputs.rows
+        table = self._weights.positions
         x = self._look_up(inputs.token_ids, rows.count)
         return self.kernels.embed(rows.positions, table, rows.count, residual=x) if table else x
 
     def _linear(
         self, x: Tensor, weight: Matrix, groups: Groups | None, count: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        """With each row's adapter."""
+        """Multiplies by a weight, and adds what each row's adapter contributes."""
         out = self.kernels.linear(x, weight, count, residual)
         return self.kernels.add_low_rank(x, weight.low_rank, groups, out) if groups and weight.low_rank else out
 
     def _mlp(self, x: Tensor, layer: Layer, groups: Groups | None, count: Tensor) -> LastStep:
-        k, spec = self.kernels, self._spec
+        k = self.kernels
+        spec = self._spec
         if layer.router is None:
             inner = k.activate(self._linear(x, layer.ups[0], groups, count), spec.activation, spec.gated, count)
             return partial(self._linear, self._joined(inner, count), layer.downs[0], groups)
@@ -89,7 +95,7 @@ class Decoder:
         return partial(k.combine, k.expert_linear(inner, layer.downs, routes), routes)
 
     def _add(self, x: Tensor, last_step: LastStep, norm: Norm | None, count: Tensor) -> Tensor:
-        """Add a branch's result to x, within whichever kernel comes last."""
+        """Adds the attention's or the MLP's result to x, fused into whichever kernel comes last."""
         if norm:
             return self.kernels.norm(self._finish(last_step, count, None), norm, count, x)
         return self._finish(last_step, count, x)

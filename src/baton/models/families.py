@@ -85,7 +85,7 @@ def _gemma(config: Any, **differences: Any) -> ModelSpec:
 
 
 def _gemma1(config: Any) -> ModelSpec:
-    """Its first checkpoints say "gelu", and were trained with the tanh form."""
+    """Gemma's first checkpoints say "gelu", but were trained with the tanh form."""
     activation = "gelu" if config.hidden_act == "gelu" else _activation(config.hidden_act)
     return _gemma(config, windowed=False, activation=activation)
 
@@ -99,7 +99,7 @@ def _gemma2(config: Any) -> ModelSpec:
 
 def _gemma3(config: Any) -> ModelSpec:
     spec = _gemma2(config.get_text_config())
-    # transformers passes over these, so there is nothing to check them against.
+    # transformers ignores these settings, so there is nothing to check them against.
     if spec.attention_cap:
         raise ValueError("attn_logit_softcapping is not supported in Gemma 3")
     if spec.logit_cap and config.get_text_config() is not config:

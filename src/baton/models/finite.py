@@ -7,7 +7,7 @@ from baton.core.errors import StartupError
 
 
 def check_finite(tensor: Tensor, dtype: torch.dtype, name: str, model: str) -> None:
-    """One pass finds the extremes, which are NaN if any number is. If they fit `dtype`, so do the rest."""
+    """One pass finds the extremes, which are NaN if any number is. If they fit `dtype`, so does the tensor."""
     extremes = torch.stack(tensor.aminmax())
     if not extremes.isfinite().all():
         raise StartupError(
@@ -15,7 +15,8 @@ def check_finite(tensor: Tensor, dtype: torch.dtype, name: str, model: str) -> N
             "diverged; get another copy of the model"
         )
     if not extremes.to(dtype).isfinite().all():
-        largest, type_name = extremes.abs().max().item(), str(dtype).removeprefix("torch.")
+        largest = extremes.abs().max().item()
+        type_name = str(dtype).removeprefix("torch.")
         wider = "bfloat16" if dtype == torch.float16 else "float32"
         raise StartupError(
             f"the tensor {name} of {model} holds a number of size {largest:.6g}, which overflows {type_name}; "

@@ -14,7 +14,8 @@ from baton.models.gguf.header import MAGIC, Header, read_header
 from baton.models.hub.snapshot import Snapshot, open_snapshot
 from baton.models.source import ModelSource
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
 _NOT_THE_MODEL = ("consolidated", "adapter_model", ".")  # the last for the "._" files that macOS adds to archives
 _SETTINGS_FILES = [
     "config.json",
@@ -42,19 +43,19 @@ _IN_GGUF = {"config.json": settings.model_settings, "generation_config.json": se
 @dataclass(frozen=True)
 class ModelFolder:
     name: str  # as the user gave it
-    path: Path  # of a hub model, a snapshot that is named for its commit
-    snapshot: Snapshot | None = None  # if it is on the hub
-    overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
+    path: Path  # for a hub model, the snapshot folder, which is named for its commit
+    snapshot: Snapshot | None = None  # set if the model is on the hub
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # changes to config.json
     other_tokenizer: "ModelFolder | None" = None
-    stored_bits: int = 0  # of the layers' weights, if the files tell of it and the config does not
-    gguf: Header | None = None  # if the model is a GGUF file, which then stands for all the others
+    stored_bits: int = 0  # the bits of the layers' weights, if the files give them and the config does not
+    gguf: Header | None = None  # set if the model is a GGUF file, which replaces all the other files
 
     @property
     def on_hub(self) -> bool:
         return self.snapshot is not None
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """A settings file's content; empty if the model has no such file."""
+        """Returns a settings file's content, or {} if the model has no such file."""
         if self.gguf:
             return _IN_GGUF[file](self.gguf) if file in _IN_GGUF else {}
         if not (self.path / file).exists():
@@ -68,7 +69,7 @@ class ModelFolder:
         return content
 
     def weight_files(self, spare: str) -> tuple[list[Path], dict[str, str]]:
-        """The checkpoint's files, and its index if it has one. Files that hold only `spare` tensors are not fetched."""
+        """Fetches the checkpoint's files, except any with only `spare` tensors. Returns them and the index."""
         names, index = self._indexed(spare)
         names = names or self._unindexed()
         self._fetch_all(names)
@@ -89,19 +90,19 @@ class ModelFolder:
     def fetch_gguf(self) -> None:
         self._fetch_all(self.gguf.files if self.gguf else ())
 
-    def fetch(self, name: str, then: Sequence[str] = ()) -> bool:
-        """Whether it has this file. `then` are those that will be fetched next."""
-        return self.snapshot.fetch(name, then) if self.snapshot else (self.path / name).exists()
+    def fetch(self, name: str, upcoming: Sequence[str] = ()) -> bool:
+        """Fetches a file, or returns False if the model has none. The `upcoming` files need disk space too."""
+        return self.snapshot.fetch(name, upcoming) if self.snapshot else (self.path / name).exists()
 
     def list_files(self) -> list[str]:
-        """Big GGUF models are published in a subfolder each."""
+        """Includes GGUF files one level down, since big models are published with a subfolder for each type."""
         if self.snapshot:
             return self.snapshot.names()
         return [file.relative_to(self.path).as_posix() for start in ("*", "*/*.gguf") for file in self.path.glob(start)]
 
     def _fetch_all(self, names: Sequence[str]) -> None:
         for position, name in enumerate(names):
-            if not self.fetch(name, then=names[position + 1 :]):
+            if not self.fetch(name, upcoming=names[position + 1 :]):
                 raise StartupError(f"{self.name} lacks {name}, which its index lists; download it again")
 
     def _unindexed(self) -> list[str]:
@@ -122,10 +123,12 @@ def open_model(source: ModelSource) -> ModelFolder:
     folder = _open(source.model, source.revision, files, _has_safetensors)
     if not folder.read_json("config.json"):
         raise StartupError(f"{source.model} has no config.json, so it is not a model in Hugging Face's format")
-    name, files = source.tokenizer or source.model, ["config.json", *TOKENIZER_FILES]
-    revision = source.tokenizer_revision if elsewhere else source.revision
-    apart = elsewhere or (source.tokenizer and folder.gguf)  # it may mean the tokenizer.json beside a GGUF file
-    tokenizer = _open(name, revision, files, has_tokenizer) if apart else None
+    tokenizer = None
+    # With a GGUF model, --tokenizer may name the same place, and mean the tokenizer.json beside the file.
+    if elsewhere or (source.tokenizer and folder.gguf):
+        name = source.tokenizer or source.model
+        revision = source.tokenizer_revision if elsewhere else source.revision
+        tokenizer = _open(name, revision, ["config.json", *TOKENIZER_FILES], has_tokenizer)
     return replace(folder, overrides=source.hf_overrides, other_tokenizer=tokenizer)
 
 
@@ -142,7 +145,7 @@ def open_folder(name: str, revision: str | None, files: list[str]) -> ModelFolde
 
 
 def hub_id(model: str) -> str:
-    """The repository that a model's name means; empty if it means a folder or a file."""
+    """Returns the repository that a model's name means, or "" if it means a folder or a file."""
     place = _place_and_choice(model)[0]
     return "" if _is_local(place) else place
 
@@ -151,8 +154,8 @@ def has_tokenizer(files: list[str]) -> bool:
     return any(name in files for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def _open(name: str, revision: str | None, files: list[str], will_do: Callable[[list[str]], bool]) -> ModelFolder:
-    """A GGUF file is opened if the name chooses one, or if the other files will not do."""
+def _open(name: str, revision: str | None, files: list[str], is_usable: Callable[[list[str]], bool]) -> ModelFolder:
+    """Opens a GGUF file if the name chooses one, or if `is_usable` rejects the other files."""
     place, wanted = _place_and_choice(name)
     path = Path(place).expanduser()
     _check_revision(place, revision)
@@ -167,7 +170,7 @@ def _open(name: str, revision: str | None, files: list[str], will_do: Callable[[
         folder = ModelFolder(name, snapshot.path, snapshot)
 
     listed = folder.list_files()
-    if not wanted and (will_do(listed) or not choice.models_among(listed)):
+    if not wanted and (is_usable(listed) or not choice.models_among(listed)):
         return folder
     return _with_gguf(folder, choice.choose(place, listed, wanted), listed)
 
@@ -177,7 +180,8 @@ def _is_local(place: str) -> bool:
 
 
 def _check_revision(place: str, revision: str | None) -> None:
-    if (path := Path(place).expanduser()).exists() and revision not in (None, "main"):
+    path = Path(place).expanduser()
+    if path.exists() and revision not in (None, "main"):
         raise StartupError(f"{place} is a {'folder' if path.is_dir() else 'file'}, so it has no revision {revision}")
 
 
@@ -188,7 +192,7 @@ def _place_and_choice(name: str) -> tuple[str, str]:
 
 
 def _is_more_than_settings(files: list[str]) -> bool:
-    """A router's cache has a tokenizer and no weights."""
+    """Whether cached files are enough to start from. A router's cache has a tokenizer but no weights."""
     return has_tokenizer(files) or _has_safetensors(files) or bool(choice.models_among(files))
 
 
@@ -202,7 +206,7 @@ def _has_safetensors(files: list[str]) -> bool:
 
 
 def _is_gguf(path: Path) -> bool:
-    """By its name, or else by its start: Ollama names them for their hash."""
+    """Goes by the suffix, or else by the first bytes, since Ollama names a file for its hash."""
     if not path.is_file():
         return False
     with suppress(OSError), path.open("rb") as file:

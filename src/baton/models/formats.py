@@ -5,8 +5,8 @@ from baton.models.checkpoint import Checkpoint
 from baton.models.config import ModelConfig
 from baton.models.folder import ModelFolder
 from baton.models.gguf.tensors import GgufTensors
-from baton.models.quantized_checkpoint import QuantizedCheckpoint
-from baton.models.renaming import Renamed
+from baton.models.quantization.checkpoint import QuantizedCheckpoint
+from baton.models.quantization.renaming import Renamed
 from baton.models.tensors import Tensors
 
 
@@ -21,7 +21,8 @@ def open_safetensors(folder: ModelFolder, config: ModelConfig) -> Tensors:
     checkpoint = Checkpoint(*folder.weight_files(config.naming.spare))
     if config.quantization:
         return Renamed(QuantizedCheckpoint(checkpoint, config.quantization, config.naming), config.naming)
-    if packed := [name for name in checkpoint.names if name.endswith((".qweight", ".weight_packed"))]:
+    packed = [name for name in checkpoint.names if name.endswith((".qweight", ".weight_packed"))]
+    if packed:
         raise StartupError(
             f"{min(packed)} is quantized, but config.json has no quantization_config, "
             "and there is no quantize_config.json"

@@ -15,16 +15,16 @@ from baton.core.layout import Shard
 from baton.kernels.protocol import Kernels, Matrix
 from baton.kernels.quantized import Packing, Quantized
 from baton.kernels.shared_memory import SharedMemory
-from baton.models import quantizing
 from baton.models.config import ModelConfig
-from baton.models.cuts import Cut, Cutter
 from baton.models.finite import check_finite
 from baton.models.folder import ModelFolder
 from baton.models.formats import open_tensors
-from baton.models.plan import Plan
+from baton.models.quantization import rounding
+from baton.models.quantization.packing_plan import PackingPlan
 from baton.models.sharding import Sharding
+from baton.models.slicing import SliceCollector, TensorSlice
 from baton.models.tensors import Tensors
-from baton.models.weights import Inventory, Shapes, Weights
+from baton.models.weights import Shapes, Weights, WeightWalker
 
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
@@ -42,7 +42,7 @@ PACKING = Record(
 @dataclass(frozen=True)
 class LoadedWeights:
     weights: Weights
-    digest: str  # of their content, however it is named or sharded
+    digest: str  # depends on the weights' content, and not on their names or files
 
 
 class WeightFiles:
@@ -51,64 +51,67 @@ class WeightFiles:
     def __init__(
         self, folder: ModelFolder, config: ModelConfig, quantization: str = "", tensors: Tensors | None = None
     ) -> None:
-        """With `tensors`, nothing is downloaded."""
-        spec, naming = config.spec, config.naming
+        """If `tensors` is given, nothing is downloaded."""
+        naming = config.naming
+        checkpoint = tensors or open_tensors(folder, config)
         self._model = folder.name
         self._config = config
-        self._checkpoint = checkpoint = tensors or open_tensors(folder, config)
+        self._checkpoint = checkpoint
         found = [prefix for prefix in naming.prefixes if f"{prefix}{naming.embedding}.weight" in checkpoint.names]
         self._prefix = (found or naming.prefixes)[0]
         self._embedding = f"{self._prefix}{naming.embedding}.weight"
-        heads = [name for name in naming.heads if f"{name}.weight" in checkpoint.names]
-        self._head = heads[0] if heads else None if spec.tied_head else naming.heads[-1]
+        self._head = _find_head(config, checkpoint)
 
-        (inventory := Inventory(spec, naming, self._prefix)).walk()
+        walker = WeightWalker(config.spec, naming, self._prefix)
+        walker.walk()
         if self._head:
-            inventory.table(self._head)
-        for name, shape in inventory.shapes.items():
+            walker.table(self._head)
+        for name, shape in walker.shapes.items():
             checkpoint.check(name, shape)
-        if extra := [name for name in checkpoint.names - inventory.shapes.keys() if not re.search(naming.spare, name)]:
+        extra = [name for name in checkpoint.names - walker.shapes.keys() if not re.search(naming.spare, name)]
+        if extra:
             raise StartupError(
                 f"the checkpoint holds {min(extra)}, which config.json has no place for; is it this model's?"
             )
-        self.tensors = len(inventory.shapes)
-        self._shapes = inventory.shapes
-        self._plan = Plan(config, inventory.matrices, checkpoint.packing, quantization)
+        self.tensors = len(walker.shapes)
+        self._shapes = walker.shapes
+        self._plan = PackingPlan(config, walker.matrices, checkpoint.packing, quantization)
         if quantization not in ("", "gguf") and not self.bits:
             raise StartupError(
                 f"--quantization {quantization} is for a checkpoint in that format, and this one is not quantized; "
                 "use int8 or int4"
             )
         self.notes = list(checkpoint.notes)
-        if count := self._plan.rounded_again:
+        if count := self._plan.requantized:
             self.notes.append(f"{count} matrices have parts that are not quantized alike, and are converted to int8")
 
     def divide(self, shard: Shard, exact: bool) -> Sharding:
-        """By inputs where the bits need not be a single rank's, unless that would cut through a quantized group."""
+        """Chooses partial sums, unless results must be `exact` or a slice would split a quantization group."""
         by_inputs = Sharding(self._config.spec, shard, sums=shard.tensor > 1 and not exact)
-        cuts, packings = self._cuts(by_inputs), self._plan.packings.items()
-        suited = all(cuts[fused[0]].suits(packing) for fused, packing in packings if packing and fused[0] in cuts)
+        slices = self._slices(by_inputs)
+        packings = self._plan.packings.items()
+        suited = all(slices[fused[0]].suits(packing) for fused, packing in packings if packing and fused[0] in slices)
         return by_inputs if suited else replace(by_inputs, sums=False)
 
-    def weight_bytes(self, dense_bytes: int, division: Sharding | None = None) -> int:
-        """A tied head that is stored as well is taken to be a copy."""
-        spec, shard = self._config.spec, division.shard if division else Shard()
-        (inventory := Inventory(spec, self._config.naming, self._prefix)).walk(shard)
+    def weight_bytes(self, dense_bytes: int, sharding: Sharding | None = None) -> int:
+        """If the head is tied but also stored, this assumes that it is a copy of the embedding."""
+        spec = self._config.spec
+        shard = sharding.shard if sharding else Shard()
+        walker = WeightWalker(spec, self._config.naming, self._prefix)
+        walker.walk(shard)
         if shard.is_last:
-            inventory.table(
-                self._head if self._head and not spec.tied_head else self._embedding.removesuffix(".weight")
-            )
-        cuts = {name: cut for name, cut in self._cuts(division).items() if name.endswith(".weight")}
-        shapes = {name: cuts[name].shape if name in cuts else shape for name, shape in inventory.shapes.items()}
+            walker.table(self._head if self._head and not spec.tied_head else self._embedding.removesuffix(".weight"))
+        slices = {name: part for name, part in self._slices(sharding).items() if name.endswith(".weight")}
+        shapes = {name: slices[name].shape if name in slices else shape for name, shape in walker.shapes.items()}
         return self._plan.size(shapes, dense_bytes)
 
     def digests(self, shard: Shard) -> dict[str, bytes]:
-        """Of this rank's share of the tensors, so that between them the ranks hash each once."""
+        """Hashes this rank's share of the tensors, so that between them the ranks hash each tensor once."""
         return {name: self._checkpoint.digest(name) for name in list(self._shapes)[shard.rank :: shard.ranks]}
 
     @property
     def bits(self) -> set[int]:
-        """Those of the matrices that are kept quantized."""
+        """The bit widths of the matrices that are kept quantized."""
         return {packing.bits for packing in self._plan.packings.values() if packing}
 
     def load(
@@ -118,16 +121,17 @@ class WeightFiles:
         dtype: torch.dtype,
         with_head: bool,
         on_tensor: Callable[[], object],
-        division: Sharding | None = None,
+        sharding: Sharding | None = None,
         digests: Mapping[str, bytes] | None = None,
     ) -> LoadedWeights:
-        """One of several ranks gives its division, and all the ranks' `digests`."""
+        """A rank that is one of several passes its `sharding`, and the `digests` of all the ranks."""
         if shared.agree(lambda: self._checkpoint.stamp) != self._checkpoint.stamp:
             raise StartupError("the model's files have changed since the server started; restart it to serve them")
         reader = _Reader(
             self._model, self._config, self._prefix, self._checkpoint, self._plan, kernels, shared, dtype, on_tensor
         )
-        reader.cuts, shard = self._cuts(division), division.shard if division else Shard()
+        shard = sharding.shard if sharding else Shard()
+        reader.slices = self._slices(sharding)
         reader.digests = {name: digests[name] for name in self._shapes} if digests else {}
         weights = reader.walk(shard)
         # Some checkpoints store a tied head as well. As in transformers, one that differs is used.
@@ -141,28 +145,37 @@ class WeightFiles:
             tied = None if head else weights.embedding
             weights = replace(weights, head=tied or reader.table(head or self._embedding.removesuffix(".weight")))
         packed = [packing for fused, packing in self._plan.packings.items() if packing and fused[0] in reader.digests]
-        how = f"({quantizing.VERSION}, [{', '.join(map(PACKING, packed))}])".encode() if packed else b""
+        how = f"({rounding.VERSION}, [{', '.join(map(PACKING, packed))}])".encode() if packed else b""
         return LoadedWeights(weights, xxhash.xxh3_128_hexdigest(b"".join(reader.digests.values()) + how))
 
     def dtype(self, wanted: str, narrow_to: torch.dtype = torch.float16) -> torch.dtype:
-        """What --dtype means for this checkpoint."""
+        """Returns the type that --dtype means for this checkpoint."""
         if wanted != "auto":
             return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[wanted]
-        # A name, unless transformers has seen torch.
+        # The config's dtype is a string if transformers was imported without torch.
         stated = getattr(torch, str(self._config.original.dtype).removeprefix("torch."), narrow_to)
         candidates = (self._checkpoint.dtype(self._embedding), stated, narrow_to)
         return next(dtype for dtype in candidates if dtype in _SIXTEEN_BITS)
 
-    def _cuts(self, division: Sharding | None) -> dict[str, Cut]:
-        if not division or division.shard.tensor == 1:
+    def _slices(self, sharding: Sharding | None) -> dict[str, TensorSlice]:
+        if not sharding or sharding.shard.tensor == 1:
             return {}
-        (cutter := Cutter(division, self._config.naming, self._prefix)).walk()
+        collector = SliceCollector(sharding, self._config.naming, self._prefix)
+        collector.walk()
         if self._head:
-            cutter.table(self._head)
-        return cutter.cuts
+            collector.table(self._head)
+        return collector.slices
 
 
-class _Reader(Inventory):
+def _find_head(config: ModelConfig, checkpoint: Tensors) -> str | None:
+    """Returns the name of the output head's module, or None if the embedding serves as the head."""
+    for name in config.naming.heads:
+        if f"{name}.weight" in checkpoint.names:
+            return name
+    return None if config.spec.tied_head else config.naming.heads[-1]
+
+
+class _Reader(WeightWalker):
     """The first worker to get to a tensor hashes, checks and packs it, so the disk is read once."""
 
     def __init__(
@@ -171,7 +184,7 @@ class _Reader(Inventory):
         config: ModelConfig,
         prefix: str,
         checkpoint: Tensors,
-        plan: Plan,
+        plan: PackingPlan,
         kernels: Kernels,
         shared: SharedMemory,
         dtype: torch.dtype,
@@ -181,7 +194,7 @@ class _Reader(Inventory):
         self._model = model
         self._dtype = dtype
         self.digests: dict[str, bytes] = {}
-        self.cuts: Mapping[str, Cut] = {}
+        self.slices: Mapping[str, TensorSlice] = {}
         self._checkpoint = checkpoint
         self._plan = plan
         self._kernels = kernels
@@ -202,27 +215,30 @@ class _Reader(Inventory):
             # Norms stay in float32, but a GPU narrows biases.
             dtype = self._kernels.activation_dtype(self._dtype) if name.endswith(".bias") else torch.float32
             check_finite(vector, dtype, name, self._model)
-        own = [vector[self.cuts[name].outputs] if name in self.cuts else vector for name, vector in vectors.items()]
+        own = [vector[self.slices[name].outputs] if name in self.slices else vector for name, vector in vectors.items()]
         return torch.cat(own).to(self._kernels.device)
 
     def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
         for name in parts:
             self.digest(name)
         shapes = [shape[::-1] if transposed else shape for shape in parts.values()]
-        if cuts := [self.cuts[name] for name in parts if name in self.cuts]:
-            shapes = [cut.shape for cut in cuts]
-            bias = None if cuts[0].inputs.start else bias  # of partial sums, only the first has it
+        slices = [self.slices[name] for name in parts if name in self.slices]
+        if slices:
+            shapes = [part.shape for part in slices]
+            if slices[0].inputs.start:
+                bias = None  # only the first rank's partial sum includes the bias
         size = (sum(outputs for outputs, _ in shapes), shapes[0][1], self._dtype)
 
         def load() -> Tensor:
             tensors = [self._own_part(name, self._read(name, transposed), self._dtype) for name in parts]
             return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
-        if not (packing := self._plan.packings[tuple(parts)]):
+        packing = self._plan.packings[tuple(parts)]
+        if not packing:
             return self._kernels.matrix(*size, load, bias)
 
         def load_packed() -> Quantized:
-            return quantizing.join([self._read_packed(name, transposed, packing) for name in parts])
+            return rounding.join([self._read_packed(name, transposed, packing) for name in parts])
 
         return self._kernels.packed_matrix(*size, packing, load_packed, bias)
 
@@ -231,15 +247,18 @@ class _Reader(Inventory):
         return weight.T if transposed and isinstance(weight, Tensor) else weight
 
     def _read_packed(self, name: str, transposed: bool, packing: Packing) -> Quantized:
-        weight, own = self._read(name, transposed), self._checkpoint.packing(name)
-        if isinstance(weight, Quantized) and own and quantizing.common_packing([own, packing]) == packing:
+        weight = self._read(name, transposed)
+        own = self._checkpoint.packing(name)
+        if isinstance(weight, Quantized) and own and rounding.common_packing([own, packing]) == packing:
             check_finite(weight.scales, packing.scale_type, name, self._model)
-            return quantizing.widen(self.cuts[name].of_quantized(weight) if name in self.cuts else weight, own, packing)
-        return quantizing.quantize(self._own_part(name, weight, torch.float32), packing, self._kernels.device)
+            return rounding.widen(
+                self.slices[name].of_quantized(weight) if name in self.slices else weight, own, packing
+            )
+        return rounding.quantize(self._own_part(name, weight, torch.float32), packing, self._kernels.device)
 
     def _own_part(self, name: str, weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
-        """This rank's part of a matrix, which is known to be finite in `dtype`."""
-        part = self.cuts[name].of(_dense(weight)) if name in self.cuts else _dense(weight)
+        """Returns this rank's slice of a matrix, having checked that it is finite in `dtype`."""
+        part = self.slices[name].of(_dense(weight)) if name in self.slices else _dense(weight)
         check_finite(part, dtype, name, self._model)
         return part
 

@@ -11,13 +11,13 @@ INTERVAL_S = 5
 
 
 @contextmanager
-def logging_progress(task: str, share_done: Callable[[], float], has_bar: bool = False) -> Iterator[None]:
-    """A thread of its own logs, so a task that has stalled is seen to stand still."""
+def logging_progress(task: str, fraction_done: Callable[[], float], has_bar: bool = False) -> Iterator[None]:
+    """Logs from a thread of its own, so that the log also shows a task that has stalled."""
     ended = threading.Event()
 
     def report() -> None:
         while not ended.wait(INTERVAL_S):
-            log.info("%s: %d%%", task, 100 * share_done())
+            log.info("%s: %d%%", task, 100 * fraction_done())
 
     log.info("%s", task)
     if not has_bar:

@@ -15,26 +15,27 @@ Parameters = Mapping[str, Any]
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions that turns
-    scale: float = 1  # of the cosines and sines
+    scale: float = 1  # multiplies the cosines and sines
     # LongRoPE has other frequencies for contexts of up to `short_context` tokens.
     short_context: int = 0
     short_frequencies: tuple[float, ...] = ()
 
     def within(self, max_model_len: int) -> "Rope":
-        """The longest context chooses, not a sequence's present length, or cached keys would go stale."""
+        """Picks LongRoPE's frequencies by the longest context. Picking by present length would spoil cached keys."""
         return Rope(self.short_frequencies if max_model_len <= self.short_context else self.frequencies, self.scale)
 
 
 def read_rope(parameters: Parameters, head_dim: int, max_positions: int) -> Rope:
-    if (kind := parameters["rope_type"]) not in _SCALINGS:
+    kind = parameters["rope_type"]
+    if kind not in _SCALINGS:
         raise ValueError(f"RoPE scaling {kind!r} is not supported; Baton has {', '.join(_SCALINGS)}")
     scale, known = _SCALINGS[kind]
     if unknown := {key for key, value in parameters.items() if value} - {*known.split(), *_ALWAYS_KNOWN}:
         raise ValueError(f"the RoPE setting {min(unknown)} is not supported with {kind!r}")
-    turning = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
-    if turning % 2 or not 0 < turning <= head_dim:
-        raise ValueError(f"RoPE would turn {turning} of a head's {head_dim} dimensions, and needs an even number")
-    frequencies = float(parameters["rope_theta"]) ** -(np.arange(0, turning, 2) / turning)
+    rotary_dim = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise ValueError(f"RoPE would turn {rotary_dim} of a head's {head_dim} dimensions, and needs an even number")
+    frequencies = float(parameters["rope_theta"]) ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
     factor = parameters.get("factor") or max_positions / parameters.get(_ORIGINAL, max_positions)
     return scale(frequencies, parameters, factor)
 
@@ -51,21 +52,23 @@ def _llama3(frequencies: Floats, parameters: Parameters, factor: float) -> Rope:
 
 
 def _yarn(frequencies: Floats, parameters: Parameters, factor: float) -> Rope:
-    """The same idea, blending by a dimension's index, and with sharper attention."""
+    """Scales like `_llama3`, but blends by a dimension's index, and sharpens the attention."""
     pairs = len(frequencies)
 
-    def pair_making(turns: float) -> float:
+    def pair_that_turns(turns: float) -> float:
         return pairs * math.log(parameters[_ORIGINAL] / (turns * math.tau), parameters["rope_theta"])
 
     def sharpness(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    low, high = pair_making(parameters.get("beta_fast") or 32), pair_making(parameters.get("beta_slow") or 1)
+    low = pair_that_turns(parameters.get("beta_fast") or 32)
+    high = pair_that_turns(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
-    above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    above = parameters.get("mscale")
+    below = parameters.get("mscale_all_dim")
     scale = sharpness(above) / sharpness(below) if above and below else sharpness(1)
     scale *= parameters.get("attn_factor") or 1
     return Rope(_rounded(frequencies * (1 - slowed + slowed / factor)), parameters.get("attention_factor") or scale)
@@ -79,7 +82,7 @@ def _longrope(frequencies: Floats, parameters: Parameters, factor: float) -> Rop
 
 _ORIGINAL = "original_max_position_embeddings"
 _ALWAYS_KNOWN = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL, "finetuned")
-# Each with the settings of its own.
+# Each kind of scaling has a function, and the names of its own settings.
 _SCALINGS: dict[str, tuple[Callable[[Floats, Parameters, float], Rope], str]] = {
     "default": (lambda frequencies, _parameters, _factor: Rope(_rounded(frequencies)), ""),
     "linear": (lambda frequencies, _parameters, factor: Rope(_rounded(frequencies / factor)), ""),
@@ -90,9 +93,9 @@ _SCALINGS: dict[str, tuple[Callable[[Floats, Parameters, float], Rope], str]] = 
 
 
 def rotation_table(rope: Rope, positions: int) -> NDArray[np.float32]:
-    """[position, dimensions that turn]: cosines, then sines.
+    """Returns [positions, rotary dimensions], where each row has its cosines and then its sines.
 
-    The angles are float32, as they were in training. Their series is summed here because libm's last bit differs
+    The angles are float32, as they were in training. Taylor series are summed here because libm's last bit differs
     between machines.
     """
     frequencies = np.array(rope.frequencies, np.float32)
@@ -101,7 +104,9 @@ def rotation_table(rope: Rope, positions: int) -> NDArray[np.float32]:
         piece = table[start : start + 256]
         angles = np.outer(np.arange(start, start + len(piece), dtype=np.float32), frequencies).astype(np.float64)
         angles -= np.rint(angles / math.tau) * math.tau
-        squares, cos, sinc = angles * angles, np.ones_like(angles), np.ones_like(angles)
+        squares = angles * angles
+        cos = np.ones_like(angles)
+        sinc = np.ones_like(angles)
         for n in range(24, 0, -2):
             cos = 1 - cos * squares / (n * (n - 1))
             sinc = 1 - sinc * squares / (n * (n + 1))

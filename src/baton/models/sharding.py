@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from baton.core.layout import Shard
 from baton.models.spec import ModelSpec, Site
 
-JOINING: tuple[Site, ...] = ("attention_out", "down")
+_OUTPUT_PROJECTIONS: tuple[Site, ...] = ("attention_out", "down")
 
 
 @dataclass(frozen=True)
 class Sharding:
     whole: ModelSpec
     shard: Shard = Shard()  # noqa: RUF009 (it is frozen)
-    sums: bool = False  # whether the joining matrices are divided by inputs
+    sums: bool = False  # whether `attention_out` and `down` are divided by inputs
 
     @property
     def layers(self) -> range:
@@ -25,8 +25,9 @@ class Sharding:
 
     @property
     def spec(self) -> ModelSpec:
-        """Of this rank's layers, heads and units."""
-        whole, ranks = self.whole, self.shard.tensor
+        """The spec of this rank's layers, heads and MLP units alone."""
+        whole = self.whole
+        ranks = self.shard.tensor
         layers = tuple(replace(whole.layers[i], mlp_size=whole.layers[i].mlp_size // ranks) for i in self.layers)
         kv_heads = len(self.shard.kv_heads(whole.kv_heads))
         return replace(whole, layers=layers, heads=whole.heads // ranks, kv_heads=kv_heads)
@@ -35,7 +36,7 @@ class Sharding:
         if site == "qkv" and part:
             heads = self.shard.kv_heads(self.whole.kv_heads)
             return range(heads.start * self.whole.head_dim, heads.stop * self.whole.head_dim)
-        return range(total) if site in JOINING and self.sums else self.shard.share(total)
+        return range(total) if site in _OUTPUT_PROJECTIONS and self.sums else self.shard.share(total)
 
     def inputs(self, site: Site, total: int) -> range:
-        return self.shard.share(total) if site in JOINING and self.sums else range(total)
+        return self.shard.share(total) if site in _OUTPUT_PROJECTIONS and self.sums else range(total)

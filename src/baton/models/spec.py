@@ -12,7 +12,7 @@ Site = Literal["qkv", "attention_out", "up", "down"]  # a layer's matrices, with
 @dataclass(frozen=True)
 class LayerSpec:
     attention_scale: float
-    mlp_size: int  # of each expert, if there are any
+    mlp_size: int  # the size of each expert, if the layer has experts
     rope: Rope | None
     window: int = 0  # how many positions a token sees, its own included; 0 for all
     experts: int = 0
@@ -20,7 +20,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The defaults are Llama's."""
+    """What a decoder computes. The defaults are Llama's."""
 
     vocab_size: int
     hidden_size: int
@@ -34,9 +34,9 @@ class ModelSpec:
     embedding_scale: float = 1
     learned_positions: bool = False  # a table of positions is added to the embeddings
     layer_norm: bool = False  # norms subtract the mean, and have a bias
-    norm_offset: float = 0  # is added to each norm's weight
+    norm_offset: float = 0  # this is added to each norm's weight
     head_norms: bool = False  # each query and key is normalised
-    output_norms: bool = False  # so are the attention's and the MLP's outputs
+    output_norms: bool = False  # the attention's and the MLP's outputs are normalised
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
@@ -44,19 +44,21 @@ class ModelSpec:
     gated: bool = True
     attention_cap: float = 0  # x becomes cap * tanh(x / cap); 0 for none
     logit_cap: float = 0
-    fits_float16: bool = True  # whether its activations do
+    fits_float16: bool = True  # whether its activations stay within float16's range
     active_experts: int = 0
     renormalise_experts: bool = True  # the active experts' shares add up to 1
 
     def within(self, max_model_len: int) -> "ModelSpec":
-        """As it is served with this context."""
+        """Returns the spec as it is served with this context length."""
         layers = (replace(layer, rope=layer.rope and layer.rope.within(max_model_len)) for layer in self.layers)
         return replace(self, layers=tuple(layers))
 
 
 def site_shapes(spec: ModelSpec) -> dict[tuple[int, Site], tuple[tuple[int, ...], int]]:
-    """For each matrix that an adapter can add to, by layer: each part's outputs, and the inputs."""
-    hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    """Maps each (layer, site) that an adapter can change to the outputs of each part, and the inputs."""
+    hidden = spec.hidden_size
+    queries = spec.heads * spec.head_dim
+    keys = spec.kv_heads * spec.head_dim
     shapes: dict[tuple[int, Site], tuple[tuple[int, ...], int]] = {}
     for index, layer in enumerate(spec.layers):
         shapes[index, "qkv"] = (queries, keys, keys), hidden
@@ -69,7 +71,7 @@ def site_shapes(spec: ModelSpec) -> dict[tuple[int, Site], tuple[tuple[int, ...]
 
 @dataclass(frozen=True)
 class Naming:
-    """Without ".weight" or ".bias". Where a tuple of names stands, one name means a fused tensor."""
+    """A checkpoint's module names, without ".weight" or ".bias". In `qkv` and `up`, a single name is a fused tensor."""
 
     prefixes: tuple[str, ...] = ("model.", "")  # all but the head lies under one of these
     heads: tuple[str, ...] = ("lm_head",)  # the head has one of these names
@@ -96,6 +98,6 @@ class Naming:
 
 @dataclass(frozen=True)
 class Family:
-    read: Callable[[Any], ModelSpec]  # from transformers' config; it raises a ValueError for what it cannot express
+    read: Callable[[Any], ModelSpec]  # takes transformers' config, and raises ValueError if it cannot be served
     naming: Naming = field(default_factory=Naming)
     config_as: str = ""  # the model_type as which transformers reads the config, if it does not know this one

@@ -21,10 +21,10 @@ class Tensors(Protocol):
         """Raises a StartupError unless the tensor is there, is of this shape, and can be read."""
 
     def dtype(self, name: str) -> torch.dtype:
-        """The type that it suggests for the model's activations; float32 suggests none."""
+        """Returns the type that the tensor suggests for the model's activations. float32 suggests nothing."""
 
     def packing(self, name: str) -> Packing | None:
-        """None if it is not quantized."""
+        """Returns how the tensor is quantized, or None if it is not."""
 
     def read(self, name: str) -> Tensor | Quantized:
         """A Quantized is [outputs, inputs], even in a family that stores its weights transposed.
@@ -34,7 +34,7 @@ class Tensors(Protocol):
         """
 
     def digest(self, name: str) -> bytes:
-        """16 bytes, of all that `read` depends on."""
+        """Returns a 16-byte hash of everything that `read` depends on."""
 
     @property
     def notes(self) -> list[str]:

@@ -34,11 +34,11 @@ class Vocabulary:
         self.longest_token_bytes = max(map(len, self._bytes.values()))
 
     def bytes_of(self, token_id: int) -> bytes:
-        """Empty for an id that only pads the embedding table."""
+        """Returns b"" for an id that only pads the embedding table."""
         return self._bytes.get(token_id, b"")
 
     def opening_bytes_of(self, token_id: int) -> bytes:
-        """As a text's first token. SentencePiece puts a space before every text, and takes it away again here."""
+        """Returns a token's bytes at the start of a text, without the space that SentencePiece puts there."""
         spelled = self.bytes_of(token_id)
         if not spelled.startswith(b" ") or not self._drops_first_space:
             return spelled
@@ -53,8 +53,6 @@ def _byte_level(token: str) -> bytes:
 
 
 def _sentence_piece(token: str) -> bytes:
-    return (
-        bytes.fromhex(token[3:5])
-        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", token)
-        else token.replace("\u2581", " ").encode()
-    )
+    if re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    return token.replace("\u2581", " ").encode()

@@ -40,19 +40,22 @@ class Weights:
         return self.layers[0].qkv.dtype
 
 
-class Inventory:
+class WeightWalker:
     """Walks a model's weights and lists their tensors, reading none. A subclass reads them on the same walk."""
 
     def __init__(self, spec: ModelSpec, naming: Naming, prefix: str = "") -> None:
         self.shapes: Shapes = {}
-        self.matrices: list[tuple[str, ...]] = []  # the tensors of each
+        self.matrices: list[tuple[str, ...]] = []  # the names of each matrix's tensors
         self._spec = spec
         self._names = naming
         self._prefix = prefix
 
     def walk(self, shard: Shard | None = None) -> Weights:
-        """All but the head, or those of one stage."""
-        spec, names, prefix, shard = self._spec, self._names, self._prefix, shard or Shard()
+        """Visits every weight but the head. With a `shard`, it visits only those of that pipeline stage."""
+        spec = self._spec
+        names = self._names
+        prefix = self._prefix
+        shard = shard or Shard()
         positions: Shapes = {f"{prefix}{names.positions}.weight": (spec.max_positions, spec.hidden_size)}
         return Weights(
             embedding=self.table(prefix + names.embedding) if shard.is_first else None,
@@ -65,23 +68,26 @@ class Inventory:
         )
 
     def table(self, name: str) -> Matrix:
-        """With a row for each token."""
+        """Visits the embedding or the head, which have a row for each token."""
         return self._matrix({f"{name}.weight": (self._spec.vocab_size, self._spec.hidden_size)}, transposed=False)
 
     def _vector(self, parts: Shapes) -> Tensor:
-        """The parts, end to end, in float32."""
+        """Returns the parts concatenated, in float32."""
         self.shapes |= parts
         return torch.empty(0)
 
     def _matrix(self, parts: Shapes, transposed: bool, bias: Tensor | None = None) -> Matrix:
-        """The parts' outputs, end to end."""
+        """Returns the parts concatenated along their outputs."""
         self.shapes |= parts
         self.matrices.append(tuple(parts))
         return Matrix(torch.empty(0), 0, 0, torch.float32)
 
     def _layer(self, at: str, layer: LayerSpec) -> Layer:
-        spec, names, hidden = self._spec, self._names, self._spec.hidden_size
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        spec = self._spec
+        names = self._names
+        hidden = spec.hidden_size
+        queries = spec.heads * spec.head_dim
+        keys = spec.kv_heads * spec.head_dim
         mlps = [f"{at}{names.expert.format(i)}." for i in range(layer.experts)] or [f"{at}{names.mlp}."]
         query_norm, key_norm = (at + name for name in names.head_norms)
         after_attention, after_mlp = (at + name for name in names.output_norms)
@@ -113,10 +119,8 @@ class Inventory:
     def _linear(
         self, site: Site | None, at: str, names: Sequence[str], sizes: Sequence[int], inputs: int, bias: bool
     ) -> Matrix:
-        outputs, transposed = (
-            dict(zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True)),
-            self._names.transposed,
-        )
+        transposed = self._names.transposed
+        outputs = dict(zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True))
         parts: Shapes = {
             f"{at}{name}.weight": (inputs, n) if transposed else (n, inputs) for name, n in outputs.items()
         }

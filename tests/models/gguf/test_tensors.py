@@ -14,7 +14,7 @@ from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.formats import open_tensors
 from baton.models.loading import WeightFiles
-from baton.models.quantizing import INT8
+from baton.models.quantization.rounding import INT8
 from baton.models.source import ModelSource
 from tests.kernels.backends import backend
 from tests.models.forward import Model, oracle_logits

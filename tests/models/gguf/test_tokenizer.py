@@ -66,6 +66,7 @@ def with_vocabulary_of(original, pre, file):
     return open_model(ModelSource(str(file_of("llama3")), tokenizer=str(file))).other_tokenizer.gguf
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("name", "pre"), [(REAL_MODEL, "smollm"), ("openai-community/gpt2", "gpt-2")])
 def test_real_vocabularies(tmp_path, name, pre):
     """As tokenizer.json has them. AutoTokenizer would drop the step in which SmolLM2 sets digits apart."""

@@ -48,7 +48,7 @@ def hub(tiny_model, tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
-        monkeypatch.setattr(snapshot, "_silent_until", 0)
+        monkeypatch.setattr(snapshot, "_backoff_until", 0)
         huggingface_hub.HfFileSystem.clear_instance_cache()
         huggingface_hub.close_session()
         yield server

@@ -1,1 +1,1 @@
-"""`baton bench`: a workload is offered to a target, and its answers are summed up as a run, which is reported."""
+"""`baton bench`: sends a workload to a server, sums up the results as a run, and reports the runs."""

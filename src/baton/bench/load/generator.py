@@ -1,4 +1,4 @@
-"""Sends each order at its time, whatever has become of the earlier ones, and notes when the answer's pieces come."""
+"""Sends each request at its time, whatever has become of earlier ones, and records when its tokens arrive."""
 
 import asyncio
 import contextlib
@@ -14,19 +14,19 @@ from baton.bench.load.workloads import PlannedRequest
 
 
 @dataclass
-class Answer:
-    """Times are in seconds since the run began."""
+class RequestResult:
+    """What was measured of one request. Times are in seconds since the run began."""
 
-    order: PlannedRequest
+    request: PlannedRequest
     due_s: float  # latencies count from here
-    held: bool = False  # it had to wait for a place under the concurrency cap
-    late_s: float = 0  # by the generator's own fault
+    held: bool = False  # whether it had to wait because of the concurrency cap
+    late_s: float = 0  # how late the generator itself was in sending it
     message_times_s: "array[float]" = field(default_factory=lambda: array("d"))
-    first_tokens: int | None = None  # in the first message, if the server says
+    first_tokens: int | None = None  # the tokens in the first message, if the server says
     streamed_tokens: int = 0  # a message that does not say counts as one
     usage: Usage = field(default_factory=Usage)
     failure: Failure | None = None
-    end_s: float | None = None  # none if the run was stopped first
+    end_s: float | None = None  # None if the run was stopped first
 
     @property
     def tokens(self) -> int:
@@ -34,7 +34,7 @@ class Answer:
 
     @property
     def prompt_tokens(self) -> int:
-        return self.usage.prompt_tokens or self.order.prompt_tokens
+        return self.usage.prompt_tokens or self.request.prompt_tokens
 
     @property
     def first_token_s(self) -> float:
@@ -46,68 +46,77 @@ class Answer:
 
     @property
     def inter_token_s(self) -> float | None:
-        """The mean, over the tokens after the first message. There is none for an answer that came in one."""
+        """The mean time of each token after the first message, or None if only one message came."""
         times = self.message_times_s
         later_tokens = self.tokens - (self.first_tokens or max(1, round(self.tokens / len(times))))
         return (times[-1] - times[0]) / later_tokens if len(times) > 1 and later_tokens > 0 else None
 
 
-class Generator:
-    """Of one run. If `offer` is cancelled, what was measured until then stays."""
+class LoadGenerator:
+    """Generates one run's load. If `offer` is cancelled, the results so far are kept."""
 
-    def __init__(self, target: Target, timeout_s: float, on_end: Callable[[Answer], object] = lambda _: None) -> None:
-        self.answers: list[Answer] = []
-        self.duration_s = self.cpu_s = 0.0
+    def __init__(
+        self, target: Target, timeout_s: float, on_end: Callable[[RequestResult], object] = lambda _: None
+    ) -> None:
+        self.results: list[RequestResult] = []
+        self.duration_s = 0.0
+        self.cpu_s = 0.0
         self._target = target
         self._timeout_s = timeout_s
         self._on_end = on_end
-        self._salt = secrets.token_hex(8)  # not from the seed: no earlier run or command may have warmed the cache
+        self._salt = secrets.token_hex(8)  # random rather than seeded, so that no earlier run has warmed the cache
         self._began = 0.0
 
-    async def offer(self, orders: Sequence[PlannedRequest], concurrency: int, open_loop: bool = True) -> None:
-        """In an open loop, the wait for a place counts as latency. In a closed one, an order is due when it has one."""
-        places, cpu_s, freed_s = asyncio.Semaphore(concurrency), time.process_time(), 0.0
+    async def offer(self, requests: Sequence[PlannedRequest], concurrency: int, open_loop: bool = True) -> None:
+        """In an open loop, waiting for a slot counts as latency. In a closed loop, a request is due once it has one."""
+        slots = asyncio.Semaphore(concurrency)
+        slot_freed_s = 0.0  # when a request last got a slot that it had waited for
+        cpu_began_s = time.process_time()
         self._began = time.perf_counter()
         try:
             async with asyncio.TaskGroup() as tasks:
-                for order in orders:
-                    await asyncio.sleep(order.at_s - self._now())
-                    full = places.locked()
-                    await places.acquire()
-                    freed_s = self._now() if full else freed_s
-                    answer = Answer(order, order.at_s if open_loop else self._now(), open_loop and freed_s > order.at_s)
-                    self.answers.append(answer)
-                    task = tasks.create_task(self._follow(answer, max(answer.due_s, freed_s)))
-                    task.add_done_callback(lambda _: places.release())
+                for request in requests:
+                    await asyncio.sleep(request.at_s - self._now())
+                    must_wait = slots.locked()
+                    await slots.acquire()
+                    if must_wait:
+                        slot_freed_s = self._now()
+                    due_s = request.at_s if open_loop else self._now()
+                    result = RequestResult(request, due_s, held=open_loop and slot_freed_s > request.at_s)
+                    self.results.append(result)
+                    task = tasks.create_task(self._send(result, max(due_s, slot_freed_s)))
+                    task.add_done_callback(lambda _: slots.release())
         finally:
-            self.duration_s, self.cpu_s = self._now(), time.process_time() - cpu_s
+            self.duration_s = self._now()
+            self.cpu_s = time.process_time() - cpu_began_s
 
-    async def _follow(self, answer: Answer, free_s: float) -> None:
-        prompt = answer.order.prompt(self._salt)
-        answer.late_s = max(0, self._now() - free_s)
+    async def _send(self, result: RequestResult, sendable_s: float) -> None:
+        prompt = result.request.prompt(self._salt)
+        result.late_s = max(0, self._now() - sendable_s)
         try:
             async with asyncio.timeout(self._timeout_s):
-                await self._listen(answer, prompt)
+                await self._read_stream(result, prompt)
         except TimeoutError:
-            answer.failure = Failure("timeout", f"not finished after {self._timeout_s:g} s")
+            result.failure = Failure("timeout", f"not finished after {self._timeout_s:g} s")
         except Failure as failure:
-            answer.failure = Failure(failure.kind, failure.message)  # without the traceback, which holds the prompt
-        answer.end_s = self._now()
-        self._on_end(answer)
+            result.failure = Failure(failure.kind, failure.message)  # without the traceback, which holds the prompt
+        result.end_s = self._now()
+        self._on_end(result)
 
-    async def _listen(self, answer: Answer, prompt: str) -> None:
-        times = answer.message_times_s
-        async with contextlib.aclosing(self._target.ask(prompt, answer.order.answer_tokens)) as stream:
+    async def _read_stream(self, result: RequestResult, prompt: str) -> None:
+        times = result.message_times_s
+        async with contextlib.aclosing(self._target.ask(prompt, result.request.answer_tokens)) as stream:
             async for event in stream:
                 if isinstance(event, Tokens):
-                    answer.first_tokens = answer.first_tokens if times else event.count
-                    answer.streamed_tokens += event.count or 1
+                    if not times:
+                        result.first_tokens = event.count
+                    result.streamed_tokens += event.count or 1
                     times.append(self._now())
                 else:
-                    answer.usage = event
-        if not answer.tokens:
+                    result.usage = event
+        if not result.tokens:
             raise Failure("empty", "the answer had no tokens")
-        if not times:  # none of its tokens has a text
+        if not times:  # the server counted tokens, but none of them had any text
             times.append(self._now())
 
     def _now(self) -> float:

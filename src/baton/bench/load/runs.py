@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from baton.bench.load.generator import Answer, Generator
+from baton.bench.load.generator import LoadGenerator, RequestResult
 from baton.bench.load.targets import printable
 from baton.core.errors import StartupError
 
@@ -26,7 +26,7 @@ class RunSettings(BaseModel):
     workload: Text
     began: Text
     requests: int
-    rate: Figure | None  # none in a closed loop
+    rate: Figure | None  # None in a closed loop
     concurrency: Annotated[int, Field(ge=1, le=1 << 32)] | None
     first_token_limit_ms: Figure | None = None
     inter_token_limit_ms: Figure | None = None
@@ -35,11 +35,15 @@ class RunSettings(BaseModel):
 
     @property
     def load(self) -> str:
-        rate = [f"{self.rate:.4g}/s"] if self.rate else []
-        return ", ".join(rate + [f"{self.concurrency} at once"] * bool(self.concurrency)) or "all at once"
+        parts = []
+        if self.rate:
+            parts.append(f"{self.rate:.4g}/s")
+        if self.concurrency:
+            parts.append(f"{self.concurrency} at once")
+        return ", ".join(parts) or "all at once"
 
 
-class Spread(BaseModel):
+class Distribution(BaseModel):
     mean: Figure
     p50: Figure
     p90: Figure
@@ -49,7 +53,8 @@ class Spread(BaseModel):
 
     @classmethod
     def in_ms(cls, seconds: Iterable[float | None]) -> Self | None:
-        if not (values := [value * 1000 for value in seconds if value is not None]):
+        values = [value * 1000 for value in seconds if value is not None]
+        if not values:
             return None
         inner = statistics.quantiles(values if values[1:] else values * 2, n=100, method="inclusive")
         at = [min(values), *inner, max(values)]
@@ -63,7 +68,7 @@ class Failures(BaseModel):
 
 
 class Record(BaseModel):
-    """Of one request that was answered."""
+    """The timings and lengths of one request that was answered."""
 
     due_s: Figure
     first_token_ms: Figure
@@ -90,11 +95,11 @@ class Run(BaseModel):
     goodput_per_s: Figure | None
     cost_per_million_answer_tokens: Figure | None
     cost_per_million_tokens: Figure | None
-    first_token_ms: Spread | None
-    inter_token_ms: Spread | None
-    gap_ms: Spread | None
-    whole_ms: Spread | None
-    generator_late_ms: Spread | None
+    first_token_ms: Distribution | None
+    inter_token_ms: Distribution | None
+    gap_ms: Distribution | None
+    whole_ms: Distribution | None
+    generator_late_ms: Distribution | None
     notes: list[Text]
     records: list[Record]
 
@@ -123,19 +128,20 @@ def read_runs(path: Path) -> list[Run]:
         raise StartupError(f"{path} is not a --json-file of baton bench ({where}: {fault['msg']})") from error
 
 
-def sum_up(setting: RunSettings, generator: Generator) -> Run:
+def sum_up(setting: RunSettings, generator: LoadGenerator) -> Run:
     duration_s = generator.duration_s
-    answers = [answer for answer in generator.answers if answer.end_s is not None and not answer.failure]
-    prompt_tokens, answer_tokens = sum(a.prompt_tokens for a in answers), sum(a.tokens for a in answers)
+    answers = [answer for answer in generator.results if answer.end_s is not None and not answer.failure]
+    prompt_tokens = sum(answer.prompt_tokens for answer in answers)
+    answer_tokens = sum(answer.tokens for answer in answers)
     cached = [answer.usage.cached_tokens for answer in answers if answer.usage.cached_tokens is not None]
     limited = setting.first_token_limit_ms or setting.inter_token_limit_ms or setting.gap_limit_ms
     good = sum(_is_good(setting, answer) for answer in answers) if limited else None
     cost = setting.price_per_hour * duration_s / 3600 if setting.price_per_hour and answers else None
-    failures = [answer.failure for answer in generator.answers if answer.failure]
+    failures = [answer.failure for answer in generator.results if answer.failure]
     examples = {failure.kind: failure.message for failure in reversed(failures)}
     kinds = Counter(failure.kind for failure in failures).most_common()
     records = list(map(_record, answers))
-    late_ms = Spread.in_ms(answer.late_s for answer in generator.answers)
+    late_ms = Distribution.in_ms(answer.late_s for answer in generator.results)
     return Run(
         setting=setting,
         duration_s=duration_s,
@@ -151,17 +157,17 @@ def sum_up(setting: RunSettings, generator: Generator) -> Run:
         goodput_per_s=good and good / duration_s,
         cost_per_million_answer_tokens=cost and cost / answer_tokens * 1e6,
         cost_per_million_tokens=cost and cost / (prompt_tokens + answer_tokens) * 1e6,
-        first_token_ms=Spread.in_ms(answer.first_token_s for answer in answers),
-        inter_token_ms=Spread.in_ms(answer.inter_token_s for answer in answers),
-        gap_ms=Spread.in_ms(gap_s for answer in answers for gap_s in answer.gaps_s),
-        whole_ms=Spread.in_ms(record.whole_ms / 1000 for record in records),
+        first_token_ms=Distribution.in_ms(answer.first_token_s for answer in answers),
+        inter_token_ms=Distribution.in_ms(answer.inter_token_s for answer in answers),
+        gap_ms=Distribution.in_ms(gap_s for answer in answers for gap_s in answer.gaps_s),
+        whole_ms=Distribution.in_ms(record.whole_ms / 1000 for record in records),
         generator_late_ms=late_ms,
-        notes=[*_about_generator(setting, generator, late_ms), *_about_counts(answers)],
+        notes=[*_generator_notes(setting, generator, late_ms), *_count_notes(answers)],
         records=records,
     )
 
 
-def _record(answer: Answer) -> Record:
+def _record(answer: RequestResult) -> Record:
     inter_token_s = answer.inter_token_s
     return Record(
         due_s=answer.due_s,
@@ -173,7 +179,7 @@ def _record(answer: Answer) -> Record:
     )
 
 
-def _is_good(setting: RunSettings, answer: Answer) -> bool:
+def _is_good(setting: RunSettings, answer: RequestResult) -> bool:
     pairs = (
         (answer.first_token_s, setting.first_token_limit_ms),
         (answer.inter_token_s, setting.inter_token_limit_ms),
@@ -182,9 +188,10 @@ def _is_good(setting: RunSettings, answer: Answer) -> bool:
     return not any(seconds and limit_ms and seconds * 1000 > limit_ms for seconds, limit_ms in pairs)
 
 
-def _about_generator(setting: RunSettings, generator: Generator, late_ms: Spread | None) -> Iterator[str]:
-    answers = generator.answers
-    if (ended := sum(answer.end_s is not None for answer in answers)) < setting.requests:
+def _generator_notes(setting: RunSettings, generator: LoadGenerator, late_ms: Distribution | None) -> Iterator[str]:
+    answers = generator.results
+    ended = sum(answer.end_s is not None for answer in answers)
+    if ended < setting.requests:
         yield (
             f"stopped after {ended} of {setting.requests} requests; the {len(answers) - ended} in flight are left out, "
             "so rates and latencies read low"
@@ -197,16 +204,19 @@ def _about_generator(setting: RunSettings, generator: Generator, late_ms: Spread
         yield f"{held} requests waited under the concurrency cap, which counts as latency"
 
 
-def _about_counts(answers: Sequence[Answer]) -> Iterator[str]:
+def _count_notes(answers: Sequence[RequestResult]) -> Iterator[str]:
     if not answers:
         return
     if guessed := sum(not answer.usage.answer_tokens and not answer.first_tokens for answer in answers):
         yield f"{guessed} answers had no usage, so each message is counted as one token, and each prompt word too"
-    tokens, asked = sum(a.tokens for a in answers), sum(a.order.answer_tokens for a in answers)
-    if (merged := tokens / sum(len(answer.message_times_s) for answer in answers)) > 1.1:
+    tokens = sum(answer.tokens for answer in answers)
+    asked = sum(answer.request.answer_tokens for answer in answers)
+    merged = tokens / sum(len(answer.message_times_s) for answer in answers)
+    if merged > 1.1:
         yield f"a message held {merged:.1f} tokens on average, so a gap spans several"
     if abs(tokens / asked - 1) > 0.1:
         yield f"the answers had {tokens / asked:.0%} of the tokens that were asked for"
-    tokens, planned = sum(a.prompt_tokens for a in answers), sum(a.order.prompt_tokens for a in answers)
+    tokens = sum(answer.prompt_tokens for answer in answers)
+    planned = sum(answer.request.prompt_tokens for answer in answers)
     if abs(tokens / planned - 1) > 0.1:
         yield f"by the server's count, the prompts had {tokens / planned:.0%} of the tokens that were planned"

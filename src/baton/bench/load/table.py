@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from baton.bench.load.runs import Run, Spread
+from baton.bench.load.runs import Distribution, Run
 
 
 def number(value: float | None) -> str:
-    """Three digits, or all of those before the point."""
+    """Writes three significant digits, or all the digits before the point if there are more."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 99.95 or not value else f"{value:#.3g}"
 
 
-def _percentiles(spread: Spread | None) -> list[str]:
-    return list(map(number, (spread.p50, spread.p90, spread.p99))) if spread else ["-"] * 3
+def _percentiles(distribution: Distribution | None) -> list[str]:
+    return list(map(number, (distribution.p50, distribution.p90, distribution.p99))) if distribution else ["-"] * 3
 
 
 def _gaps(run: Run) -> list[str]:
@@ -69,4 +69,5 @@ def as_text(runs: Sequence[Run]) -> str:
         lines = [columns.title, *(" ".join(map(str.rjust, row, widths)) for row in rows)]
         blocks.append([line.rjust(max(map(len, lines))) for line in lines])
     remarks = [f"{name}: {remark}" for name, run in zip(names, runs, strict=True) for remark in run.remarks]
-    return "\n".join([*map(" | ".join, zip(*blocks, strict=True)), *[""] * bool(remarks), *remarks])
+    table = [" | ".join(cells) for cells in zip(*blocks, strict=True)]
+    return "\n".join([*table, "", *remarks] if remarks else table)

@@ -1,4 +1,4 @@
-"""What a load is offered to, and Baton's gRPC API as one such."""
+"""The interface of a server under load, and its implementation for Baton's gRPC API."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Mapping
@@ -13,10 +13,11 @@ from baton.v1 import inference_pb2 as pb
 
 
 class Failure(Exception):
-    """Of one request. Failures are counted by `kind`. Both texts may be a server's, so they are made fit to print."""
+    """One request's failure, which is counted by `kind`. The texts may come from a server, so they are escaped."""
 
     def __init__(self, kind: str, message: str) -> None:
-        self.kind, self.message = printable(kind[:60]), printable(" ".join(message.split())[:300])
+        self.kind = printable(kind[:60])
+        self.message = printable(" ".join(message.split())[:300])
         super().__init__(f"{self.kind}: {self.message}")
 
 
@@ -49,12 +50,12 @@ class RequestOptions:
 
 
 class Target(Protocol):
-    """Raises only Failures."""
+    """A server under load. Its methods raise only `Failure`."""
 
     address: str
 
     async def find_model(self) -> str:
-        """The first call. Returns the name that requests will give."""
+        """Returns the model name that requests will give. It must be called first."""
 
     def ask(self, prompt: str, answer_tokens: int) -> AsyncGenerator[Tokens | Usage, None]: ...
 
@@ -62,15 +63,15 @@ class Target(Protocol):
 
 
 class GrpcTarget:
-    def __init__(self, address: str, api: RemoteApi, asking: RequestOptions) -> None:
+    def __init__(self, address: str, api: RemoteApi, options: RequestOptions) -> None:
         self.address = f"grpc://{address}"
         self._api = api
-        self._chat = asking.chat
+        self._chat = options.chat
         self._shared = pb.GenerateRequest(
-            model=asking.model_name, sampling={"temperature": 0}, stopping={"ignore_eos": asking.ignore_eos}
+            model=options.model_name, sampling={"temperature": 0}, stopping={"ignore_eos": options.ignore_eos}
         )
         try:
-            ParseDict(dict(asking.extra_body), self._shared)
+            ParseDict(dict(options.extra_body), self._shared)
         except ParseError as error:
             raise StartupError(f"--extra-body is not part of a GenerateRequest: {first_line(error)}") from error
 

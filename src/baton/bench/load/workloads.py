@@ -1,4 +1,4 @@
-"""What to ask a server, and when."""
+"""Plans a run's requests: their prompts, their lengths and their times."""
 
 import hashlib
 import itertools
@@ -24,10 +24,10 @@ _SPELLINGS = [WORDS[byte % len(WORDS)] for byte in range(256)]
 
 @dataclass(frozen=True, slots=True)
 class PlannedRequest:
-    """One request to be."""
+    """A request that is yet to be sent."""
 
     at_s: float
-    parts: Sequence[tuple[int, int]]  # of the prompt: a name and a length. Parts of one name begin alike
+    parts: Sequence[tuple[int, int]]  # the prompt's parts as (id, length). Parts with one id begin alike
     answer_tokens: int
 
     @property
@@ -42,7 +42,7 @@ class PlannedRequest:
 
 @dataclass(frozen=True)
 class WorkloadShape:
-    """Of a made-up workload. Fields are named for their flags. Lengths are ranges, with both ends."""
+    """A synthetic workload. Fields are named for their flags. Lengths are ranges that include both ends."""
 
     prompt_tokens: tuple[int, int]
     answer_tokens: tuple[int, int]
@@ -57,18 +57,20 @@ class WorkloadShape:
         return f"{prompt} tokens in{shared}, {answer} out, {self.arrivals} arrivals, seed {self.seed}"
 
 
-def made_up(shape: WorkloadShape, count: int) -> list[PlannedRequest]:
-    rng, at_s, orders = random.Random(shape.seed), 0.0, []
+def synthetic(shape: WorkloadShape, count: int) -> list[PlannedRequest]:
+    rng = random.Random(shape.seed)
+    at_s = 0.0
+    requests = []
     for own in range(shape.prefixes, shape.prefixes + count):
         parts = [(rng.randrange(shape.prefixes), shape.prefix_tokens), (own, rng.randint(*shape.prompt_tokens))]
-        orders.append(PlannedRequest(at_s, parts, rng.randint(*shape.answer_tokens)))
+        requests.append(PlannedRequest(at_s, parts, rng.randint(*shape.answer_tokens)))
         gap_s = rng.expovariate(1)  # drawn in any case, so that the lengths follow from the seed alone
         at_s += gap_s if shape.arrivals == "poisson" else 1
-    return orders
+    return requests
 
 
 def replayed(trace: Sequence[Arrival], scale: float = 1) -> list[PlannedRequest]:
-    """Pieces are scaled with the lengths, so that the same share of the prompts is shared."""
+    """Scales a trace's shared pieces along with its lengths, so that the same fraction of the prompts is shared."""
 
     def scaled(tokens: int) -> int:
         return max(1, round(tokens * scale))
@@ -81,11 +83,11 @@ def replayed(trace: Sequence[Arrival], scale: float = 1) -> list[PlannedRequest]
     return [PlannedRequest(arrival.at_s, parts(arrival), scaled(arrival.answer_tokens)) for arrival in trace]
 
 
-def mean_rate(orders: Sequence[PlannedRequest]) -> float:
-    return (len(orders) - 1) / orders[-1].at_s if orders[-1].at_s else math.inf
+def mean_rate(requests: Sequence[PlannedRequest]) -> float:
+    return (len(requests) - 1) / requests[-1].at_s if requests[-1].at_s else math.inf
 
 
-def paced(orders: Sequence[PlannedRequest], rate: float) -> list[PlannedRequest]:
+def paced(requests: Sequence[PlannedRequest], rate: float) -> list[PlannedRequest]:
     """Stretches time so that the mean rate is exactly this. Bursts keep their shape."""
-    stretch = mean_rate(orders) / rate if orders[-1].at_s else 0
-    return [replace(order, at_s=order.at_s * stretch) for order in orders]
+    stretch = mean_rate(requests) / rate if requests[-1].at_s else 0
+    return [replace(request, at_s=request.at_s * stretch) for request in requests]

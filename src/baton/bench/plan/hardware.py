@@ -1,4 +1,4 @@
-"""The ceilings of a GPU or a host, and how much of them a worker is taken to reach. Imports nothing heavy."""
+"""The peak rates of a GPU or a host, and the share of them that a worker is assumed to reach. Imports nothing heavy."""
 
 from dataclasses import dataclass, replace
 
@@ -15,11 +15,11 @@ class Hardware:
     is_gpu: bool = True
     bandwidth_share: float = 0.8
     flops_share: float = 0.65
-    step_s: float = 0.001  # that a step takes beside its products and attention
+    step_s: float = 0.001  # a step's overhead, beyond its matrix products and attention
     collective_s: float = 10e-6
 
     def beside_another(self) -> "Hardware":
-        """What a worker has of a host while another is busy. Half the cores get two thirds of the bandwidth."""
+        """A worker's part of a host while another is busy. Half the cores get two thirds of the bandwidth."""
         return replace(self, bandwidth=self.bandwidth * 2 / 3, flops=self.flops / 2)
 
 

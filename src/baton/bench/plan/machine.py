@@ -1,4 +1,4 @@
-"""Finds this machine's ceilings, by timing one matrix product on the kernels that a worker would use."""
+"""Measures this machine's peak rates, by timing one matrix product on the kernels that a worker would use."""
 
 import time
 
@@ -13,22 +13,22 @@ from baton.kernels.protocol import Kernels
 from baton.kernels.shared_memory import SharedMemory, create_file
 
 _DEPTH = 1024
-_BEYOND_CACHES = 256 << 20  # bytes
+_UNCACHEABLE_BYTES = 256 << 20  # more than a processor's caches hold
 _TRIES = 12
-_SHARE = 0.9  # that a whole step reaches, of what one product does
+_SHARE = 0.9  # a whole step reaches this share of one product's rate
 
 
 def this_machine(config: EngineConfig, bandwidth: float | None, flops: float | None) -> Hardware:
     """Only the rates that are not given are measured."""
-    free_bytes = host.available_bytes() + psutil.Process().memory_info().rss  # as it will be once we have ended
+    free_bytes = host.available_bytes() + psutil.Process().memory_info().rss  # once this process has ended
     shared = SharedMemory(create_file())
-    kernels, words = choose_kernels(config, config.threads or host.usable_cores(), shared)
+    kernels, description = choose_kernels(config, config.threads or host.usable_cores(), shared)
     gpu = devices.gpu_memory(kernels.device)
     rows, columns = (4096, 16384) if gpu else (256, 4096)
-    wide = min(_BEYOND_CACHES, free_bytes // 8) // (2 * _DEPTH)
+    wide = min(_UNCACHEABLE_BYTES, free_bytes // 8) // (2 * _DEPTH)
     bandwidth = bandwidth or 2 * wide * _DEPTH / _product_s(kernels, 1, wide)
     flops = flops or 2 * rows * columns * _DEPTH / _product_s(kernels, rows, columns)
-    name = f"this machine ({words})"
+    name = f"this machine ({description})"
     if gpu:
         return Hardware(name, gpu.total, bandwidth, flops)
     gloo = {"link": 1e9, "collective_s": 0.0007}
@@ -38,11 +38,14 @@ def this_machine(config: EngineConfig, bandwidth: float | None, flops: float | N
 
 
 def _product_s(kernels: Kernels, rows: int, columns: int) -> float:
-    """The best of a few, since other programs can only slow it."""
-    dtype, device = torch.bfloat16, kernels.device
+    """Returns the shortest of several timings, since other programs can only slow a product down."""
+    dtype = torch.bfloat16
+    device = kernels.device
     weight = kernels.matrix(columns, _DEPTH, dtype, lambda: torch.ones(columns, _DEPTH, dtype=dtype))
     x = torch.ones(rows, _DEPTH, dtype=kernels.activation_dtype(dtype), device=device)
-    count, fence, times = torch.tensor(rows, dtype=torch.int32, device=device), devices.Fence(device), []
+    count = torch.tensor(rows, dtype=torch.int32, device=device)
+    fence = devices.Fence(device)
+    times = []
     for _ in range(_TRIES):
         began = time.perf_counter()
         kernels.linear(x, weight, count)

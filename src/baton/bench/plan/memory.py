@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from baton.bench.plan.hardware import Hardware
-from baton.bench.plan.outline import Outline
+from baton.bench.plan.metadata import ModelMetadata
 from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
@@ -19,16 +19,20 @@ from baton.engine.speculation.config import read_speculation
 from baton.models.sharding import Sharding
 from baton.models.spec import ModelSpec
 
-# Python and its libraries, measured on Linux: the files that all processes map, and what each has of its own.
-_LIBRARY_BYTES, _ROUTER_BYTES, _WORKER_BYTES = 108 << 20, 84 << 20, 196 << 20
-_ROUTER_TOKEN_BYTES, _WORKER_TOKEN_BYTES = 760, 680  # for each token of the vocabulary
-# Assumed. The first lies outside --gpu-memory-utilization.
-_CUDA_CONTEXT_BYTES, _GRAPH_BYTES = 600 << 20, 512 << 20
+# The memory of Python and its libraries, measured on Linux.
+_LIBRARY_BYTES = 108 << 20  # files that all the processes map
+_ROUTER_BYTES = 84 << 20
+_WORKER_BYTES = 196 << 20
+_ROUTER_TOKEN_BYTES = 760  # for each token of the vocabulary
+_WORKER_TOKEN_BYTES = 680
+# These two are assumed, not measured.
+_CUDA_CONTEXT_BYTES = 600 << 20  # lies outside --gpu-memory-utilization
+_GRAPH_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class Fit:
-    """Bytes are those of one GPU, the fullest of a worker's; or on a CPU, of all that `baton serve` runs."""
+class MemoryEstimate:
+    """On GPUs, the bytes are those of a worker's fullest GPU. On a CPU, they cover all of `baton serve`."""
 
     max_model_len: int
     blocks: int  # in each worker's pool
@@ -41,28 +45,28 @@ class Fit:
     full_bytes: int
 
     def sequences(self, config: EngineConfig, tokens: int, shared: int = 0) -> int:
-        """How many of this length a worker runs at once, if they begin with the same `shared` tokens."""
+        """Counts the sequences of this length that a worker runs at once, if they share `shared` tokens."""
         common = shared // BLOCK_TOKENS
         return min(config.max_num_seqs, (self.blocks - common) // (blocks_for(tokens) - common))
 
 
-class Sizer:
-    """For one model and its draft on one kind of hardware, under any other settings."""
+class MemoryEstimator:
+    """Estimates the memory of one model and its draft on one kind of hardware, under various settings."""
 
     def __init__(self, config: EngineConfig, hardware: Hardware) -> None:
         self.hardware = hardware
         check_flags(config)
-        self.model = Outline(config)
+        self.model = ModelMetadata(config)
         check_parallel_sizes(self.model.spec, config.tensor_parallel_size, config.pipeline_parallel_size)
         if hardware.is_gpu:
             check_gpu_dtype(self.model.spec, config.dtype)
         speculation = read_speculation(config.speculative_config)
-        small = draft_config(config, speculation) if speculation and speculation.model else None
-        self._draft = (Outline(small), small.quantization) if small else None
+        draft = draft_config(config, speculation) if speculation and speculation.model else None
+        self._draft = (ModelMetadata(draft), draft.quantization) if draft else None
 
-    def _needs(self, config: EngineConfig, shard: Shard) -> Footprint:
+    def _footprint(self, config: EngineConfig, shard: Shard) -> Footprint:
         parts = [(self.model, config.quantization, shard)]
-        if self._draft and not shard.rank:  # the leader runs all of it
+        if self._draft and not shard.rank:  # the leader runs the whole draft model
             parts.append((*self._draft, Shard()))
         specs = [Sharding(model.spec, own).spec for model, _, own in parts]
         return Footprint.of(
@@ -70,55 +74,63 @@ class Sizer:
         )
 
     def process_bytes(self, processes: int) -> int:
-        """Of a router and this many workers' ranks, without the model."""
+        """The memory of a router and this many worker processes, without the model."""
         tokens = self.model.spec.vocab_size
-        router, worker = _ROUTER_BYTES + tokens * _ROUTER_TOKEN_BYTES, _WORKER_BYTES + tokens * _WORKER_TOKEN_BYTES
+        router = _ROUTER_BYTES + tokens * _ROUTER_TOKEN_BYTES
+        worker = _WORKER_BYTES + tokens * _WORKER_TOKEN_BYTES
         return _LIBRARY_BYTES + router + processes * worker
 
-    def fit(self, config: EngineConfig, decode: int, prefill: int) -> Fit:
-        """Raises the StartupError that a worker would."""
+    def fit(self, config: EngineConfig, decode: int, prefill: int) -> MemoryEstimate:
+        """If the model does not fit, this raises the StartupError that a worker would."""
         shards = Shard(config.tensor_parallel_size, config.pipeline_parallel_size).all_ranks()
         # The ranks of a stage are alike, but for the leader.
-        ranks = [self._needs(config, shards[shard.rank - shard.index + min(1, shard.index)]) for shard in shards]
+        ranks = [self._footprint(config, shards[shard.rank - shard.index + min(1, shard.index)]) for shard in shards]
         if self.hardware.is_gpu:
             fit = self._on_gpu(config, ranks, makes_tokens=True)
-            if prefill:  # whose steps are longer
+            if prefill:  # a prefill worker's steps are longer, so it must be checked too
                 self._on_gpu(config, ranks, makes_tokens=False)
             return fit
         return self._on_host(config, ranks, decode, prefill)
 
-    def _on_gpu(self, config: EngineConfig, ranks: list[Footprint], makes_tokens: bool) -> Fit:
-        total, spec = self.hardware.memory_bytes, self.model.spec
+    def _on_gpu(self, config: EngineConfig, ranks: list[Footprint], makes_tokens: bool) -> MemoryEstimate:
+        total = self.hardware.memory_bytes
+        spec = self.model.spec
         step = _step_bytes(config, spec, True, makes_tokens) + (0 if config.enforce_eager else _GRAPH_BYTES)
-        sizes = [needs.fit_gpu(GpuMemory(total, total - _CUDA_CONTEXT_BYTES, 0), step) for needs in ranks]
+        sizes = [footprint.fit_gpu(GpuMemory(total, total - _CUDA_CONTEXT_BYTES, 0), step) for footprint in ranks]
         least = sizing.least(sizes)
         own = ranks[[each.blocks for each in sizes].index(least.blocks)]
         parts = (own.weight_bytes, own.adapter_bytes, _CUDA_CONTEXT_BYTES, step)
         taken = sum(parts) + least.blocks * own.block_bytes
-        return Fit(least.max_model_len, least.blocks, *parts, own.block_bytes, taken, taken)
+        return MemoryEstimate(least.max_model_len, least.blocks, *parts, own.block_bytes, taken, taken)
 
-    def _on_host(self, config: EngineConfig, ranks: list[Footprint], decode: int, prefill: int) -> Fit:
-        spec, workers = self.model.spec, decode + prefill
-        processes, one_copy = workers * len(ranks), len(ranks) == 1 and config.kernels != "reference"
+    def _on_host(self, config: EngineConfig, ranks: list[Footprint], decode: int, prefill: int) -> MemoryEstimate:
+        spec = self.model.spec
+        workers = decode + prefill
+        processes = workers * len(ranks)
+        one_copy = len(ranks) == 1 and config.kernels != "reference"  # whether the workers share their weights
         own = self.process_bytes(processes)
-        free = max(0, self.hardware.memory_bytes - own)  # a worker looks once its libraries are loaded
+        free = max(0, self.hardware.memory_bytes - own)  # a worker measures this after loading its libraries
         try:
-            sizes = sizing.least([needs.fit_host(free, processes, one_copy) for needs in ranks])
+            sizes = sizing.least([footprint.fit_host(free, processes, one_copy) for footprint in ranks])
         except StartupError as refusal:
             raise StartupError(f"beside Python and its libraries ({readable(own)}), {refusal}") from refusal
-        own += processes * len({layer.rope for layer in spec.layers} - {None}) * sizes.max_model_len * spec.head_dim * 4
-        weights = sum(needs.weight_bytes for needs in ranks) * (1 if one_copy else workers)
-        adapters = workers * sum(needs.adapter_bytes for needs in ranks)
-        block = workers * sum(needs.block_bytes for needs in ranks)
+        rope_tables = len({layer.rope for layer in spec.layers} - {None})
+        own += processes * rope_tables * sizes.max_model_len * spec.head_dim * 4
+        weights = sum(footprint.weight_bytes for footprint in ranks) * (1 if one_copy else workers)
+        adapters = workers * sum(footprint.adapter_bytes for footprint in ranks)
+        block = workers * sum(footprint.block_bytes for footprint in ranks)
         step = decode * _step_bytes(config, spec, False, True) + prefill * _step_bytes(config, spec, False, False)
         step *= ranks_of(config)
         full = weights + adapters + own + step + sizes.blocks * block
-        return Fit(sizes.max_model_len, sizes.blocks, weights, adapters, own, step, block, weights + own, full)
+        return MemoryEstimate(
+            sizes.max_model_len, sizes.blocks, weights, adapters, own, step, block, weights + own, full
+        )
 
 
 def _step_bytes(config: EngineConfig, spec: ModelSpec, on_gpu: bool, makes_tokens: bool) -> int:
     """One layer's activations, whose memory the others use again, and the logits in float32."""
-    rows, queries = sizing.step_tokens(config, on_gpu, makes_tokens), spec.heads * spec.head_dim
+    rows = sizing.step_tokens(config, on_gpu, makes_tokens)
+    queries = spec.heads * spec.head_dim
     attention = 3 * queries + 2 * spec.kv_heads * spec.head_dim
     mlp = max(layer.mlp_size * (spec.active_experts if layer.experts else 1) for layer in spec.layers)
     width = (4 + 2 * spec.active_experts) * spec.hidden_size

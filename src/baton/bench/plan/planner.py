@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from baton.bench.plan.cost import ModelCost
 from baton.bench.plan.hardware import Hardware
-from baton.bench.plan.memory import Fit, Sizer
-from baton.bench.plan.speed import Speed
-from baton.bench.plan.work import Work
-from baton.bench.plan.workers import MOST_WORKERS, Layout, Load, Staffing
+from baton.bench.plan.memory import MemoryEstimate, MemoryEstimator
+from baton.bench.plan.roofline import Roofline
+from baton.bench.plan.workers import MAX_WORKERS, Deployment, Traffic, WorkerSearch
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
@@ -21,24 +21,26 @@ from baton.engine.conflicts import check_flags, check_parallel_sizes
 from baton.engine.footprint import Footprint
 from baton.engine.gpus import ranks_of
 
-Flags = dict[str, Any]  # by their fields' names
+Flags = dict[str, Any]  # keyed by the names of their settings' fields
 
-_MOST_GPUS = 64  # for one worker, in stages of eight
-_AMPLE_CONTEXT = 8192  # a change that leaves less is not the one to suggest, if another leaves more
+_MAX_GPUS = 64  # for one worker, in stages of eight
+_AMPLE_CONTEXT = 8192  # the suggested option leaves at least this much context, if any option does
 
 
 @dataclass(frozen=True)
 class Option:
+    """Flags that would make the model fit, or give it a longer context."""
+
     flags: Flags
     max_model_len: int
-    sequences: int  # of the load's requests
+    sequences: int  # how many of the load's requests a worker runs at once
 
 
 @dataclass(frozen=True)
 class Advice:
-    colocated: Layout | None
-    split: Layout | None
-    choice: str | None  # the name of one of those
+    colocated: Deployment | None
+    split: Deployment | None
+    choice: str | None  # "colocated", "split", or None if neither keeps the limits
     reason: str
 
 
@@ -48,12 +50,12 @@ class Plan:
     parameters: int
     max_positions: int
     hardware: Hardware
-    load: Load
+    load: Traffic
     notes: list[str]
-    flags: Flags  # to add to the given ones
+    flags: Flags  # the flags to add to those that the user gave
     problem: str = ""  # why it does not fit
-    fit: Fit | None = None
-    sequences: int = 0  # of the load's requests, on a worker
+    fit: MemoryEstimate | None = None
+    sequences: int = 0  # how many of the load's requests a worker runs at once
     output_tokens_per_s: float = 0  # for a request that is alone
     prompt_tokens_per_s: float = 0
     options: list[Option] = field(default_factory=list)  # if it does not fit, or not with the model's whole context
@@ -65,24 +67,30 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, config: EngineConfig, hardware: Hardware, load: Load) -> None:
-        self._config, self._hardware, self._load = config, hardware, load
-        self._sizer = Sizer(config, hardware)
-        self._spec = self._sizer.model.spec
-        self._files = self._sizer.model.files(config.quantization)
+    def __init__(self, config: EngineConfig, hardware: Hardware, load: Traffic) -> None:
+        self._config = config
+        self._hardware = hardware
+        self._load = load
+        self._memory = MemoryEstimator(config, hardware)
+        self._spec = self._memory.model.spec
+        self._files = self._memory.model.files(config.quantization)
         most = self._spec.max_positions
         if (config.max_model_len or 0) > most:
             raise StartupError(f"--max-model-len is {config.max_model_len}, but this model has only {most} positions")
-        if load.tokens > (most := config.max_model_len or most):
+        most = config.max_model_len or most
+        if load.tokens > most:
             lengths = "--prefix-tokens, --prompt-tokens and --answer-tokens"
             raise StartupError(f"{lengths} add up to {load.tokens}, and the context has {most}; lower them")
 
     def plan(self, decode: int, prefill: int) -> Plan:
-        """A load's rate overrules the numbers of workers."""
-        config, load, spec, speed = self._config, self._load, self._spec, self._speed()
+        """If the load has a rate, the plan chooses the numbers of workers itself."""
+        config = self._config
+        load = self._load
+        spec = self._spec
+        roofline = self._roofline()
         if load.rate:
             decode, prefill = 1, 0
-        plan = Plan(config.model, speed.work.weights, spec.max_positions, self._hardware, load, self._notes(), {})
+        plan = Plan(config.model, roofline.cost.weights, spec.max_positions, self._hardware, load, self._notes(), {})
         try:
             fit = self._fit(config, decode, prefill)
         except StartupError as refusal:
@@ -92,11 +100,13 @@ class Planner:
                 (_workers(decode, prefill) | each.flags for each in options if each.max_model_len >= ample), {}
             )
             return replace(plan, problem=str(refusal), options=options, flags=flags)
-        advice, flags = self._advise(speed) if load.rate else None, _workers(decode, prefill)
+        advice = self._advise(roofline) if load.rate else None
+        flags = _workers(decode, prefill)
         if advice and advice.choice:
-            flags = self._flags(layout := getattr(advice, advice.choice))
+            deployment = getattr(advice, advice.choice)
+            flags = self._flags(deployment)
             steps = flags.get("max_num_batched_tokens", config.max_num_batched_tokens)
-            fit = self._fit(replace(config, max_num_batched_tokens=steps), 1, min(1, layout.prefill))
+            fit = self._fit(replace(config, max_num_batched_tokens=steps), 1, min(1, deployment.prefill))
         is_cut = fit.max_model_len < (config.max_model_len or spec.max_positions)
         chunk = min(load.prompt, sizing.step_tokens(config, self._hardware.is_gpu, makes_tokens=True))
         return replace(
@@ -104,26 +114,30 @@ class Planner:
             flags=flags,
             fit=fit,
             sequences=fit.sequences(config, load.tokens, load.prefix_tokens),
-            output_tokens_per_s=1 / speed.step_s(1, load.context),
-            prompt_tokens_per_s=chunk / speed.step_s(0, 0, chunk, load.prompt / 2),
+            output_tokens_per_s=1 / roofline.step_s(1, load.context),
+            prompt_tokens_per_s=chunk / roofline.step_s(0, 0, chunk, load.prompt / 2),
             options=list(self._options(decode, prefill, fit.max_model_len)) if is_cut else [],
             advice=advice,
         )
 
-    def _fit(self, config: EngineConfig, decode: int, prefill: int) -> Fit:
-        fit = self._sizer.fit(config, decode, prefill)
+    def _fit(self, config: EngineConfig, decode: int, prefill: int) -> MemoryEstimate:
+        fit = self._memory.fit(config, decode, prefill)
         if fit.max_model_len < self._load.tokens:
             raise StartupError(f"a request has {self._load.tokens} tokens, and the KV cache holds {fit.max_model_len}")
         return fit
 
-    def _speed(self) -> Speed:
-        config, model = self._config, self._sizer.model
+    def _roofline(self) -> Roofline:
+        config = self._config
+        model = self._memory.model
         whole = Footprint.of(config, [self._spec], lambda size: model.weight_bytes(config.quantization, size, Shard()))
         token_bytes = whole.block_bytes / BLOCK_TOKENS
-        return Speed(self._hardware, self._config, self._spec, Work(self._spec), whole.weight_bytes, token_bytes)
+        return Roofline(
+            self._hardware, self._config, self._spec, ModelCost(self._spec), whole.weight_bytes, token_bytes
+        )
 
     def _notes(self) -> list[str]:
-        config, notes = self._config, list(self._files.notes)
+        config = self._config
+        notes = list(self._files.notes)
         if config.speculative_config or config.enable_lora:
             notes.append("speculation and adapters count towards memory, and not towards speed")
         if config.dtype == "float32" and self._hardware.is_gpu:
@@ -131,25 +145,27 @@ class Planner:
         return notes
 
     def _options(self, decode: int, prefill: int, beyond: int) -> Iterator[Option]:
-        """Changes that give a context of more than `beyond`, those that cost the least accuracy first."""
+        """Yields changes that give a context longer than `beyond`, starting with those that cost least accuracy."""
 
         def tried(flags: Flags) -> Option | None:
             engine = dict(flags)
             prefill_workers = engine.pop("prefill_workers", prefill)
-            config, load = replace(self._config, **engine), self._load
+            config = replace(self._config, **engine)
+            load = self._load
             with contextlib.suppress(StartupError):
                 check_parallel_sizes(self._spec, config.tensor_parallel_size, config.pipeline_parallel_size)
                 check_flags(config)
-                if (fit := self._fit(config, decode, prefill_workers)).max_model_len > beyond:
+                fit = self._fit(config, decode, prefill_workers)
+                if fit.max_model_len > beyond:
                     return Option(flags, fit.max_model_len, fit.sequences(config, load.tokens, load.prefix_tokens))
             return None
 
         def first(candidates: list[Flags]) -> Iterator[Option]:
             return itertools.islice(filter(None, map(tried, candidates)), 1)
 
-        colocated: list[Flags] = [{"prefill_workers": 0}] * bool(prefill and not self._hardware.is_gpu)
-        cache: list[Flags] = [{"kv_cache_dtype": "int8"}] * (self._config.kv_cache_dtype != "int8")
-        counts = [count for count in (2, 4, 8, 16, 32, _MOST_GPUS) if count > ranks_of(self._config)]
+        colocated: list[Flags] = [{"prefill_workers": 0}] if prefill and not self._hardware.is_gpu else []
+        cache: list[Flags] = [] if self._config.kv_cache_dtype == "int8" else [{"kv_cache_dtype": "int8"}]
+        counts = [count for count in (2, 4, 8, 16, 32, _MAX_GPUS) if count > ranks_of(self._config)]
         divisions: list[Flags] = [
             {"tensor_parallel_size": tensor, "pipeline_parallel_size": count // tensor}
             for count in (counts if self._hardware.is_gpu else ())
@@ -157,29 +173,36 @@ class Planner:
             if tensor <= count
         ]
 
-        def rounded(bits: int) -> list[Flags]:
+        def quantized(bits: int) -> list[Flags]:
             weights = {"quantization": f"int{bits}"}
             return [weights | more for more in ({}, *cache)] if bits < min(self._files.bits, default=16) else []
 
-        for candidates in (colocated, cache, rounded(8), divisions, rounded(4)):
+        for candidates in (colocated, cache, quantized(8), divisions, quantized(4)):
             yield from first(candidates)
 
-    def _advise(self, speed: Speed) -> Advice:
-        config, load, unit = self._config, self._load, "GPUs" if self._hardware.is_gpu else "hosts"
+    def _advise(self, roofline: Roofline) -> Advice:
+        config = self._config
+        load = self._load
+        unit = "GPUs" if self._hardware.is_gpu else "hosts"
 
-        def staffing(prefill: int) -> Staffing:
-            return Staffing(
-                speed, load, self._fit(config, 1, prefill).sequences(config, load.tokens, load.prefix_tokens)
+        def search(prefill: int) -> WorkerSearch:
+            return WorkerSearch(
+                roofline, load, self._fit(config, 1, prefill).sequences(config, load.tokens, load.prefix_tokens)
             )
 
-        colocated, split = staffing(0).colocated(), None
-        lacking = (load.fresh - 1) // BLOCK_TOKENS
-        against = f"a prompt has {load.fresh} uncached tokens, too few for the router to send it to a prefill worker"
-        if lacking >= AUTO_MIN_BLOCKS:
+        colocated = search(0).colocated()
+        split = None
+        uncached_blocks = (load.uncached_tokens - 1) // BLOCK_TOKENS
+        why_not_split = (
+            f"a prompt has {load.uncached_tokens} uncached tokens, "
+            "too few for the router to send it to a prefill worker"
+        )
+        if uncached_blocks >= AUTO_MIN_BLOCKS:
             try:
-                split, against = staffing(1).split(), "split workers would miss the limits"
+                split = search(1).split()
+                why_not_split = "split workers would miss the limits"
             except StartupError as refusal:
-                against = f"a prefill worker does not fit: {refusal}"
+                why_not_split = f"a prefill worker does not fit: {refusal}"
         if split and not colocated:
             return Advice(
                 None, split, "split", "no chunk of a prompt keeps both the gaps and the first token in limits"
@@ -189,24 +212,26 @@ class Planner:
             return Advice(colocated, split, "split", reason)
         if colocated:
             no_gain = f"colocated workers keep the limits with no more {unit}, and splitting adds no throughput"
-            return Advice(colocated, split, "colocated", no_gain if split else against)
-        return Advice(None, None, None, self._why_none(speed))
+            return Advice(colocated, split, "colocated", no_gain if split else why_not_split)
+        return Advice(None, None, None, self._why_none(roofline))
 
-    def _why_none(self, speed: Speed) -> str:
+    def _why_none(self, roofline: Roofline) -> str:
         load = self._load
-        if (gap_s := speed.step_s(1, load.context)) > load.gap_limit_s:
+        gap_s = roofline.step_s(1, load.context)
+        if gap_s > load.gap_limit_s:
             return f"a stream that is alone takes {gap_s * 1000:,.1f} ms a token, which is above --gap-limit-ms"
-        if (first_s := speed.step_s(0, 0, load.fresh, load.prompt_context)) > load.first_token_limit_s:
+        first_s = roofline.step_s(0, 0, load.uncached_tokens, load.prompt_context)
+        if first_s > load.first_token_limit_s:
             return f"a prompt that is alone takes {first_s * 1000:,.0f} ms, which is above --first-token-limit-ms"
-        return f"{MOST_WORKERS} workers would not keep both --first-token-limit-ms and --gap-limit-ms at this rate"
+        return f"{MAX_WORKERS} workers would not keep both --first-token-limit-ms and --gap-limit-ms at this rate"
 
-    def _flags(self, layout: Layout) -> Flags:
-        """On a CPU, those of each host."""
+    def _flags(self, deployment: Deployment) -> Flags:
+        """Returns the flags for a deployment. On CPUs, they are the flags of each host."""
         on_gpu = self._hardware.is_gpu
-        flags = _workers(layout.decode, layout.prefill) if on_gpu else _workers(1, min(1, layout.prefill))
-        if layout.step_tokens != sizing.step_tokens(self._config, on_gpu, makes_tokens=True):
-            flags["max_num_batched_tokens"] = layout.step_tokens
-        return flags | ({"kv_transport": "nixl"} if layout.kv_transport == "nixl" else {})
+        flags = _workers(deployment.decode, deployment.prefill) if on_gpu else _workers(1, min(1, deployment.prefill))
+        if deployment.step_tokens != sizing.step_tokens(self._config, on_gpu, makes_tokens=True):
+            flags["max_num_batched_tokens"] = deployment.step_tokens
+        return flags | ({"kv_transport": "nixl"} if deployment.kv_transport == "nixl" else {})
 
 
 def _workers(decode: int, prefill: int) -> Flags:

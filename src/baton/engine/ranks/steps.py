@@ -14,8 +14,8 @@ from baton.engine.ranks.world import World
 from baton.engine.runner import Runner
 from baton.engine.threads import start_thread
 from baton.models.adapter_weights import AdapterWeights
-from baton.models.cuts import cut_adapter
 from baton.models.sharding import Sharding
+from baton.models.slicing import slice_adapter
 
 
 class LeaderRunner:
@@ -69,7 +69,7 @@ class LeaderRunner:
             assert isinstance(adapter, AdapterWeights)
             if self._sent.get(slot) == adapter.ref.digest:
                 return AdapterWeights(adapter.ref, {})
-            return cut_adapter(adapter, replace(self._sharding, shard=shard), self._factor_dtype)
+            return slice_adapter(adapter, replace(self._sharding, shard=shard), self._factor_dtype)
 
         return {slot: part(slot, adapter) for slot, adapter in step.adapters.items()}
 

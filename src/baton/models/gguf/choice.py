@@ -11,7 +11,7 @@ _NOT_A_MODEL = re.compile(r"mmproj|(^|[-._/])imatrix\.gguf$|(^|/)\.", re.IGNOREC
 
 
 def parts_of(file: str) -> list[str]:
-    """All the files of a split model, given any of them."""
+    """Lists all the files of a split model, given any one of them."""
     if not (match := _PART.search(file)):
         return [file]
     count = max(1, int(match[1]))
@@ -19,12 +19,12 @@ def parts_of(file: str) -> list[str]:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """Each by its first file."""
+    """Lists the models among these files, each by its first file."""
     return sorted({parts_of(file)[0] for file in files if file.endswith(".gguf") and not _NOT_A_MODEL.search(file)})
 
 
 def choose(place: str, files: list[str], wanted: str) -> str:
-    """`wanted` is a file, a type such as Q4_0, or empty."""
+    """Returns the chosen model's file. `wanted` is a file, a type such as Q4_0, or ""."""
     if wanted in files:
         return wanted
     if not (models := models_among(files)):
@@ -41,8 +41,8 @@ def choose(place: str, files: list[str], wanted: str) -> str:
 def _of_type(models: list[str], wanted: str) -> list[str]:
     """F16 is not BF16, and Q4_K is not Q4_K_M. A name that ends with the type beats one that has it further in."""
     word = rf"(^|[-._/]){re.escape(wanted)}"
-    last, anywhere = (
-        [model for model in models if re.search(word + then, _PART.sub(".gguf", model), re.IGNORECASE)]
-        for then in (r"\.gguf$", "[-./]")
-    )
-    return last or anywhere
+    for ending in (r"\.gguf$", "[-./]"):
+        matches = [model for model in models if re.search(word + ending, _PART.sub(".gguf", model), re.IGNORECASE)]
+        if matches:
+            return matches
+    return []

@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from baton.core.errors import StartupError
-from baton.models.damage import way_to_replace
+from baton.models.redownload import redownload_advice
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -33,8 +33,10 @@ _NUMBERS = {  # as struct spells them
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
-# Far above any real file's. A damaged length would otherwise have the weights read into memory as text or a list.
-_LONGEST_TEXT, _LONGEST_LIST, _MOST_DIMENSIONS = 1 << 26, 1 << 22, 4
+# These are far above any real file's. Without them, a damaged length could read the weights as a text or a list.
+_MAX_TEXT_BYTES = 1 << 26
+_MAX_LIST_LENGTH = 1 << 22
+_MAX_DIMENSIONS = 4
 # These tensors are settings, which config.json would have.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
@@ -48,14 +50,14 @@ class StoredTensor:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The tensor's size in bytes."""
         weights, block_bytes = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // weights * block_bytes
 
 
 @dataclass(frozen=True)
 class Header:
-    """Of a model, however many files it is split into."""
+    """A model's metadata and tensor locations, gathered from all the files that it is split into."""
 
     name: str  # for messages
     files: Sequence[str]
@@ -74,19 +76,21 @@ def read_header(
                 parts.append(_Parser(file, stream).parse())
             except ValueError as error:
                 raise StartupError(
-                    f"{file} is damaged or cut short ({error}); {way_to_replace(folder / file)}"
+                    f"{file} is damaged or cut short ({error}); {redownload_advice(folder / file)}"
                 ) from error
     metadata = parts[0].metadata
     tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
-    if (count := metadata.get("split.count") or 1) != len(files):
+    count = metadata.get("split.count") or 1
+    if count != len(files):
         raise StartupError(f"{files[0]} is one of {count} parts, which must keep their names: NAME-00001-of-....gguf")
-    if len(tensors) != (count := metadata.get("split.tensors.count", len(tensors))):
+    count = metadata.get("split.tensors.count", len(tensors))
+    if len(tensors) != count:
         raise StartupError(f"the parts of {name} hold {len(tensors)} of its {count} tensors; download them again")
     return Header(name, files, metadata, tensors, {k: v for part in parts for k, v in part.rope_factors.items()})
 
 
 class _Parser:
-    """Raises a ValueError for damage."""
+    """Parses one file's header, and raises a ValueError if it is damaged."""
 
     def __init__(self, file: str, stream: BinaryIO) -> None:
         self._file = file
@@ -96,7 +100,8 @@ class _Parser:
 
     def parse(self) -> Header:
         self._check_kind()
-        tensor_count, key_count = self._length(_LONGEST_LIST), self._length(_LONGEST_LIST)
+        tensor_count = self._length(_MAX_LIST_LENGTH)
+        key_count = self._length(_MAX_LIST_LENGTH)
         metadata = {self._text(): self._value() for _ in range(key_count)}
         tensors = dict(self._tensor() for _ in range(tensor_count))
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -104,24 +109,29 @@ class _Parser:
             raise ValueError(f"its alignment is {alignment!r}")
         start = -(-self._stream.tell() // alignment) * alignment
         tensors = {name: replace(tensor, offset=start + tensor.offset) for name, tensor in tensors.items()}
-        if (needed := max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)) > self._size:
+        needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
+        if needed > self._size:
             raise ValueError(f"it has {self._size} of its {needed} bytes")
         factors = {name: self._floats(name, tensors[name]) for name in ROPE_TENSORS if name in tensors}
         return Header(self._file, [self._file], metadata, tensors, factors)
 
     def _check_kind(self) -> None:
         if self._stream.read(len(MAGIC)) != MAGIC:
-            way_out = "run `git lfs pull`" if b"git-lfs" in self._stream.read(100) else "download it again"
-            raise StartupError(f"{self._file} is not a GGUF file; {way_out}")
-        if (version := self._numbers("I")[0]) not in _VERSIONS:
+            advice = "run `git lfs pull`" if b"git-lfs" in self._stream.read(100) else "download it again"
+            raise StartupError(f"{self._file} is not a GGUF file; {advice}")
+        (version,) = self._numbers("I")
+        if version not in _VERSIONS:
             kind = f"version {version} of GGUF" if version & 0xFFFF else "big-endian"
             raise StartupError(f"{self._file} is {kind}; Baton reads little-endian files of versions 2 and 3")
 
     def _tensor(self) -> tuple[str, StoredTensor]:
         name = self._text()
-        if not 0 < (dimensions := self._numbers("I")[0]) <= _MOST_DIMENSIONS:
+        (dimensions,) = self._numbers("I")
+        if not 0 < dimensions <= _MAX_DIMENSIONS:
             raise ValueError(f"a tensor has {dimensions} dimensions")
-        shape, number, offset = self._numbers("Q", dimensions)[::-1], self._numbers("I")[0], self._numbers("Q")[0]
+        shape = self._numbers("Q", dimensions)[::-1]
+        (number,) = self._numbers("I")
+        (offset,) = self._numbers("Q")
         if number not in GGML_QUANT_SIZES:
             raise StartupError(
                 f"the tensor {name} of {self._file} is of type {number}, which the gguf package does not know; "
@@ -142,8 +152,9 @@ class _Parser:
         return numbers
 
     def _value(self) -> Any:
-        if (kind := self._type()) == GGUFValueType.ARRAY:
-            return self._values(self._type(), self._length(_LONGEST_LIST))
+        kind = self._type()
+        if kind == GGUFValueType.ARRAY:
+            return self._values(self._type(), self._length(_MAX_LIST_LENGTH))
         (value,) = self._values(kind, 1)
         # The shortest decimal that rounds to it is what the original config said: 1e-05, not 9.99999975e-06.
         return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
@@ -159,10 +170,11 @@ class _Parser:
         return GGUFValueType(self._numbers("I")[0])
 
     def _text(self) -> str:
-        return self._bytes(self._length(_LONGEST_TEXT)).decode(errors="replace")
+        return self._bytes(self._length(_MAX_TEXT_BYTES)).decode(errors="replace")
 
     def _length(self, most: int) -> int:
-        if (length := int.from_bytes(self._bytes(8), "little")) > most:
+        length = int.from_bytes(self._bytes(8), "little")
+        if length > most:
             raise ValueError(f"its header gives a length of {length}")
         return length
 
@@ -170,6 +182,7 @@ class _Parser:
         return struct.unpack(f"<{count}{code}", self._bytes(count * struct.calcsize(f"<{code}")))
 
     def _bytes(self, count: int) -> bytes:
-        if len(data := self._stream.read(count)) < count:
+        data = self._stream.read(count)
+        if len(data) < count:
             raise ValueError("it ends within its header")
         return data

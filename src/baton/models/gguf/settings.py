@@ -23,11 +23,11 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 # A file names one EOS token, where the original's configs may list several. llama.cpp finds the rest by their text too.
-_ENDINGS = {
+_EOS_TEXTS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
 }
-_OF_NO_EFFECT = {"vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length", "tensor_data_layout"}
+_IGNORED_KEYS = {"vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length", "tensor_data_layout"}
 
 
 class _Keys:
@@ -36,14 +36,15 @@ class _Keys:
     def __init__(self, header: Header, architecture: str) -> None:
         self.header = header
         self._prefix = f"{architecture}."
-        self._asked = set(_OF_NO_EFFECT)
+        self._asked = set(_IGNORED_KEYS)
 
     def get(self, key: str, default: Any = None) -> Any:
         self._asked.add(key)
         return self.header.metadata.get(self._prefix + key, default)
 
     def size(self, key: str, default: int | None = None) -> int:
-        if (value := self.get(key, default)) is None:
+        value = self.get(key, default)
+        if value is None:
             raise ValueError(f"it lacks {self._prefix}{key}")
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"its {self._prefix}{key} is not one positive whole number")
@@ -62,7 +63,8 @@ class _Keys:
 def model_settings(header: Header) -> Settings:
     architecture = str(header.metadata.get("general.architecture"))
     try:
-        if (kind := header.metadata.get("general.type", "model")) != "model":
+        kind = header.metadata.get("general.type", "model")
+        if kind != "model":
             raise ValueError(f"its type is {kind!r}, so it is not a whole language model")
         if architecture not in _ARCHITECTURES:
             raise ValueError(f"its architecture is {architecture!r}; from GGUF, Baton has {', '.join(_ARCHITECTURES)}")
@@ -78,27 +80,27 @@ def model_settings(header: Header) -> Settings:
     return settings | {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        # transformers' defaults are those of one model of each family. The real ones are elsewhere.
+        # transformers' defaults are those of one model of each family. generation_settings has the real ids.
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
 
 
-def _ends_an_answer(text: str, kind: int) -> bool:
+def _is_eos(text: str, kind: int) -> bool:
     """In Gemma's vocabulary, </s> is a tag of HTML."""
-    return text in _ENDINGS and (kind == TokenType.CONTROL if text == "</s>" else kind != TokenType.NORMAL)
+    return text in _EOS_TEXTS and (kind == TokenType.CONTROL if text == "</s>" else kind != TokenType.NORMAL)
 
 
 def generation_settings(header: Header) -> Settings:
     metadata = header.metadata
     named = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
-    found = [index for index, (text, kind) in enumerate(tokens) if _ends_an_answer(text, kind)]
+    found = [index for index, (text, kind) in enumerate(tokens) if _is_eos(text, kind)]
     settings = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     return settings | {"eos_token_id": [token for token in named + found if token is not None]}
 
 
 def stored_bits(header: Header) -> int:
-    """What most of the layers' weights are kept as; 0 if they are not quantized."""
+    """Returns the bits in which most of the layers' weights are kept, or 0 if they are not quantized."""
     weights: Counter[int] = Counter()
     for name, tensor in header.tensors.items():
         if name.startswith("blk."):
@@ -107,15 +109,21 @@ def stored_bits(header: Header) -> int:
 
 
 def kept_bits(kind: GGMLQuantizationType) -> int:
-    return 4 if kind == GGMLQuantizationType.Q4_0 else 8 if GGML_QUANT_SIZES[kind][0] > 1 else 0
+    """Returns the bits in which Baton keeps a tensor of this type, or 0 if the type is not quantized."""
+    if kind == GGMLQuantizationType.Q4_0:
+        return 4
+    weights_per_block, _ = GGML_QUANT_SIZES[kind]
+    return 8 if weights_per_block > 1 else 0
 
 
 def _decoder(keys: _Keys, model_type: str) -> Settings:
-    hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    hidden = keys.size("embedding_length")
+    heads = keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", hidden // heads)
     if keys.size("attention.value_length", head_dim) != head_dim:
         raise ValueError("its keys and values differ in length")
-    if (epsilon := keys.get("attention.layer_norm_rms_epsilon")) is None:
+    epsilon = keys.get("attention.layer_norm_rms_epsilon")
+    if epsilon is None:
         raise ValueError("it lacks attention.layer_norm_rms_epsilon")
     return {
         "model_type": model_type,
@@ -134,15 +142,18 @@ def _decoder(keys: _Keys, model_type: str) -> Settings:
 
 
 def _layer_count(keys: _Keys) -> int:
-    if not keys.has_tensor(name := f"blk.{(count := keys.size('block_count')) - 1}.attn_norm.weight"):
+    count = keys.size("block_count")
+    name = f"blk.{count - 1}.attn_norm.weight"
+    if not keys.has_tensor(name):
         raise ValueError(f"it has {count} layers, and lacks the tensor {name}")
     return count
 
 
 def _rope(keys: _Keys, head_dim: int) -> Settings:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
-    if (turning := keys.size("rope.dimension_count", head_dim)) != head_dim:
-        rope["partial_rotary_factor"] = turning / head_dim
+    rotary_dim = keys.size("rope.dimension_count", head_dim)
+    if rotary_dim != head_dim:
+        rope["partial_rotary_factor"] = rotary_dim / head_dim
     kind = keys.get("rope.scaling.type", "linear")
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1.0
     if kind == "none" or (kind == "linear" and factor == 1):
@@ -156,14 +167,16 @@ def _rope(keys: _Keys, head_dim: int) -> Settings:
 
 def _rope_of_tensors(keys: _Keys) -> Settings:
     """Llama 3's scaling is stored as a divisor for each frequency, which is LongRoPE with one set of factors."""
-    factors, context = keys.header.rope_factors, keys.size("context_length")
+    factors = keys.header.rope_factors
+    context = keys.size("context_length")
     if not factors:
         return {}
     if factors.keys() == {"rope_freqs.weight"}:
         long = short = factors["rope_freqs.weight"]
         original = context
     elif factors.keys() == {"rope_factors_long.weight", "rope_factors_short.weight"}:
-        long, short = factors["rope_factors_long.weight"], factors["rope_factors_short.weight"]
+        long = factors["rope_factors_long.weight"]
+        short = factors["rope_factors_short.weight"]
         original = keys.size("rope.scaling.original_context_length")
     else:
         raise ValueError(f"its RoPE cannot be made from {' and '.join(factors)}")
@@ -215,7 +228,8 @@ def _qwen3_moe(keys: _Keys) -> Settings:
 def _windowed_gemma(keys: _Keys, model_type: str, window: int, period: int, layers_of_27b: int) -> Settings:
     """Files omit the attention's scale. Only the 27B models do not take it from the size of a head."""
     settings = _decoder(keys, model_type)
-    count, window = settings["num_hidden_layers"], keys.get("attention.sliding_window", window)
+    count = settings["num_hidden_layers"]
+    window = keys.get("attention.sliding_window", window)
     pattern = keys.get("attention.sliding_window_pattern", period)
     sliding = pattern if isinstance(pattern, list) else [not pattern or (i + 1) % pattern for i in range(count)]
     share = settings["hidden_size"] // settings["num_attention_heads"]

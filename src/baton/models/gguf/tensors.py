@@ -17,16 +17,17 @@ from baton.core.errors import StartupError
 from baton.kernels.quantized import Packing, Quantized
 from baton.models.checkpoint import stamp_of
 from baton.models.config import ModelConfig
-from baton.models.damage import way_to_replace
 from baton.models.gguf.header import ROPE_TENSORS, Header, StoredTensor
 from baton.models.gguf.settings import kept_bits
+from baton.models.redownload import redownload_advice
 
 Bytes = NDArray[np.uint8]
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 # A block of these is a float16 scale, then 32 whole numbers of at most 8 bits. So a packing holds it exactly.
 _SCALED_INTEGERS = (Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.IQ4_NL)
-_GROUP, _SCALE_BYTES = 32, 2
+_GROUP = 32
+_SCALE_BYTES = 2
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 
 
@@ -35,8 +36,8 @@ class _Source:
     stored_as: str  # its name in the file
     stored: StoredTensor
     transposed: bool = False  # transformers has it [inputs, outputs]
-    paired_heads: int = 0  # in each, the rows that RoPE turns together are neighbours, not half a head apart
-    offset: float = 0  # has been added to it
+    paired_heads: int = 0  # if not 0, the number of heads whose RoPE pairs are adjacent rows, not half a head apart
+    offset: float = 0  # the converter has added this to every value
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +45,7 @@ class _Source:
 
 
 class GgufTensors:
-    """See `Tensors`."""
+    """Implements `Tensors` for GGUF files."""
 
     def __init__(self, header: Header, folder: Path, config: ModelConfig) -> None:
         self._model = header.name
@@ -61,14 +62,16 @@ class GgufTensors:
                 f"the GGUF file's {', '.join(converted)} tensors are converted to int8, and take more memory than they "
                 "do on disk; Q4_0 and Q8_0 are kept as they are"
             )
-        self.stamp = stamp_of(folder / file for file in header.files if (folder / file).exists())  # a plan has none
+        # `baton plan` reads headers from the hub, so the files may not be on this disk.
+        self.stamp = stamp_of(folder / file for file in header.files if (folder / file).exists())
 
     @property
     def names(self) -> KeysView[str]:
         return self._sources.keys()
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if not (source := self._sources.get(name)):
+        source = self._sources.get(name)
+        if not source:
             raise StartupError(f"{self._model} lacks the tensor that transformers calls {name}; it is incomplete")
         if source.shape != shape:
             raise StartupError(
@@ -82,18 +85,22 @@ class GgufTensors:
 
     def packing(self, name: str) -> Packing | None:
         stored = self._sources[name].stored
-        return Packing(bits, _GROUP) if (bits := kept_bits(stored.type)) and len(stored.shape) == 2 else None
+        bits = kept_bits(stored.type)
+        return Packing(bits, _GROUP) if bits and len(stored.shape) == 2 else None
 
     def read(self, name: str) -> Tensor | Quantized:
         source = self._sources[name]
-        kind, data = source.stored.type, self._bytes(source.stored)
+        kind = source.stored.type
+        data = self._bytes(source.stored)
         if source.paired_heads:
             by_pair = data.reshape(source.paired_heads, -1, 2, data.size // source.stored.shape[0])
             data = by_pair.swapaxes(1, 2).reshape(data.shape)
         if kind in _SCALED_INTEGERS and self.packing(name):
             return _unpack(data, kind)
         tensor = torch.from_numpy(data).view(_FLOATS[kind]) if kind in _FLOATS else _dequantize(data, kind)
-        return tensor.float() - source.offset if source.offset else tensor.T if source.transposed else tensor
+        if source.offset:
+            return tensor.float() - source.offset
+        return tensor.T if source.transposed else tensor
 
     def digest(self, name: str) -> bytes:
         source = self._sources[name]
@@ -102,25 +109,30 @@ class GgufTensors:
         return digest.digest()
 
     def _bytes(self, stored: StoredTensor) -> Bytes:
-        """Its last dimension is in bytes."""
+        """Reads a tensor's raw data, in its shape but with the last dimension in bytes."""
         data = np.fromfile(self._folder / stored.file, np.uint8, stored.size, offset=stored.offset)
         if data.size < stored.size:
             file = self._folder / stored.file
-            raise StartupError(f"{file} is cut short; {way_to_replace(file)}")
+            raise StartupError(f"{file} is cut short; {redownload_advice(file)}")
         return data.reshape(*stored.shape[:-1], -1)
 
 
 def _sources(header: Header, config: ModelConfig) -> Iterator[tuple[str, _Source]]:
-    """Each tensor, by the name that transformers has for it."""
-    spec, naming = config.spec, config.naming
-    prefix, outer, inner = naming.prefixes[0], _outer_modules(config), _layer_modules(config)
+    """Yields each tensor under the name that transformers has for it."""
+    spec = config.spec
+    naming = config.naming
+    prefix = naming.prefixes[0]
+    outer = _outer_modules(config)
+    inner = _layer_modules(config)
     is_llama = header.metadata["general.architecture"] == "llama"
     paired = {"attn_q": spec.heads, "attn_k": spec.kv_heads} if is_llama else {}
     for name, stored in header.tensors.items():
         if name in ROPE_TENSORS or name.startswith(("v.", "mm.")):  # the last two are for images
             continue
-        layer, module, kind = match.groups() if (match := _NAME.fullmatch(name)) else (None, "", "")
-        if not (ours := (inner if layer else outer).get(module)):
+        match = _NAME.fullmatch(name)
+        layer, module, kind = match.groups() if match else (None, "", "")
+        ours = (inner if layer else outer).get(module)
+        if not ours:
             raise StartupError(
                 f"{header.name} holds the tensor {name}, which its architecture has no place for in Baton"
             )
@@ -177,7 +189,8 @@ def _dequantize(data: Bytes, kind: Type) -> Tensor:
 
 def _unpack(data: Bytes, kind: Type) -> Quantized:
     blocks = torch.from_numpy(data).unflatten(1, (-1, GGML_QUANT_SIZES[kind][1]))
-    scales, rest = blocks[..., :_SCALE_BYTES].clone().view(torch.float16)[..., 0], blocks[..., _SCALE_BYTES:]
+    scales = blocks[..., :_SCALE_BYTES].clone().view(torch.float16)[..., 0]
+    rest = blocks[..., _SCALE_BYTES:]
     zero = 2 ** (kept_bits(kind) - 1)
     if kind == Type.Q4_0:  # the low halves of the bytes come first
         codes = torch.cat([rest & 15, rest >> 4], -1)

@@ -16,7 +16,9 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -30,24 +32,26 @@ def _cased_words(digits: str, suffix: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Splitting:
+class _PreTokenizer:
     """How byte-level BPE cuts up text before it merges. A file gives only a name for this."""
 
     pattern: str = ""  # GPT-2's, if empty
     lone_digits: bool = False
     whole_words: bool = False  # a word in the vocabulary is taken as it is, whatever the merges would make of it
     composed: bool = False  # text is normalised to NFC
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # the default, if the file has no add_bos_token
 
 
-_SPLITTINGS = {
-    **dict.fromkeys(("gpt-2", "phi-2"), _Splitting()),
-    "smollm": _Splitting(lone_digits=True),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting(_words("{1,3}"), whole_words=True, adds_bos=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), _Splitting(_words("{1,3}"))),  # Phi-4 has the first
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(""), composed=True)),
-    "tekken": _Splitting(_cased_words("", ""), whole_words=True, adds_bos=True),
-    "gpt-4o": _Splitting(_cased_words("{1,3}", f"{_SUFFIX}?")),
+_PRE_TOKENIZERS = {
+    **dict.fromkeys(("gpt-2", "phi-2"), _PreTokenizer()),
+    "smollm": _PreTokenizer(lone_digits=True),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_words("{1,3}"), whole_words=True, adds_bos=True)
+    ),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), _PreTokenizer(_words("{1,3}"))),  # Phi-4 has the first
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_words(""), composed=True)),
+    "tekken": _PreTokenizer(_cased_words("", ""), whole_words=True, adds_bos=True),
+    "gpt-4o": _PreTokenizer(_cased_words("{1,3}", f"{_SUFFIX}?")),
 }
 
 
@@ -68,8 +72,8 @@ class _Vocabulary:
     def ids(self) -> dict[str, int]:
         ids = {token: index for index, token in enumerate(self.tokens)}
         if len(ids) < len(self.tokens):
-            twin = next(token for index, token in enumerate(self.tokens) if ids[token] != index)
-            raise ValueError(f"it has the token {twin!r} twice")
+            duplicate = next(token for index, token in enumerate(self.tokens) if ids[token] != index)
+            raise ValueError(f"it has the token {duplicate!r} twice")
         return ids
 
     def added(self) -> list[tuple[str, bool]]:
@@ -102,49 +106,54 @@ def build_tokenizer(header: Header) -> PreTrainedTokenizerFast:
 
 
 def _byte_level(vocabulary: _Vocabulary) -> Tokenizer:
-    if not (splitting := _SPLITTINGS.get(name := vocabulary.get("pre"))):
+    name = vocabulary.get("pre")
+    pre = _PRE_TOKENIZERS.get(name)
+    if not pre:
         raise ValueError(
             f"its pre-tokenizer {name!r} is not one that Baton knows" if name else "it names no pre-tokenizer"
         )
-    if not (merges := [tuple(merge.split(" ")) for merge in vocabulary.get("merges", ())]):
+    merges = [tuple(merge.split(" ")) for merge in vocabulary.get("merges", ())]
+    if not merges:
         raise ValueError("it has no merges")
-    tokenizer = Tokenizer(models.BPE(vocabulary.ids(), merges, ignore_merges=splitting.whole_words))
-    if vocabulary.get("normalizer.nfc", splitting.composed):
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids(), merges, ignore_merges=pre.whole_words))
+    if vocabulary.get("normalizer.nfc", pre.composed):
         tokenizer.normalizer = normalizers.NFC()
-    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.lone_digits else []
-    steps += [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
-    spaced = vocabulary.get("add_space_prefix", False)
-    steps += [pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=not splitting.pattern)]
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if pre.lone_digits else []
+    steps += [pre_tokenizers.Split(Regex(pre.pattern), "isolated")] if pre.pattern else []
+    adds_space = vocabulary.get("add_space_prefix", False)
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=not pre.pattern)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens([AddedToken(text, special=special, normalized=False) for text, special in vocabulary.added()])
-    tokenizer.post_processor = _framing(vocabulary, splitting.adds_bos)
+    tokenizer.post_processor = _post_processor(vocabulary, pre.adds_bos)
     return tokenizer
 
 
 def _sentence_piece(vocabulary: _Vocabulary, is_phi: bool) -> Tokenizer:
-    """Phi-3's puts a space after each special token, having dropped any that were there. Its files do not say so."""
+    """Phi-3's tokenizer puts exactly one space after each special token, although its files do not say so."""
     vocabulary.tokens = [token if token.strip(" ") else token.replace(" ", _SPACE) for token in vocabulary.tokens]
-    ids, spaced = vocabulary.ids(), vocabulary.get("add_space_prefix", True)
+    ids = vocabulary.ids()
+    adds_space = vocabulary.get("add_space_prefix", True)
     unknown = (
         vocabulary.tokens[vocabulary.types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in vocabulary.types else None
     )
     model = models.BPE(ids, _implied_merges(vocabulary, ids), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
-    if spaced and is_phi:
+    if adds_space and is_phi:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)])
-    elif spaced:
+    elif adds_space:
         where = vocabulary.get("metaspace.prepend_scheme", "first")
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=where, split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
 
     def added(text: str, special: bool) -> AddedToken:
         strips = is_phi and text not in ("<unk>", "<s>", "<|endoftext|>")
         return AddedToken(text, special=special, normalized=not text.strip(_SPACE), rstrip=strips)
 
     tokenizer.add_tokens([added(*token) for token in vocabulary.added()])
-    tokenizer.post_processor = _framing(vocabulary, adds_bos=True)
+    tokenizer.post_processor = _post_processor(vocabulary, adds_bos=True)
     return tokenizer
 
 
@@ -163,8 +172,8 @@ def _implied_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[
     ]
 
 
-def _framing(vocabulary: _Vocabulary, adds_bos: bool) -> processors.TemplateProcessing:
-    """What is put around a plain prompt."""
+def _post_processor(vocabulary: _Vocabulary, adds_bos: bool) -> processors.TemplateProcessing:
+    """Returns the step that puts BOS and EOS around a plain prompt."""
     wanted = {"bos": vocabulary.get("add_bos_token", adds_bos), "eos": vocabulary.get("add_eos_token", False)}
     tokens = {role: token for role in wanted if wanted[role] and (token := vocabulary.in_role(role))}
     return processors.TemplateProcessing(

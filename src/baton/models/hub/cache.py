@@ -1,4 +1,4 @@
-"""One repository's part of the hub's cache, which other programs share, and what Baton remembers of it."""
+"""One repository's part of the hub's cache, which other programs share, and Baton's records about it."""
 
 import json
 import logging
@@ -17,8 +17,8 @@ from baton.models.hub.listing import HubFile, Listing, is_commit
 
 log = logging.getLogger(__name__)
 
-_TRY_S = 0.05
-_QUIET_WAIT_S = 2
+_LOCK_TRY_S = 0.05
+_QUIET_WAIT_S = 2  # a longer wait for a lock is logged
 
 
 def cache_root() -> Path:
@@ -46,7 +46,7 @@ class RepositoryCache:
         return self._folder / "snapshots" / commit
 
     def commit_of(self, revision: str) -> str:
-        """As it was when the hub was last asked; empty if it never was."""
+        """Returns the commit that a revision was when the hub was last asked, or "" if it never was."""
         with suppress(OSError, ValueError):
             commit = revision if is_commit(revision) else (self._folder / "refs" / revision).read_text().strip()
             return commit if is_commit(commit) else ""
@@ -55,15 +55,15 @@ class RepositoryCache:
     def set_commit(self, revision: str, commit: str) -> None:
         self.snapshot(commit).mkdir(parents=True, exist_ok=True)
         if self.commit_of(revision) != commit:
-            _write_whole(self._folder / "refs" / revision, commit)
+            _write_atomically(self._folder / "refs" / revision, commit)
 
     def names(self, commit: str) -> list[str]:
-        """Of the files that are here."""
+        """Lists the commit's files that are in the cache."""
         snapshot = self.snapshot(commit)
         return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
 
     def remove(self, file: Path) -> None:
-        """With the bytes that it links to, or the library would link to them again."""
+        """Removes a file and the blob that it links to, or huggingface_hub would link to that blob again."""
         if file.resolve().is_relative_to(cache_root()):
             file.resolve().unlink(missing_ok=True)
         file.unlink(missing_ok=True)
@@ -71,22 +71,22 @@ class RepositoryCache:
     def has_blob(self, file: HubFile) -> bool:
         return (self._folder / "blobs" / file.hash).is_file()
 
-    def share_arrived(self, file: HubFile) -> float:
-        """Of a download that is under way."""
+    def downloaded_fraction(self, file: HubFile) -> float:
+        """Says how much of a file has arrived, while it is being downloaded."""
         with suppress(FileNotFoundError):
             parts = (self._folder / "blobs").glob(f"{file.hash}*.incomplete")
             return max((part.stat().st_size for part in parts), default=0) / max(1, file.size)
-        return 1  # it has just been moved into place
+        return 1  # the finished file has just been moved into place
 
     def remove_abandoned_downloads(self) -> None:
-        """Whoever writes HASH.ID.incomplete holds the lock of that hash, which the system frees when a process dies."""
+        """A writer of HASH.ID.incomplete holds that hash's lock, which is freed when its process dies."""
         for part in (self._folder / "blobs").glob("*.incomplete"):
             blob = part.with_name(part.name.partition(".")[0])
             if part.stem == blob.name and not blob.exists():
-                continue  # older versions of the library give it no id, and resume it
-            with suppress(OSError):  # a time-out is one too
+                continue  # another program's huggingface_hub may resume a part that has no id
+            with suppress(OSError):  # includes the TimeoutError of a lock that is held
                 self._blob_locks.mkdir(parents=True, exist_ok=True)
-                with WeakFileLock(self._blob_locks / f"{blob.name}.lock", timeout=_TRY_S):
+                with WeakFileLock(self._blob_locks / f"{blob.name}.lock", timeout=_LOCK_TRY_S):
                     part.unlink()
                     log.info("removed %s, which an interrupted download left", part)
 
@@ -102,29 +102,29 @@ class RepositoryCache:
             self.record(f"{listing.commit}.json", json.dumps(asdict(listing)["files"]))
 
     def has_record(self, name: str) -> bool:
-        return any(os.path.exists(folder / name) for folder in self._record_folders)  # noqa: PTH110 (likewise)
+        return any(os.path.exists(folder / name) for folder in self._record_folders)  # noqa: PTH110 (which never raises)
 
     def record(self, name: str, content: str = "") -> None:
-        """A record only saves work, so it is no fault that there is nowhere to write one."""
+        """Writes a record if it can. A record only saves work, so having nowhere to write it is no error."""
         for folder in self._record_folders:
             with suppress(OSError):
-                _write_whole(folder / name, content)
+                _write_atomically(folder / name, content)
                 return
 
     @contextmanager
-    def turn_at(self, name: str) -> Iterator[None]:
-        """So that of the workers which start together, one downloads and hashes a file."""
+    def lock(self, name: str) -> Iterator[None]:
+        """Locks a file's name, so that only one of the workers that start together downloads and hashes it."""
         with ExitStack() as stack:
             for folder in self._record_folders:
                 with suppress(OSError):
                     folder.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(_waiting_aloud(folder / f"{name.replace('/', '--')}.lock", name))
+                    stack.enter_context(_locked(folder / f"{name.replace('/', '--')}.lock", name))
                     break
             yield
 
 
 @contextmanager
-def _waiting_aloud(lock: Path, name: str) -> Iterator[None]:
+def _locked(lock: Path, name: str) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             stack.enter_context(WeakFileLock(lock, timeout=_QUIET_WAIT_S))
@@ -134,10 +134,10 @@ def _waiting_aloud(lock: Path, name: str) -> Iterator[None]:
         yield
 
 
-def _write_whole(file: Path, content: str) -> None:
-    """Other processes see all of it or none."""
+def _write_atomically(file: Path, content: str) -> None:
+    """Other processes see all of the content or none of it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as scratch:
-        draft = Path(scratch, file.name)
-        draft.write_text(content)
-        draft.replace(file)
+        temporary = Path(scratch, file.name)
+        temporary.write_text(content)
+        temporary.replace(file)

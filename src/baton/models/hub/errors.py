@@ -24,7 +24,7 @@ def cache_is_read_only(what: str) -> StartupError:
 
 
 def cause_of(error: BaseException) -> str:
-    if isinstance(error, hub_errors.HfHubHTTPError):  # its own words begin with the request's id
+    if isinstance(error, hub_errors.HfHubHTTPError):  # the error's own text begins with the request's id
         return f"it answers with the status {error.response.status_code}"
     return first_line(error).rstrip(".")
 
@@ -51,7 +51,7 @@ def explaining_errors(repository: str, file: str = "") -> Iterator[None]:
 def _disk_or_hub(error: Exception, repository: str, file: str) -> StartupError:
     what = f"{file} of {repository}" if file else repository
     for code in (errno.ENOSPC, errno.EDQUOT):
-        if os.strerror(code) in str(error):  # Xet's downloader gives the system's words, and no errno
+        if os.strerror(code) in str(error):  # Xet's downloader gives the error's text, but no errno
             return cache_is_full(what, os.strerror(code))
     if os.strerror(errno.EROFS) in str(error):
         return cache_is_read_only(what)

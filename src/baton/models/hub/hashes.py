@@ -8,7 +8,7 @@ from baton.models.hub.cache import RepositoryCache
 from baton.models.progress import logging_progress
 
 _PIECE_BYTES = 4 << 20
-_QUIET_BYTES = 64 << 20  # a smaller file takes too little time to be worth a line
+_QUIET_BYTES = 64 << 20  # a smaller file takes too little time for its progress to be logged
 
 
 def was_checked(file: Path, expected: str, cache: RepositoryCache) -> bool:
@@ -16,7 +16,7 @@ def was_checked(file: Path, expected: str, cache: RepositoryCache) -> bool:
 
 
 def matches(file: Path, expected: str, cache: RepositoryCache) -> bool:
-    record = _record_name(file, expected)  # before it is read, so that a change meanwhile voids the record
+    record = _record_name(file, expected)  # named before hashing, so that a change meanwhile voids the record
     if cache.has_record(record):
         return True
     if expected not in _hashes(file, is_sha256=len(expected) == 64):
@@ -32,7 +32,8 @@ def _record_name(file: Path, expected: str) -> str:
 
 def _hashes(file: Path, is_sha256: bool) -> list[str]:
     """Git puts a header before the content. Mirrors that name files by their plain SHA-1 do not."""
-    size, done = file.stat().st_size, 0
+    size = file.stat().st_size
+    done = 0
     digests = [hashlib.sha256()]
     if not is_sha256:
         digests = [hashlib.sha1(header, usedforsecurity=False) for header in (b"blob %d\0" % size, b"")]

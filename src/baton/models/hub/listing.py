@@ -1,4 +1,4 @@
-"""Asks the hub which commit a revision is and which files that has, and gives up in time."""
+"""Asks the hub which commit a revision is and which files the commit has, with a timeout."""
 
 import re
 import threading
@@ -26,12 +26,12 @@ def is_commit(revision: str) -> bool:
 
 
 def as_hash(text: str) -> str:
-    """Empty unless it is one. The hub shows asterisks to those who have no access to a gated model."""
+    """Returns the text if it is a hash, or else "". The hub shows asterisks for a gated model without access."""
     return text if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text) else ""
 
 
-def ask_for_listing(repository: str, revision: str, patience_s: float) -> Listing:
-    """The library sets no time limit on these calls, nor on looking up the host, so a thread is left to wait."""
+def ask_for_listing(repository: str, revision: str, timeout_s: float) -> Listing:
+    """huggingface_hub has no timeout for these calls or for DNS, so they run in a thread that can be abandoned."""
     answer: Future[Listing] = Future()
 
     def ask() -> None:
@@ -42,9 +42,9 @@ def ask_for_listing(repository: str, revision: str, patience_s: float) -> Listin
 
     thread = threading.Thread(target=ask, name="baton-hub", daemon=True)
     thread.start()
-    thread.join(patience_s)
+    thread.join(timeout_s)
     if thread.is_alive():
-        raise TimeoutError(f"it has not answered within {patience_s:g} s")
+        raise TimeoutError(f"it has not answered within {timeout_s:g} s")
     return answer.result()
 
 

@@ -8,20 +8,20 @@ from pathlib import Path
 from baton.core.adapters import AdapterRef
 from baton.core.errors import StartupError
 from baton.models.config import ModelConfig
+from baton.models.peft.base_model import check_base_model
 from baton.models.peft.files import AdapterFolder, TensorFile
-from baton.models.peft.lineage import check_lineage
+from baton.models.peft.lora_modules import LoraModule, find_lora_modules
 from baton.models.peft.options import read_options
-from baton.models.peft.pairs import Pair, find_pairs
 
 MAX_RANK = 512
-_LONGEST_REFUSAL = 1000  # characters: it may quote the files
+_LONGEST_REFUSAL = 1000  # characters, since a refusal may quote the files
 
 
 @dataclass(frozen=True)
 class AdapterFiles:
     ref: AdapterRef
-    rank: int  # the largest
-    contents: Sequence[tuple[Pair, bytearray, bytearray]] = ()  # each pair with its A and B, if they were kept
+    rank: int  # the largest rank of any module
+    contents: Sequence[tuple[LoraModule, bytearray, bytearray]] = ()  # each module with its A and B, if kept
 
 
 def open_adapter(
@@ -34,7 +34,7 @@ def open_adapter(
     max_rank: int = MAX_RANK,
     keep: bool = False,
 ) -> AdapterFiles:
-    """Reads and checks all of it, so it blocks.
+    """Reads and checks a whole adapter, which blocks. With `keep`, the result holds the tensors' bytes.
 
     `source` is a folder or a Hugging Face id. With `within`, it is a folder in that one, absolute or relative to it.
     `base` is the served model as --model gives it, to be compared with the one that the adapter names.
@@ -42,19 +42,21 @@ def open_adapter(
     try:
         folder = AdapterFolder(source, revision, within)
         options = read_options(folder.read_config())
-        check_lineage(source, options.base, base)
+        check_base_model(source, options.base, base)
         with folder.open_tensors() as stream:
             tensors = TensorFile(stream)
-            pairs = find_pairs(tensors.entries, options, model)
-            rank = max(pair.rank for pair in pairs)
+            modules = find_lora_modules(tensors.entries, options, model)
+            rank = max(module.rank for module in modules)
             _check_rank(rank, max_rank)
-            digest, contents = hashlib.sha256(), []
-            for pair in pairs:
-                a, b = tensors.read(pair.a), tensors.read(pair.b)
-                for piece in (pair.description.encode(), a, b):
+            digest = hashlib.sha256()
+            contents = []
+            for module in modules:
+                a = tensors.read(module.a)
+                b = tensors.read(module.b)
+                for piece in (module.description.encode(), a, b):
                     digest.update(piece)
                 if keep:
-                    contents.append((pair, a, b))
+                    contents.append((module, a, b))
     except (StartupError, OSError) as error:
         raise StartupError(_one_line(f"the adapter {source[:300]} cannot be served: {error}")) from error
     return AdapterFiles(AdapterRef(digest.hexdigest(), folder.source, folder.revision), rank, contents)

@@ -12,9 +12,12 @@ import numpy as np
 from baton.core.errors import StartupError, first_line
 from baton.models.folder import ModelFolder, open_folder
 
-CONFIG, TENSORS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
-_CONFIG_BYTES, _HEADER_BYTES = 1 << 20, 16 << 20
-# Each type as an integer, and the bits of its exponent, which are all set in an infinity or a NaN.
+CONFIG = "adapter_config.json"
+TENSORS = "adapter_model.safetensors"
+_PICKLE = "adapter_model.bin"
+_MAX_CONFIG_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 16 << 20
+# For each float type: the integer type of its size, and its exponent's bits, which are all set in an infinity or a NaN.
 _FLOATS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 
@@ -30,16 +33,16 @@ class AdapterFolder:
         else:
             try:
                 self._folder = open_folder(source, revision or None, [CONFIG])
-            except RuntimeError as error:  # of ~name
+            except RuntimeError as error:  # pathlib raises it for ~name, if there is no such user
                 raise StartupError(first_line(error)) from error
         self.source = source if self._folder.on_hub else str(self._folder.path.absolute())
         self.revision = self._folder.path.name if self._folder.on_hub else ""
 
     def read_config(self) -> dict[str, Any]:
         with self._open(CONFIG, "give the folder that PEFT's save_pretrained wrote") as stream:
-            text = stream.read(_CONFIG_BYTES + 1)
-        if len(text) > _CONFIG_BYTES:
-            raise StartupError(f"{CONFIG} is larger than the limit of {_CONFIG_BYTES >> 20} MiB")
+            text = stream.read(_MAX_CONFIG_BYTES + 1)
+        if len(text) > _MAX_CONFIG_BYTES:
+            raise StartupError(f"{CONFIG} is larger than the limit of {_MAX_CONFIG_BYTES >> 20} MiB")
         return _json_object(text, CONFIG)
 
     def open_tensors(self) -> BinaryIO:
@@ -54,41 +57,45 @@ class AdapterFolder:
         return path.open("rb")
 
     def _confined(self, path: Path) -> Path:
-        if self._within and not (path := Path(os.path.realpath(path))).is_relative_to(self._within):
+        if not self._within:
+            return path
+        resolved = Path(os.path.realpath(path))
+        if not resolved.is_relative_to(self._within):
             raise StartupError(f"it and its files must lie within {self._within}, also after following links")
-        return path
+        return resolved
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
-    start: int  # in the file
+    start: int  # a byte offset in the file
     end: int
 
 
 class TensorFile:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        start, file_bytes = stream.read(8), os.fstat(stream.fileno()).st_size
+        file_bytes = os.fstat(stream.fileno()).st_size
+        start = stream.read(8)
         header_bytes = int.from_bytes(start, "little")
         if start == b"version ":
             raise StartupError(f"{TENSORS} is a Git LFS pointer; run `git lfs pull`")
         if 8 + header_bytes > file_bytes:
             raise _damaged("its header does not fit in it")
-        if header_bytes > _HEADER_BYTES:
-            raise StartupError(f"the header of {TENSORS} is larger than the limit of {_HEADER_BYTES >> 20} MiB")
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise StartupError(f"the header of {TENSORS} is larger than the limit of {_MAX_HEADER_BYTES >> 20} MiB")
         header = _json_object(stream.read(header_bytes), f"the header of {TENSORS}")
         header.pop("__metadata__", None)
-        self.entries = [_entry(name, fields, end=8 + header_bytes) for name, fields in header.items()]
+        self.entries = [_entry(name, fields, data_start=8 + header_bytes) for name, fields in header.items()]
         end = 8 + header_bytes
         for entry in sorted(self.entries, key=lambda entry: (entry.start, entry.end)):
             if not end == entry.start <= entry.end <= file_bytes:
                 raise _damaged(f"{entry.name} is not where its header says")
             end = entry.end
 
-    def read(self, entry: Entry) -> bytearray:
+    def read(self, entry: TensorEntry) -> bytearray:
         if entry.dtype not in _FLOATS:
             raise StartupError(f"the tensor {entry.name} is {entry.dtype}; Baton reads {', '.join(_FLOATS)}")
         integer, exponent = _FLOATS[entry.dtype]
@@ -101,12 +108,11 @@ class TensorFile:
         return content
 
 
-def _entry(name: str, fields: object, end: int) -> Entry:
-    """`end` is the header's."""
+def _entry(name: str, fields: object, data_start: int) -> TensorEntry:
     match fields:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(first), int(last)]}:
             if all(type(size) is int for size in shape):
-                return Entry(name, dtype, tuple(shape), end + first, end + last)
+                return TensorEntry(name, dtype, tuple(shape), data_start + first, data_start + last)
     raise _damaged(f"its header does not describe {name}")
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from baton.core.errors import StartupError
 
-_MOST_ALPHA = 1e6
+_MAX_ALPHA = 1e6
 
-# Notes, and what matters only in training or beside an option that is refused.
+# These options are only notes, or matter only in training or together with an option that is refused.
 _HARMLESS = {
     *("auto_mapping", "inference_mode", "peft_version", "revision", "runtime_config"),
     *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("fan_in_fan_out", "layers_pattern"),  # the family tells both; A and B are stored alike either way
-    "merge_weights",  # of early versions
+    "merge_weights",  # early versions of PEFT wrote it
 }
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and serve that"
 _REFUSED = {
@@ -33,8 +33,8 @@ _REFUSED = {
     "velora_config": "VeLoRA is not supported",
     "monteclora_config": "MonteCLoRA is not supported",
 }
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")  # they leave the base as it is
-_TASKS = (None, "CAUSAL_LM", "FEATURE_EXTRACTION")  # the last is of a model without its head
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")  # they leave the base as it is
+_TASKS = (None, "CAUSAL_LM", "FEATURE_EXTRACTION")  # the last is for a model without its head
 
 Modules = str | Sequence[str]  # a regular expression, or the ends of names
 
@@ -55,8 +55,11 @@ class Options:
 def read_options(config: Mapping[str, Any]) -> Options:
     rest = {key: value for key, value in config.items() if key not in _HARMLESS}
 
-    def take(key: str, default: Any, is_good: Callable[[Any], bool], otherwise: str) -> Any:
-        if not is_good(value := default if (given := rest.pop(key, None)) is None else given):
+    def take(key: str, default: Any, is_valid: Callable[[Any], bool], otherwise: str) -> Any:
+        value = rest.pop(key, None)
+        if value is None:
+            value = default
+        if not is_valid(value):
             raise _refusal(key, value, otherwise)
         return value
 
@@ -66,10 +69,11 @@ def read_options(config: Mapping[str, Any]) -> Options:
     take(
         "init_lora_weights",
         True,
-        lambda start: (start.lower() if isinstance(start, str) else start) in _PLAIN_STARTS,
+        lambda init: (init.lower() if isinstance(init, str) else init) in _PLAIN_INITS,
         "it was trained on altered base weights; have PEFT convert it to a plain LoRA, or merge it into the model",
     )
-    whole, number = "a whole number above 0", f"a number of at most {_MOST_ALPHA:.0f} in size"
+    whole = "a whole number above 0"
+    number = f"a number of at most {_MAX_ALPHA:.0f} in size"
     modules = "it must be a list of names, or a regular expression"
     layers = take("layers_to_transform", [], _is_layers, "it must be a layer's number, or a list of them")
     options = Options(
@@ -94,11 +98,11 @@ def _is_rank(value: object) -> bool:
 
 
 def _is_alpha(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= _MOST_ALPHA
+    return type(value) in (int, float) and abs(value) <= _MAX_ALPHA
 
 
-def _is_map_of(is_good: Callable[[object], bool]) -> Callable[[object], bool]:
-    return lambda value: isinstance(value, dict) and all(map(is_good, value.values()))
+def _is_map_of(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, dict) and all(map(is_valid, value.values()))
 
 
 def _is_modules(value: object) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from baton.core.errors import StartupError
 
-_CPU_S, _MEMORY_BYTES = 2, 256 << 20
+_CPU_S = 2
+_MEMORY_BYTES = 256 << 20
 _MATCHER = f"""
 import json, re, resource, signal, sys
 if sys.platform == "linux":
@@ -24,7 +25,7 @@ except Exception as error:
 
 
 def first_matches(option: str, patterns: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """For each name that any pattern matches as a whole, the index of the first that does."""
+    """Maps each name that a pattern matches in full to the index of the first such pattern."""
     if not patterns:
         return {}
     command = [sys.executable, "-I", "-S", "-W", "ignore", "-c", _MATCHER]

@@ -1,4 +1,4 @@
-"""Finds the place in the decoder of each of an adapter's pairs of matrices, and checks that it fits there."""
+"""Matches each of an adapter's A and B matrices to a module of the decoder, and checks that they fit it."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from baton.core.errors import StartupError
 from baton.models.config import ModelConfig
-from baton.models.peft.files import Entry
+from baton.models.peft.files import TensorEntry
 from baton.models.peft.options import Modules, Options
 from baton.models.peft.patterns import first_matches
 from baton.models.spec import Site, site_shapes
@@ -16,25 +16,27 @@ from baton.models.spec import Site, site_shapes
 T = TypeVar("T")
 
 _WRAPPERS = re.compile(r"(?<![^.])(base_model\.model|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_HALF = re.compile(r"(.+)\.lora_([AB])(\.default)?\.weight")
+_FACTOR = re.compile(r"(.+)\.lora_([AB])(\.default)?\.weight")
 _ANOTHER_MODEL = "it was made for another model"
 
 
 @dataclass(frozen=True)
-class Module:
-    """A linear layer as transformers has it, and what that is in the decoder."""
+class TargetModule:
+    """A linear layer of transformers' model, and its place in Baton's decoder."""
 
     layer: int
     site: Site
     inputs: int
-    parts: Mapping[int, int]  # the outputs of each part of the site that it makes, in order
+    parts: Mapping[int, int]  # the parts of the site that it computes, in order, each with its number of outputs
 
 
 @dataclass(frozen=True)
-class Pair:
-    module: Module
-    a: Entry
-    b: Entry
+class LoraModule:
+    """The A and B matrices that adapt one module."""
+
+    target: TargetModule
+    a: TensorEntry
+    b: TensorEntry
     scale: float
 
     @property
@@ -43,50 +45,53 @@ class Pair:
 
     @property
     def description(self) -> str:
-        """With the tensors' bytes, all that its results depend on."""
-        module = self.module
+        """Everything that the module's results depend on, apart from the tensors' bytes."""
+        module = self.target
         place = (module.layer, module.site, module.inputs, list(module.parts.items()))
         return repr((*place, self.rank, self.a.dtype, self.b.dtype, self.scale))
 
 
-def find_pairs(entries: Sequence[Entry], options: Options, model: ModelConfig) -> list[Pair]:
-    """In the decoder's order."""
-    halves = _by_module(entries, model)
-    first, naming = min(halves), model.naming
+def find_lora_modules(entries: Sequence[TensorEntry], options: Options, model: ModelConfig) -> list[LoraModule]:
+    """Returns the adapter's modules in the decoder's order."""
+    factors = _by_module(entries, model)
+    first = min(factors)
+    naming = model.naming
     prefix = next((each for each in naming.prefixes if first.startswith(each + naming.layer.format(""))), "")
     modules = {prefix + name: module for name, module in _modules(model)}
-    if strays := halves.keys() - modules.keys():
-        raise StartupError(_why_no_place(min(strays), model))
-    _check_targets(options, modules, halves)
+    if unknown := factors.keys() - modules.keys():
+        raise StartupError(_why_no_place(min(unknown), model))
+    _check_targets(options, modules, factors)
 
-    names = [name for name in modules if name in halves]
-    ranks, alphas = (
-        _by_pattern("rank_pattern", options.ranks, names),
-        _by_pattern("alpha_pattern", options.alphas, names),
-    )
-    pairs = []
+    names = [name for name in modules if name in factors]
+    ranks = _by_pattern("rank_pattern", options.ranks, names)
+    alphas = _by_pattern("alpha_pattern", options.alphas, names)
+    found = []
     for name in names:
-        rank, alpha = ranks.get(name, options.rank), alphas.get(name, options.alpha)
-        a, b = _fitting(name, halves[name], modules[name], rank)
-        pairs.append(Pair(modules[name], a, b, alpha / (math.sqrt(rank) if options.rslora else rank)))
-    return pairs
+        rank = ranks.get(name, options.rank)
+        alpha = alphas.get(name, options.alpha)
+        a, b = _checked_factors(name, factors[name], modules[name], rank)
+        found.append(LoraModule(modules[name], a, b, alpha / (math.sqrt(rank) if options.rslora else rank)))
+    return found
 
 
-def _by_module(entries: Sequence[Entry], model: ModelConfig) -> dict[str, dict[str, Entry]]:
-    halves: dict[str, dict[str, Entry]] = {}
+def _by_module(entries: Sequence[TensorEntry], model: ModelConfig) -> dict[str, dict[str, TensorEntry]]:
+    factors: dict[str, dict[str, TensorEntry]] = {}
     for entry in entries:
-        if re.search(model.naming.spare, name := _WRAPPERS.sub("", entry.name)):
+        name = _WRAPPERS.sub("", entry.name)
+        if re.search(model.naming.spare, name):
             continue
-        if not (half := _HALF.fullmatch(name)):
+        match = _FACTOR.fullmatch(name)
+        if not match:
             raise StartupError(_unsupported(name, model) or f"it holds {name}, which is not a LoRA's A or B")
-        if halves.setdefault(half[1], {}).setdefault(half[2], entry) is not entry:
-            raise StartupError(f"it holds lora_{half[2]} of {half[1]} twice")
-    if not halves:
+        module, letter = match.group(1, 2)
+        if factors.setdefault(module, {}).setdefault(letter, entry) is not entry:
+            raise StartupError(f"it holds lora_{letter} of {module} twice")
+    if not factors:
         raise StartupError("it holds no weights for the language model; was it saved from one shard of a training run?")
-    return halves
+    return factors
 
 
-def _modules(model: ModelConfig) -> Iterator[tuple[str, Module]]:
+def _modules(model: ModelConfig) -> Iterator[tuple[str, TargetModule]]:
     naming = model.naming
     names: dict[Site, Sequence[str]] = {
         "qkv": naming.qkv,
@@ -97,11 +102,12 @@ def _modules(model: ModelConfig) -> Iterator[tuple[str, Module]]:
     for (layer, site), (outputs, inputs) in site_shapes(model.spec).items():
         for part, name in enumerate(names[site]):
             parts = {part: outputs[part]} if len(names[site]) > 1 else dict(enumerate(outputs))
-            yield f"{naming.layer.format(layer)}.{name}", Module(layer, site, inputs, parts)
+            yield f"{naming.layer.format(layer)}.{name}", TargetModule(layer, site, inputs, parts)
 
 
 def _unsupported(name: str, model: ModelConfig) -> str:
-    naming, words = model.naming, set(name.split("."))
+    naming = model.naming
+    words = set(name.split("."))
     if words & {naming.embedding, naming.positions, naming.heads[-1]}:
         return f"it changes {name}; embeddings and lm_head cannot be adapted, so merge it into the model with PEFT"
     if words & {"experts", naming.router.rpartition(".")[2]}:
@@ -114,8 +120,8 @@ def _why_no_place(name: str, model: ModelConfig) -> str:
     return _unsupported(name, model) or f"it adapts {name}, which this {kind} lacks; {_ANOTHER_MODEL}"
 
 
-def _check_targets(options: Options, modules: Mapping[str, Module], halves: Mapping[str, object]) -> None:
-    """PEFT goes by the config and Baton by the tensors, so they must agree. It also tells a model with fewer layers."""
+def _check_targets(options: Options, modules: Mapping[str, TargetModule], factors: Mapping[str, object]) -> None:
+    """PEFT goes by the config and Baton by the tensors, so they must agree. This catches a shallower base too."""
     if options.targets is None or options.targets == "all-linear":  # PEFT writes out what these stand for
         return
     names = list(modules)
@@ -123,9 +129,9 @@ def _check_targets(options: Options, modules: Mapping[str, Module], halves: Mapp
     if options.layers and not isinstance(options.targets, str):
         targeted = {name for name in targeted if modules[name].layer in options.layers or name in options.targets}
     for name in names:
-        if name in targeted and name not in halves:
+        if name in targeted and name not in factors:
             raise StartupError(f"it targets {name}, but has no weights for it; {_ANOTHER_MODEL}, or is incomplete")
-        if name in halves and name not in targeted:
+        if name in factors and name not in targeted:
             raise StartupError(
                 f"it has weights for {name}, which its target_modules, exclude_modules or layers_to_transform leave out"
             )
@@ -139,14 +145,19 @@ def _chosen(option: str, choice: Modules, names: Sequence[str]) -> set[str]:
 
 
 def _by_pattern(option: str, patterns: Mapping[str, T], names: Sequence[str]) -> dict[str, T]:
-    values, matches = list(patterns.values()), first_matches(option, [rf"(.*\.)?({end})" for end in patterns], names)
+    values = list(patterns.values())
+    matches = first_matches(option, [rf"(.*\.)?({end})" for end in patterns], names)
     return {name: values[index] for name, index in matches.items()}
 
 
-def _fitting(name: str, halves: Mapping[str, Entry], module: Module, rank: int) -> tuple[Entry, Entry]:
-    if lacking := {"A", "B"} - halves.keys():
+def _checked_factors(
+    name: str, factors: Mapping[str, TensorEntry], module: TargetModule, rank: int
+) -> tuple[TensorEntry, TensorEntry]:
+    if lacking := {"A", "B"} - factors.keys():
         raise StartupError(f"it lacks lora_{min(lacking)} of {name}")
-    a, b, outputs = halves["A"], halves["B"], sum(module.parts.values())
+    a = factors["A"]
+    b = factors["B"]
+    outputs = sum(module.parts.values())
     if len(a.shape) != 2 or len(b.shape) != 2:
         shapes = f"{list(a.shape)} and {list(b.shape)}"
         raise StartupError(f"A and B of {name} have shapes {shapes}; was it saved from one shard of a training run?")

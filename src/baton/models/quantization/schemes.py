@@ -1,4 +1,4 @@
-"""Reads how a ready-made checkpoint is quantized, and refuses by name what no reader knows. Needs no torch."""
+"""Reads how a checkpoint is quantized, and refuses by name what Baton cannot read. Needs no torch."""
 
 import re
 from collections.abc import Callable
@@ -30,16 +30,16 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Quantization:
-    """Which layers are quantized is told by their tensors, since writers differ in how they list the others."""
+    """A checkpoint's format. Its tensors show which layers are quantized, since configs differ in how they say."""
 
     format: str  # awq, gptq, gptq_v2, compressed-tensors or fp8
-    rules: tuple[tuple[re.Pattern[str], Scheme], ...]  # by a module's name, the most particular first
-    of_activations: bool = False
-    of_kv: bool = False
+    rules: tuple[tuple[re.Pattern[str], Scheme], ...]  # patterns for a module's name, the most specific first
+    quantizes_activations: bool = False
+    quantizes_kv: bool = False
 
     @property
     def bits(self) -> int:
-        """The fewest that any layer has."""
+        """The fewest bits that any layer has."""
         return min((scheme.bits for _, scheme in self.rules), default=0)
 
     def scheme(self, module: str) -> Scheme | None:
@@ -50,8 +50,11 @@ def read_quantization(folder: ModelFolder, config: Settings, naming: Naming) -> 
     """`config` is config.json. Raises a ValueError for what cannot be read."""
     _refuse_modelopt(folder)
     parts = (config, config.get("text_config") or {})
-    inside = _object("quantization_config", next((part[key] for part in parts for key in _KEYS if part.get(key)), {}))
-    if not (settings := _with_side_file(folder, inside)):
+    in_config = _object(
+        "quantization_config", next((part[key] for part in parts for key in _KEYS if part.get(key)), {})
+    )
+    settings = _with_side_file(folder, in_config)
+    if not settings:
         return None
     method = _one_of(settings, "quant_method", tuple(_READERS))
     try:
@@ -71,16 +74,27 @@ def _refuse_modelopt(folder: ModelFolder) -> None:
         )
 
 
-def _with_side_file(folder: ModelFolder, inside: Settings) -> Settings:
-    """Older writers put their settings only in a file of their own."""
-    if not inside and "w_bit" in (awq := folder.read_json("quant_config.json")):
-        return {"quant_method": "awq", "bits": awq["w_bit"], "group_size": awq.get("q_group_size")} | awq
-    if (inside and inside.get("quant_method") != "gptq") or not (beside := folder.read_json("quantize_config.json")):
-        return inside
-    if len(formats := {_format(each, "") for each in (inside, beside)} - {""}) > 1:
+def _with_side_file(folder: ModelFolder, in_config: Settings) -> Settings:
+    """Older quantizers put their settings only in a file of their own."""
+    if not in_config:
+        awq = folder.read_json("quant_config.json")
+        if "w_bit" in awq:
+            return {"quant_method": "awq", "bits": awq["w_bit"], "group_size": awq.get("q_group_size")} | awq
+    elif in_config.get("quant_method") != "gptq":
+        return in_config
+    side_file = folder.read_json("quantize_config.json")
+    if not side_file:
+        return in_config
+    formats = {_format(each, "") for each in (in_config, side_file)} - {""}
+    if len(formats) > 1:
         raise ValueError(f"it and quantize_config.json disagree on the format: {' or '.join(sorted(formats))}")
-    # The first pattern to match wins, and config.json is saved with its keys sorted.
-    return {"quant_method": "gptq"} | beside | inside | {"dynamic": beside.get("dynamic") or inside.get("dynamic")}
+    # The order of `dynamic` matters, and only the side file keeps it: config.json is saved with its keys sorted.
+    return (
+        {"quant_method": "gptq"}
+        | side_file
+        | in_config
+        | {"dynamic": side_file.get("dynamic") or in_config.get("dynamic")}
+    )
 
 
 def _awq(settings: Settings, naming: Naming) -> Quantization:
@@ -98,7 +112,8 @@ def _gptq(settings: Settings, naming: Naming) -> Quantization:
     stored = "marlin" if settings.get("is_marlin_format") else _format(settings, "gptq")
 
     def scheme(layer: Settings) -> Scheme:
-        bits, group = _one_of(layer, "bits", (4, 8)), _group(layer)
+        bits = _one_of(layer, "bits", (4, 8))
+        group = _group(layer)
         return Scheme(bits, 1, group, layer.get("sym") is True, act_order=bool(group and layer.get("desc_act")))
 
     return _with_exceptions(_one_of({"format": stored}, "format", ("gptq", "gptq_v2")), settings, scheme)
@@ -121,21 +136,23 @@ def _fp8(settings: Settings, naming: Naming) -> Quantization:
     _one_of(settings, "expert_dtype", ("fp8",), "fp8")
     tile = _block(settings, "weight_block_size") if settings.get("weight_block_size") else (0, 0)
     rules = ((_EVERY_LAYER, Scheme(8, *tile, is_float=True)),)
-    return Quantization("fp8", rules, of_activations=True, of_kv=bool(settings.get("kv_cache_scheme")))
+    return Quantization("fp8", rules, quantizes_activations=True, quantizes_kv=bool(settings.get("kv_cache_scheme")))
 
 
 def _compressed_tensors(settings: Settings, naming: Naming) -> Quantization:
     _refuse(settings, "transform_config")
     sparsity = _object("sparsity_config", settings.get("sparsity_config")).get("format")
-    _one_of({"sparsity format": sparsity}, "sparsity format", ("dense",), "dense")  # whose zeros are stored
+    _one_of({"sparsity format": sparsity}, "sparsity format", ("dense",), "dense")  # "dense" stores its zeros
     groups = [_object(*entry) for entry in _object("config_groups", settings.get("config_groups")).items()]
     targets: dict[str, Scheme] = {}
     for group in filter(lambda group: group.get("weights"), groups):
         _one_of(group, "format", _COMPRESSED_FORMATS, settings.get("format"))
-        if not isinstance(names := group.get("targets"), list):
+        names = group.get("targets")
+        if not isinstance(names, list):
             raise ValueError(f"targets is {names!r}, not a list")
         targets |= dict.fromkeys(map(str, names), _compressed_scheme(group))
-    if len(schemes := set(targets.values())) == 1:  # targets name transformers' modules, which tensors may not follow
+    schemes = set(targets.values())
+    if len(schemes) == 1:  # targets name transformers' modules, and the tensors may be named otherwise
         targets = {"Linear": schemes.pop()}
     tables = "|".join(map(re.escape, (naming.embedding, naming.positions)))
     classes = {"Embedding": re.compile(rf"(.*\.)?({tables})$"), "Linear": _EVERY_LAYER}
@@ -143,15 +160,16 @@ def _compressed_tensors(settings: Settings, naming: Naming) -> Quantization:
         (classes.get(name) or _pattern(name[3:] if name.startswith("re:") else f"{re.escape(name)}$"), targets[name])
         for name in sorted(targets, key=lambda name: (name in classes, name.startswith("re:"), name))
     )
-    of_activations = any(group.get("input_activations") or group.get("output_activations") for group in groups)
-    return Quantization("compressed-tensors", rules, of_activations, bool(settings.get("kv_cache_scheme")))
+    quantizes_activations = any(group.get("input_activations") or group.get("output_activations") for group in groups)
+    return Quantization("compressed-tensors", rules, quantizes_activations, bool(settings.get("kv_cache_scheme")))
 
 
 def _compressed_scheme(group: Settings) -> Scheme:
     weights = _object("weights", group["weights"])
     _refuse(weights, "dynamic")
     is_float = _one_of(weights, "type", ("int", "float"), "int") == "float"
-    bits, symmetric = _one_of(weights, "num_bits", (8,) if is_float else (4, 8), 8), weights.get("symmetric", True)
+    bits = _one_of(weights, "num_bits", (8,) if is_float else (4, 8), 8)
+    symmetric = weights.get("symmetric", True)
     if bits == 4 and group.get("input_activations"):
         raise ValueError("W4A8 and W4A4 are not supported; Baton reads W4A16, W8A16, W8A8 and FP8")
     if is_float and not symmetric:
@@ -174,15 +192,18 @@ _READERS = {"awq": _awq, "gptq": _gptq, "compressed-tensors": _compressed_tensor
 
 def _one_of(settings: Settings, key: str, known: tuple[Any, ...], default: object = None) -> Any:
     value = default if settings.get(key) is None else settings[key]
-    if (value := value.lower() if isinstance(value, str) else value) not in known:
+    if isinstance(value, str):
+        value = value.lower()
+    if value not in known:
         fault = f"{key} is missing" if value is None else f"{key} {value!r} is not supported"
         raise ValueError(f"{fault}; Baton reads {', '.join(map(str, known))}")
     return known[known.index(value)]
 
 
 def _refuse(settings: Settings, *keys: str) -> None:
-    if key := next((key for key in keys if settings.get(key)), None):
-        raise ValueError(f"{key} is not supported; serve the model that it was made from")
+    for key in keys:
+        if settings.get(key):
+            raise ValueError(f"{key} is not supported; serve the model that it was made from")
 
 
 def _format(settings: Settings, default: str) -> str:
@@ -190,13 +211,15 @@ def _format(settings: Settings, default: str) -> str:
 
 
 def _group(settings: Settings) -> int:
-    if type(size := settings.get("group_size")) is not int or (size < 1 and size != -1):
+    size = settings.get("group_size")
+    if type(size) is not int or (size < 1 and size != -1):
         raise ValueError(f"group_size is {size!r}, not a positive whole number or -1")
     return max(size, 0)
 
 
 def _block(settings: Settings, key: str) -> tuple[int, int]:
-    if not (sides := re.fullmatch(r"\[?([1-9]\d*)(?:x|, )([1-9]\d*)\]?", str(settings.get(key)))):  # or "128x128"
+    sides = re.fullmatch(r"\[?([1-9]\d*)(?:x|, )([1-9]\d*)\]?", str(settings.get(key)))  # [128, 128] or "128x128"
+    if not sides:
         raise ValueError(f"{key} is {settings.get(key)!r}, not two positive whole numbers")
     return int(sides[1]), int(sides[2])
 

@@ -11,21 +11,21 @@ from baton.models.folder import hub_id
 
 log = logging.getLogger(__name__)
 
-# A name's words from one of these on tell how a copy is stored, and not what it is a copy of.
+# From one of these words on, a model's name says how it is stored rather than which model it is.
 _PACKAGING = re.compile(
     r"gguf|awq|gptq|gptqmodel|autoround|bnb|unsloth|quantized|quant|qat|hf|safetensors|sharded|imatrix|i1"
     r"|(int|fp|bf|nf|f|i?q)\d+|\d+bits?|w\d+(a\d+)?(g\d+)?"
 )
 
 
-def check_lineage(adapter: str, trained_on: str, served: str) -> None:
+def check_base_model(adapter: str, trained_on: str, served: str) -> None:
     if not trained_on or not served or trained_on == served:
         return
     repository = hub_id(served)
     owners = {word for name in (trained_on, repository) for word in _words(name.rpartition("/")[0])} | {"meta"}
-    if _essence(trained_on) - owners == _essence(repository or served) - owners:
+    if _identifying_words(trained_on) - owners == _identifying_words(repository or served) - owners:
         return
-    # A relative path looks like an id, but seldom tells a size or a version.
+    # A relative path looks like a hub id too, but seldom has the digits of a size or a version.
     if repository and re.fullmatch(r"(\w[\w.-]*/)?(?=.*\d)\w[\w.-]*", trained_on[:200]):
         raise StartupError(
             f"it was trained on {trained_on[:200]}, and the model is {repository}; serve the former, "
@@ -34,9 +34,10 @@ def check_lineage(adapter: str, trained_on: str, served: str) -> None:
     log.warning("the adapter %r was trained on %r; make sure that %r is that model", adapter, trained_on[:200], served)
 
 
-def _essence(name: str) -> set[str]:
+def _identifying_words(name: str) -> set[str]:
     words = _words(name.rstrip("/").rpartition("/")[2])
-    return set(words[: next((i for i, word in enumerate(words) if i and _PACKAGING.fullmatch(word)), None)])
+    packaging = (index for index, word in enumerate(words) if index and _PACKAGING.fullmatch(word))
+    return set(words[: next(packaging, None)])
 
 
 def _words(text: str) -> list[str]:

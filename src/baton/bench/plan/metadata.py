@@ -14,19 +14,21 @@ from baton.models.folder import open_model
 from baton.models.formats import open_safetensors
 from baton.models.gguf.tensors import GgufTensors
 from baton.models.loading import WeightFiles
-from baton.models.quantized_checkpoint import group_and_misfit
-from baton.models.quantizing import INT8
+from baton.models.quantization.checkpoint import group_and_obstacle
+from baton.models.quantization.rounding import INT8
 from baton.models.sharding import Sharding
 from baton.models.tensors import Tensors
-from baton.models.weights import Inventory
+from baton.models.weights import WeightWalker
 
 
-class Outline:
-    """From the headers of a GGUF file or of weights that are on this disk, and otherwise from the config."""
+class ModelMetadata:
+    """Reads tensor headers from a GGUF file or from weights on this disk, or else infers them from the config."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._folder = folder = replace(open_model(config), snapshot=None)  # so that nothing more can be fetched
-        self._model = model = read_config(folder)
+        folder = replace(open_model(config), snapshot=None)  # so that nothing more can be fetched
+        model = read_config(folder)
+        self._folder = folder
+        self._model = model
         self._files: dict[str, WeightFiles] = {}
         self._sizes: dict[tuple[str, int, Shard], int] = {}
         self._tensors: Tensors
@@ -36,31 +38,37 @@ class Outline:
         elif folder.has_weights(model.naming.spare):
             self._tensors = open_safetensors(folder, model)
         else:
-            self._tensors = _Implied(model)
+            self._tensors = _ImpliedTensors(model)
 
     def files(self, quantization: str | None) -> WeightFiles:
-        if (name := quantization or "") not in self._files:
+        name = quantization or ""
+        if name not in self._files:
             self._files[name] = WeightFiles(self._folder, self._model, name, self._tensors)
         return self._files[name]
 
     def weight_bytes(self, quantization: str | None, dense_bytes: int, shard: Shard) -> int:
-        if (key := (quantization or "", dense_bytes, shard)) not in self._sizes:
+        key = (quantization or "", dense_bytes, shard)
+        if key not in self._sizes:
             self._sizes[key] = self.files(quantization).weight_bytes(dense_bytes, Sharding(self.spec, shard))
         return self._sizes[key]
 
 
-class _Implied:
-    """See `Tensors`: those that a config implies. Quantizers are taken to have spared the tables and the routers."""
+class _ImpliedTensors:
+    """Implements `Tensors` from a config. Embeddings, heads and routers are assumed not to be quantized."""
 
     stamp = bytes(16)
 
     def __init__(self, model: ModelConfig) -> None:
-        self._model, naming = model, model.naming
-        (inventory := Inventory(model.spec, naming, naming.prefixes[0])).walk()
+        self._model = model
+        naming = model.naming
+        walker = WeightWalker(model.spec, naming, naming.prefixes[0])
+        walker.walk()
         if not model.spec.tied_head:
-            inventory.table(naming.heads[-1])
-        self._shapes = inventory.shapes
-        self._spared = tuple(f".{each}" for each in (naming.embedding, naming.positions, naming.router, *naming.heads))
+            walker.table(naming.heads[-1])
+        self._shapes = walker.shapes
+        self._unquantized = tuple(
+            f".{each}" for each in (naming.embedding, naming.positions, naming.router, *naming.heads)
+        )
         guess = "the checkpoint is not on this disk, so every layer is taken to be quantized as its config says"
         self.notes = [guess] if model.quantization else []
 
@@ -69,19 +77,22 @@ class _Implied:
         return self._shapes.keys()
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """They agree with the config, having come from it."""
+        """The shapes came from the config, so they agree with it."""
 
     def dtype(self, name: str) -> torch.dtype:
         return torch.float32
 
     def packing(self, name: str) -> Packing | None:
-        module, quantization = name.removesuffix(".weight"), self._model.quantization
-        if not quantization or f".{module}".endswith(self._spared) or not (scheme := quantization.scheme(module)):
+        module = name.removesuffix(".weight")
+        quantization = self._model.quantization
+        scheme = quantization.scheme(module) if quantization else None
+        if not scheme or f".{module}".endswith(self._unquantized):
             return None
-        group, misfit = group_and_misfit(scheme, self._shapes[name][0 if self._model.naming.transposed else 1])
-        return (
-            INT8 if misfit else Packing(scheme.bits, group, symmetric=scheme.symmetric, order="some" * scheme.act_order)
-        )
+        inputs = self._shapes[name][0 if self._model.naming.transposed else 1]
+        group, obstacle = group_and_obstacle(scheme, inputs)
+        if obstacle:
+            return INT8
+        return Packing(scheme.bits, group, symmetric=scheme.symmetric, order="unknown" if scheme.act_order else "")
 
     def read(self, name: str) -> NoReturn:
         raise LookupError(f"{name} has not been downloaded")

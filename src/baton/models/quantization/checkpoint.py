@@ -1,4 +1,4 @@
-"""Shows each quantized layer of a ready-made checkpoint as one weight, with its values kept wherever they can be."""
+"""Presents each layer of a quantized checkpoint as one weight, with its values kept exactly wherever possible."""
 
 import re
 from collections import Counter
@@ -9,20 +9,33 @@ import torch
 import xxhash
 from torch import Tensor
 
+from baton.core.encoding import Field, Record, flag, integer
 from baton.core.errors import StartupError
 from baton.kernels.quantized import SUBGROUP, Packing, Quantized
 from baton.models.checkpoint import Checkpoint
-from baton.models.layouts import LAYOUTS, Layout
-from baton.models.quantizing import INT8
-from baton.models.schemes import Quantization, Scheme
+from baton.models.quantization.layouts import LAYOUTS, TensorLayout
+from baton.models.quantization.rounding import INT8
+from baton.models.quantization.schemes import Quantization, Scheme
 from baton.models.spec import Naming
 
 _ACTIVATION_SCALES = re.compile(r"\.(input|output|q|prob)_(scale|zero_point)$")
 _KV_SCALES = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
 
 
-def group_and_misfit(scheme: Scheme, inputs: int) -> tuple[int, str]:
-    """How many inputs share a scale, and why no packing holds the layer's values, if none does."""
+# A layer's scheme is part of its digest, and so of the model's fingerprint.
+SCHEME = Record(
+    "Scheme",
+    Field("bits", integer),
+    Field("outputs", integer),
+    Field("inputs", integer),
+    Field("symmetric", flag),
+    Field("is_float", flag),
+    Field("act_order", flag),
+)
+
+
+def group_and_obstacle(scheme: Scheme, inputs: int) -> tuple[int, str]:
+    """Returns how many inputs share a scale, and why no `Packing` can hold the values. The reason is "" if one can."""
     group = scheme.inputs if 0 < scheme.inputs < inputs else -(-inputs // SUBGROUP) * SUBGROUP
     if scheme.is_float:
         return group, "are FP8"
@@ -30,21 +43,23 @@ def group_and_misfit(scheme: Scheme, inputs: int) -> tuple[int, str]:
 
 
 class _Layer:
-    def __init__(self, layout: Layout, scale_type: torch.dtype) -> None:
-        scheme, inputs, groups = layout.scheme, layout.inputs(), layout.groups()
+    def __init__(self, layout: TensorLayout, scale_type: torch.dtype) -> None:
+        scheme = layout.scheme
+        inputs = layout.inputs()
+        groups = layout.groups()
         self._layout = layout
-        self._group, self.misfit = group_and_misfit(scheme, inputs)
-        in_turn = torch.arange(inputs) // self._group
-        self._groups = None if groups is None or torch.equal(groups, in_turn) else groups.int()
-        if not self.misfit and groups is not None and not torch.equal(groups.sort().values, in_turn):
-            self.misfit = "have groups of unequal sizes"
+        self._group, self.obstacle = group_and_obstacle(scheme, inputs)
+        contiguous = torch.arange(inputs) // self._group
+        self._groups = None if groups is None or torch.equal(groups, contiguous) else groups.int()
+        if not self.obstacle and groups is not None and not torch.equal(groups.sort().values, contiguous):
+            self.obstacle = "have groups of unequal sizes"
         order = "" if self._groups is None else xxhash.xxh3_128_hexdigest(self._groups.numpy().tobytes())
-        self.packing = INT8 if self.misfit else Packing(scheme.bits, self._group, scale_type, scheme.symmetric, order)
+        self.packing = INT8 if self.obstacle else Packing(scheme.bits, self._group, scale_type, scheme.symmetric, order)
 
     def read(self) -> Tensor | Quantized:
-        """[outputs, inputs]"""
+        """Returns the weight as [outputs, inputs]."""
         codes, scales, zeros = self._layout.unpack()
-        if self.misfit:
+        if self.obstacle:
             groups = torch.arange(codes.shape[1]) // self._group if self._groups is None else self._groups
             return codes.float().sub_(zeros[:, groups]).mul_(scales[:, groups])
         order = None if self._groups is None else self._groups.argsort(stable=True)
@@ -53,14 +68,14 @@ class _Layer:
 
 
 class QuantizedCheckpoint:
-    """See `Tensors`. A layer's order of inputs is part of its packing, so that is read with the headers."""
+    """Implements `Tensors`. A layer's order of inputs is part of its packing, so it is read early."""
 
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization, naming: Naming) -> None:
         self.stamp = checkpoint.stamp
         self._checkpoint = checkpoint
         self._quantization = quantization
         self._naming = naming
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, TensorLayout] = {}
         self._layers: dict[str, _Layer] = {}
         for mark, kind in LAYOUTS[quantization.format].items():
             for name in checkpoint.names:
@@ -70,7 +85,7 @@ class QuantizedCheckpoint:
 
     @cached_property
     def names(self) -> Set[str]:
-        """Some writers give every layer a bias. One of zeros is left out here, and can still be checked and read."""
+        """Some quantizers give every layer a bias. A bias of zeros is not listed, but can still be read."""
         stored = self._checkpoint.names
         parts = {layout.name(part) for layout in self._layouts.values() for part in layout.parts}
         unused = {name for name in stored if _ACTIVATION_SCALES.search(name) or _KV_SCALES.search(name)}
@@ -79,7 +94,8 @@ class QuantizedCheckpoint:
         return stored - parts - unused | self._layouts.keys()
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if not (layout := self._layouts.get(name)):
+        layout = self._layouts.get(name)
+        if not layout:
             self._checkpoint.check(name, shape)
         elif len(shape) != 2:
             raise StartupError(f"{layout.module} is quantized, but is not a matrix")
@@ -94,36 +110,44 @@ class QuantizedCheckpoint:
         return self._layer(name).packing if name in self._layouts else None
 
     def read(self, name: str) -> Tensor | Quantized:
-        if not (layout := self._layouts.get(name)):
+        layout = self._layouts.get(name)
+        if not layout:
             return self._checkpoint.read(name)
         weight = self._layer(name).read()
         return weight.T if isinstance(weight, Tensor) and self._is_transposed(layout.module) else weight
 
     def digest(self, name: str) -> bytes:
-        if not (layout := self._layouts.get(name)):
+        layout = self._layouts.get(name)
+        if not layout:
             return self._checkpoint.digest(name)
         stored = [layout.name(part) for part in layout.parts if layout.name(part) in self._checkpoint.names]
-        how = (self._quantization.format, layout.scheme, self.dtype(name))
-        return xxhash.xxh3_128_digest(b"".join(map(self._checkpoint.digest, stored)) + repr(how).encode())
+        how = f"('{self._quantization.format}', {SCHEME(layout.scheme)}, {self.dtype(name)})"
+        return xxhash.xxh3_128_digest(b"".join(map(self._checkpoint.digest, stored)) + how.encode())
 
     @property
     def notes(self) -> list[str]:
-        misfits = Counter(self._layer(name).misfit for name in self._layouts)
-        notes = [f"{count} weights {misfit}, and are converted to int8" for misfit, count in misfits.items() if misfit]
-        if self._quantization.of_activations or any(map(_ACTIVATION_SCALES.search, self._checkpoint.names)):
+        obstacles = Counter(self._layer(name).obstacle for name in self._layouts)
+        notes = [
+            f"{count} weights {obstacle}, and are converted to int8"
+            for obstacle, count in obstacles.items()
+            if obstacle
+        ]
+        if self._quantization.quantizes_activations or any(map(_ACTIVATION_SCALES.search, self._checkpoint.names)):
             notes.append("the checkpoint's scheme for activations is not used; only its weights are")
-        if self._quantization.of_kv or any(map(_KV_SCALES.search, self._checkpoint.names)):
+        if self._quantization.quantizes_kv or any(map(_KV_SCALES.search, self._checkpoint.names)):
             notes.append("the checkpoint's scales for the KV cache are not used; --kv-cache-dtype sets its format")
         return notes
 
-    def _layout(self, module: str, kind: type[Layout]) -> Layout:
-        stored, has_qweight = self._quantization.format, kind.codes_part == "qweight"
-        if not (scheme := self._quantization.scheme(module)):
+    def _layout(self, module: str, kind: type[TensorLayout]) -> TensorLayout:
+        stored = self._quantization.format
+        has_qweight = kind.codes_part == "qweight"
+        scheme = self._quantization.scheme(module)
+        if not scheme:
             raise StartupError(f"{module} is quantized, but no target in config.json's config_groups names it")
         if kind.codes_part != "weight" and f"{module}.weight" in self._checkpoint.names:
             raise StartupError(f"the checkpoint holds both {module}.weight and {module}.{kind.codes_part}")
         # In these two cases the groups would run along the outputs.
-        if has_qweight and _is(module, self._naming.embedding, self._naming.positions):
+        if has_qweight and _is_module(module, self._naming.embedding, self._naming.positions):
             raise StartupError(f"{module} is an embedding quantized by {stored}, which is not supported")
         if not has_qweight and self._is_transposed(module):
             raise StartupError(f"{module} is a transposed layer quantized by {stored}, which is not supported")
@@ -136,8 +160,8 @@ class QuantizedCheckpoint:
 
     def _is_transposed(self, module: str) -> bool:
         naming = self._naming
-        return naming.transposed and not _is(module, naming.embedding, naming.positions, *naming.heads)
+        return naming.transposed and not _is_module(module, naming.embedding, naming.positions, *naming.heads)
 
 
-def _is(module: str, *names: str) -> bool:
+def _is_module(module: str, *names: str) -> bool:
     return any(f".{module}".endswith(f".{name}") for name in names)

@@ -7,19 +7,19 @@ from torch import Tensor
 
 from baton.core.errors import StartupError
 from baton.models.checkpoint import FLOATS, Checkpoint
-from baton.models.schemes import Scheme
+from baton.models.quantization.schemes import Scheme
 
 _WORDS = ("I32",)
 _INDICES = ("I32", "I64")
 
 
-class Layout(ABC):
-    """One layer's tensors, which go by what follows the module's name. All but `check` trust that it has passed."""
+class TensorLayout(ABC):
+    """One layer's tensors. A "part" is the end of a tensor's name. Other methods assume that `check` has passed."""
 
     codes_part: str
     scales_part: str
-    parts: tuple[str, ...]  # all that the values may depend on
-    groups_part = ""  # each input's group, where that is stored
+    parts: tuple[str, ...]  # every tensor that the layer's values may depend on
+    groups_part = ""  # the tensor that gives each input's group, if the format has one
 
     def __init__(self, checkpoint: Checkpoint, module: str, scheme: Scheme) -> None:
         self.module = module
@@ -34,14 +34,15 @@ class Layout(ABC):
 
     @abstractmethod
     def unpack(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Codes [outputs, inputs], scales [outputs, groups] and zeros likewise. Integer codes and zeros are uint8."""
+        """Returns codes [outputs, inputs], and scales and zeros [outputs, groups]. Integers are uint8."""
 
     def groups(self) -> Tensor | None:
-        """Each input's group, if the checkpoint lists them."""
+        """Returns each input's group, if the checkpoint lists them."""
         if not self._has(self.groups_part):
             return None
-        groups, count = self._read(self.groups_part).long(), _tiles(self.inputs(), self.scheme.inputs)
-        if (groups == -1).all():  # as compressed-tensors left them in a layer that it did not reorder
+        groups = self._read(self.groups_part).long()
+        count = _tiles(self.inputs(), self.scheme.inputs)
+        if (groups == -1).all():  # compressed-tensors leaves -1 in a layer that it did not reorder
             return None
         if groups.min() < 0 or groups.max() >= count:
             raise StartupError(f"{self.name(self.groups_part)} names groups outside 0 to {count - 1}; it is damaged")
@@ -66,16 +67,17 @@ class Layout(ABC):
         return _tiles(codes, 32 // self.scheme.bits)
 
     def _split(self, words: Tensor) -> Tensor:
-        """Each row's codes, from the lowest bits of a word to the highest."""
+        """Unpacks each row's 32-bit words into codes, from a word's lowest bits to its highest."""
         octets = words.flatten().view(torch.uint8).view(len(words), -1)
         return octets if self.scheme.bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
 
 
-class Awq(Layout):
+class Awq(TensorLayout):
     """AutoAWQ's GEMM: a word holds eight outputs, the even ones first."""
 
     parts = ("qweight", "scales", "qzeros")
-    codes_part, scales_part = parts[:2]
+    codes_part = "qweight"
+    scales_part = "scales"
 
     def check(self, outputs: int, inputs: int) -> None:
         groups = _tiles(inputs, self.scheme.inputs)
@@ -95,11 +97,13 @@ class Awq(Layout):
         return codes, scales, zeros
 
 
-class GptqV2(Layout):
+class GptqV2(TensorLayout):
     """A word of codes runs along the inputs, and one of zeros along the outputs."""
 
     parts = ("qweight", "scales", "qzeros", "g_idx")
-    codes_part, scales_part, groups_part = "qweight", "scales", "g_idx"
+    codes_part = "qweight"
+    scales_part = "scales"
+    groups_part = "g_idx"
 
     def check(self, outputs: int, inputs: int) -> None:
         groups = _tiles(inputs, self.scheme.inputs)
@@ -113,7 +117,8 @@ class GptqV2(Layout):
         return self._shape("g_idx")[0] if self._has("g_idx") else self._shape("qweight")[0] * 32 // self.scheme.bits
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor]:
-        scales, middle = self._read("scales").T, 2 ** (self.scheme.bits - 1)
+        scales = self._read("scales").T
+        middle = 2 ** (self.scheme.bits - 1)
         zeros = self._split(self._zero_words()).T[: len(scales)]
         if self.scheme.symmetric and len(others := zeros[zeros != middle]):
             raise StartupError(
@@ -132,11 +137,13 @@ class Gptq(GptqV2):
         return self._read("qzeros") + (0x11111111 if self.scheme.bits == 4 else 0x01010101)
 
 
-class Plain(Layout):
+class Plain(TensorLayout):
     """compressed-tensors' int8 and FP8, and vLLM's FP8: a signed byte for each weight."""
 
     parts: tuple[str, ...] = ("weight", "weight_scale", "weight_zero_point", "weight_g_idx")
-    codes_part, scales_part, groups_part = "weight", "weight_scale", "weight_g_idx"
+    codes_part = "weight"
+    scales_part = "weight_scale"
+    groups_part = "weight_g_idx"
 
     def check(self, outputs: int, inputs: int) -> None:
         self._check_codes(outputs, inputs)
@@ -172,7 +179,7 @@ class Plain(Layout):
         return self._by_output(self._unsigned("weight_zero_point"), outputs)
 
     def _unsigned(self, part: str) -> Tensor:
-        return self._read(part).view(torch.uint8).add(2 ** (self.scheme.bits - 1))  # which wraps
+        return self._read(part).view(torch.uint8).add(2 ** (self.scheme.bits - 1))  # the sum wraps around
 
     def _expect_tiles(self, part: str, types: tuple[str, ...], outputs: int, inputs: int) -> None:
         """Writers differ in whether they keep a dimension of 1."""
@@ -186,10 +193,11 @@ class Plain(Layout):
 
 
 class Fp8Blocks(Plain):
-    """Despite their name, the scales multiply."""
+    """FP8 with a scale for each block. The scales multiply the weights, although their name says "inv"."""
 
     parts = ("weight", "weight_scale_inv")
-    scales_part, groups_part = "weight_scale_inv", ""
+    scales_part = "weight_scale_inv"
+    groups_part = ""
 
 
 class Packed(Plain):
@@ -206,7 +214,8 @@ class Packed(Plain):
             raise StartupError(f"{self.name('weight_packed')} holds integers, but config.json says FP8")
         self._expect("weight_packed", _WORDS, outputs, self._words(inputs))
         self._expect("weight_shape", _INDICES, 2)
-        if (shape := self._read("weight_shape").tolist()) != [outputs, inputs]:
+        shape = self._read("weight_shape").tolist()
+        if shape != [outputs, inputs]:
             raise StartupError(f"{self.name('weight_shape')} is {shape}, but config.json implies {[outputs, inputs]}")
 
     def _check_zeros(self, outputs: int, inputs: int) -> None:
@@ -224,8 +233,8 @@ class Packed(Plain):
         return super()._zeros(outputs)
 
 
-# By a format's name, then by the tensor that tells a quantized layer. The first that a layer has decides.
-LAYOUTS: dict[str, dict[str, type[Layout]]] = {
+# For each format, the tensors that mark a layer as quantized. The first that a layer has decides its layout.
+LAYOUTS: dict[str, dict[str, type[TensorLayout]]] = {
     "awq": {"qweight": Awq},
     "gptq": {"qweight": Gptq},
     "gptq_v2": {"qweight": GptqV2},

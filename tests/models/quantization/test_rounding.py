@@ -9,8 +9,8 @@ from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
-from baton.models.plan import Plan, least_weight_bytes
-from baton.models.quantizing import INT4, INT8, common_packing, quantize, widen
+from baton.models.quantization.packing_plan import PackingPlan, least_weight_bytes
+from baton.models.quantization.rounding import INT4, INT8, common_packing, quantize, widen
 from baton.models.source import ModelSource
 from tests.checkpoints import REAL_MODEL
 from tests.kernels.backends import NATIVE, backend
@@ -36,13 +36,13 @@ def test_each_weight_lands_near_where_it_was(packing, most_steps):
 
 
 def test_every_machine_comes_to_the_same_codes():
-    """If this changes on purpose, raise quantizing.VERSION."""
+    """If this changes on purpose, raise rounding.VERSION."""
     weight = (torch.arange(300 * 640) ** 2 * 7919 % 10007 - 5003).view(300, 640) / 65536
     parts = [part for packing in (INT8, INT4) for part in list(vars(quantize(weight, packing)).values())[:3]]
     assert xxhash.xxh3_64_hexdigest(b"".join(part.numpy().tobytes() for part in parts)) == "669fc92742d39773"
 
 
-def test_parts_of_a_matrix_are_widened_without_loss_or_else_rounded_again():
+def test_parts_of_a_matrix_are_widened_without_loss_or_else_requantized():
     weight, wide = quantize(torch.randn(3, 64), INT4), common_packing([INT4, Packing(8, 32, torch.bfloat16)])
     assert wide == Packing(8, 32, torch.float32, symmetric=False)
     assert torch.equal(widen(weight, INT4, wide).dense(), weight.dense())
@@ -52,8 +52,8 @@ def test_parts_of_a_matrix_are_widened_without_loss_or_else_rounded_again():
     stored["layers.0.mlp.experts.0.down_proj.weight"] = stored["q"]
     matrices = [("q", "k"), ("k",), ("plain", "q"), ("layers.0.mlp.experts.0.down_proj.weight",)]
     for quantization in ("", "int4"):
-        plan = Plan(config, matrices, stored.get, quantization)
-        assert list(plan.packings.values()) == [INT8, stored["k"], INT8, INT8] and plan.rounded_again == 3
+        plan = PackingPlan(config, matrices, stored.get, quantization)
+        assert list(plan.packings.values()) == [INT8, stored["k"], INT8, INT8] and plan.requantized == 3
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -71,6 +71,7 @@ def test_every_family_computes_on_the_same_integers_everywhere(name):
             assert 0 < (logits - plain).abs().mean(1).median() < 0.1 * plain.std()
 
 
+@pytest.mark.real
 def test_weights_stay_packed_and_each_scheme_has_a_fingerprint_of_its_own():
     digests = set()
     for quantization, bits in (("", 16), ("int8", 8.5), ("int4", 5.6)):
@@ -85,6 +86,7 @@ def test_weights_stay_packed_and_each_scheme_has_a_fingerprint_of_its_own():
     assert len(digests) == 3
 
 
+@pytest.mark.real
 def test_the_real_model_keeps_its_quality():
     base = quality.logprobs(REAL_MODEL, chunks := quality.chunks_of(REAL_MODEL, 3))
     plain, int8, int4 = (

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from baton.core.errors import StartupError
 from baton.kernels.quantized import Packing, Quantized
-from baton.models.quantizing import INT8, common_packing, join, widen
+from baton.models.quantization.rounding import INT8, common_packing, join, widen
 from baton.models.spec import Naming
 from baton.models.tensors import Tensors
 
 
 class Renamed:
-    """See `Tensors`."""
+    """Implements `Tensors` on top of another, under the family's names."""
 
     def __init__(self, tensors: Tensors, naming: Naming) -> None:
         self.stamp = tensors.stamp
@@ -34,7 +34,8 @@ class Renamed:
         return self._stored.keys()
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        for part in (parts := self._parts(name)):
+        parts = self._parts(name)
+        for part in parts:
             self._tensors.check(part, (shape[0] // len(parts), *shape[1:]))
 
     def dtype(self, name: str) -> torch.dtype:
@@ -45,7 +46,8 @@ class Renamed:
         return (common_packing(packings) or INT8) if packings else None
 
     def read(self, name: str) -> Tensor | Quantized:
-        weights, packings = [self._tensors.read(part) for part in self._parts(name)], self._packings(name)
+        weights = [self._tensors.read(part) for part in self._parts(name)]
+        packings = self._packings(name)
         if len(weights) == 1:
             return weights[0]
         packed = [weight for weight in weights if isinstance(weight, Quantized)]
@@ -67,20 +69,19 @@ class Renamed:
         return self._stored.get(name, (name,))
 
     def _packings(self, name: str) -> list[Packing]:
-        """Of every part, or none unless all are quantized."""
+        """Returns the packing of every part, or [] unless all the parts are quantized."""
         packings = [packing for part in self._parts(name) if (packing := self._tensors.packing(part))]
         return packings if len(packings) == len(self._parts(name)) else []
 
 
 def _in_family(name: str, naming: Naming) -> tuple[str, tuple[str, ...]]:
-    """The name of the tensor that this one is, or is half of, and the stored tensors that make that up."""
+    """Returns the family's name for a stored tensor, and the one or two stored tensors that make it up."""
     if router := re.fullmatch(r"(.*)\.mlp\.gate\.weight", name):
         return f"{router[1]}.{naming.router}.weight", (name,)
     if len(naming.up) == 1 and (half := re.fullmatch(r"(.*\.mlp)\.(gate|up)_proj\.weight", name)):
         return f"{half[1]}.{naming.up[0]}.weight", (f"{half[1]}.gate_proj.weight", f"{half[1]}.up_proj.weight")
-    if len(naming.up) == 2 and (
-        expert := re.fullmatch(r"(.*)\.\w+\.experts\.(\d+)\.(gate|up|down)_proj\.weight", name)
-    ):
+    expert = re.fullmatch(r"(.*)\.\w+\.experts\.(\d+)\.(gate|up|down)_proj\.weight", name)
+    if expert and len(naming.up) == 2:
         matrix = {"gate": naming.up[0], "up": naming.up[1], "down": naming.down}[expert[3]]
         return f"{expert[1]}.{naming.expert.format(expert[2])}.{matrix}.weight", (name,)
     return name, (name,)

@@ -19,13 +19,13 @@ INT8 = Packing(8, 32)
 INT4 = Packing(4, 32, symmetric=False)
 
 _CHUNK = 1 << 16  # weights at a time on a CPU, so that they stay in its cache
-# Clipping a group's extremes gives the rest finer steps. These shares of its range are tried.
+# Clipping a group's extremes gives the rest finer steps. These fractions of its range are tried.
 _RANGES = {8: (1.0,), 4: (1.0, 0.96, 0.92, 0.88)}
-_LEAST_SCALE = 2.0**-24  # float16's
+_LEAST_SCALE = 2.0**-24  # the smallest positive float16
 
 
 def quantize(weight: Tensor, packing: Packing, device: torch.device | None = None) -> Quantized:
-    """To INT8 or INT4. The work is done on `device`."""
+    """Rounds a weight to INT8 or INT4. The work is done on `device`."""
     columns, depth = weight.shape
     groups = -(-depth // packing.group)
     codes = torch.empty(columns, groups * packing.group, dtype=torch.uint8)
@@ -46,18 +46,21 @@ def quantize(weight: Tensor, packing: Packing, device: torch.device | None = Non
 
 def _round(groups: Tensor, packing: Packing) -> tuple[Tensor, Tensor, Tensor]:
     top = 2**packing.bits - 1
-    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    low = groups.amin(-1, keepdim=True).clamp(max=0)
+    high = groups.amax(-1, keepdim=True).clamp(min=0)
     if packing.symmetric:
         scale = _storable(torch.maximum(-low, high) * (2 / (top - 1)))
         zero = torch.full_like(scale, (top + 1) // 2)
     else:
-        full, middle = (high - low) * (1 / top), (high + low) * 0.5
+        full = (high - low) * (1 / top)
+        middle = (high + low) * 0.5
         scales = torch.stack([_storable(full * share) for share in _RANGES[packing.bits]])
         zeros = (top / 2 - middle / scales).round().clamp(0, top)
         steps = groups / scales
-        misses = (steps.round().clamp_(-zeros, top - zeros).sub_(steps)).mul_(scales / scales[0] * 128).round_()
-        best = misses.square_().sum(-1, keepdim=True).argmin(0, keepdim=True)
-        scale, zero = scales.gather(0, best)[0], zeros.gather(0, best)[0]
+        errors = (steps.round().clamp_(-zeros, top - zeros).sub_(steps)).mul_(scales / scales[0] * 128).round_()
+        best = errors.square_().sum(-1, keepdim=True).argmin(0, keepdim=True)
+        scale = scales.gather(0, best)[0]
+        zero = zeros.gather(0, best)[0]
     return (groups / scale).round_().add_(zero).clamp_(0, top), scale, zero
 
 
@@ -66,24 +69,27 @@ def _storable(scale: Tensor) -> Tensor:
 
 
 def common_packing(packings: Sequence[Packing]) -> Packing | None:
-    """One that holds the values of them all, if any does."""
+    """Returns a packing that holds the values of all these, or None if there is none."""
     if len({(packing.group, packing.order) for packing in packings}) > 1:
         return None
-    first, scale_types, bits = packings[0], {p.scale_type for p in packings}, {p.bits for p in packings}
-    scale_type = first.scale_type if len(scale_types) == 1 else torch.float32
-    return Packing(max(bits), first.group, scale_type, all(p.symmetric for p in packings), first.order)
+    first = packings[0]
+    bits = max(packing.bits for packing in packings)
+    symmetric = all(packing.symmetric for packing in packings)
+    has_one_scale_type = all(packing.scale_type == first.scale_type for packing in packings)
+    scale_type = first.scale_type if has_one_scale_type else torch.float32
+    return Packing(bits, first.group, scale_type, symmetric, first.order)
 
 
 def widen(weight: Quantized, own: Packing, wanted: Packing) -> Quantized:
-    """The same values, under a packing from `common_packing`."""
+    """Returns the same values under `wanted`, which must have come from `common_packing`."""
     shift = 2 ** (wanted.bits - 1) - 2 ** (own.bits - 1)
     scales = weight.scales.to(wanted.scale_type)
     return Quantized(weight.codes + shift, scales, weight.zeros + shift, weight.group, weight.order)
 
 
 def join(parts: Sequence[Quantized]) -> Quantized:
-    """Their columns, end to end."""
-    codes, scales, zeros = (
-        torch.cat(each) for each in zip(*((p.codes, p.scales, p.zeros) for p in parts), strict=True)
-    )
+    """Concatenates weights along their outputs."""
+    codes = torch.cat([part.codes for part in parts])
+    scales = torch.cat([part.scales for part in parts])
+    zeros = torch.cat([part.zeros for part in parts])
     return Quantized(codes, scales, zeros, parts[0].group, parts[0].order)

@@ -6,7 +6,7 @@ from functools import cached_property
 from baton.models.spec import LayerSpec, ModelSpec
 
 
-class Work:
+class ModelCost:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._layers = Counter(spec.layers).items()
@@ -15,12 +15,12 @@ class Work:
 
     @cached_property
     def weights(self) -> int:
-        """In all the matrices."""
+        """The number of weights in all the matrices."""
         in_layers = sum(count * self._in_layer(layer, 1) for layer, count in self._layers)
         return round(in_layers) + self._table * (1 if self._spec.tied_head else 2)
 
     def weights_read(self, rows: float) -> float:
-        """By a step that samples. Rows are taken to choose their experts at random."""
+        """Counts the weights that a sampling step reads, if its rows choose their experts at random."""
 
         def chosen(layer: LayerSpec) -> float:
             return float(1 - (1 - self._spec.active_experts / layer.experts) ** rows) if layer.experts else 1
@@ -29,26 +29,27 @@ class Work:
 
     @cached_property
     def token_flops(self) -> float:
-        """In the matrices, for a token that is generated."""
+        """The operations in matrix products for one generated token."""
         return 2 * self.weights_read(1)
 
     @cached_property
     def prompt_flops(self) -> float:
-        """Likewise for a prompt's token, which needs no head, and of the last layer only the keys and values."""
+        """The same for a prompt's token, which skips the head and all of the last layer but its QKV."""
         last = self._spec.layers[-1]
-        spared = self._in_layer(last, self._spec.active_experts / (last.experts or 1)) - self._qkv
-        return self.token_flops - 2 * (self._table + spared)
+        skipped = self._in_layer(last, self._spec.active_experts / (last.experts or 1)) - self._qkv
+        return self.token_flops - 2 * (self._table + skipped)
 
-    def seen(self, context: float) -> float:
+    def attended_positions(self, context: float) -> float:
         """How many positions a token attends to, on average over the layers."""
         total = sum(count * min(context, layer.window or context) for layer, count in self._layers)
         return total / len(self._spec.layers)
 
     def attention_flops(self, context: float) -> float:
         spec = self._spec
-        return 4 * spec.heads * spec.head_dim * len(spec.layers) * self.seen(context)
+        return 4 * spec.heads * spec.head_dim * len(spec.layers) * self.attended_positions(context)
 
     def _in_layer(self, layer: LayerSpec, share_of_experts: float) -> float:
-        spec, mlps = self._spec, layer.experts * share_of_experts or 1
+        spec = self._spec
+        mlps = layer.experts * share_of_experts or 1
         widths = spec.heads * spec.head_dim + layer.experts + mlps * (2 + spec.gated) * layer.mlp_size
         return self._qkv + widths * spec.hidden_size

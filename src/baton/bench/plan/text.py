@@ -1,18 +1,18 @@
-"""A plan as a page of text."""
+"""Writes a plan as a page of text."""
 
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
-from baton.bench.plan.memory import Fit
+from baton.bench.plan.memory import MemoryEstimate
 from baton.bench.plan.planner import Advice, Flags, Plan
-from baton.bench.plan.workers import NIXL_RATE, Layout
+from baton.bench.plan.workers import NIXL_RATE, Deployment
 from baton.core.blocks import BLOCK_TOKENS
 from baton.core.units import readable
 
 _WIDTH = 100
 
 
-def page(plan: Plan, spell: Callable[[Flags], str], command: str | None) -> str:
+def format_plan(plan: Plan, spell: Callable[[Flags], str], command: str | None) -> str:
     """`spell` writes flags as they are typed."""
     parts = [_heading(plan), _fit(plan, plan.fit) if plan.fit else _prose(f"It does not fit: {plan.problem}.")]
     if plan.options:
@@ -30,15 +30,17 @@ def page(plan: Plan, spell: Callable[[Flags], str], command: str | None) -> str:
 
 
 def _heading(plan: Plan) -> str:
-    own, count = plan.hardware, plan.parameters
+    hardware = plan.hardware
+    count = plan.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
-    rates = f"{own.bandwidth / 1e9:,.0f} GB/s, {own.flops / 1e12:.3g} TFLOP/s"
-    memory = readable(own.memory_bytes) + ("" if own.is_gpu else " free")
-    return f"An estimate for {plan.model} ({size} parameters)\non {own.name}: {memory}, {rates}"
+    rates = f"{hardware.bandwidth / 1e9:,.0f} GB/s, {hardware.flops / 1e12:.3g} TFLOP/s"
+    memory = readable(hardware.memory_bytes) + ("" if hardware.is_gpu else " free")
+    return f"An estimate for {plan.model} ({size} parameters)\non {hardware.name}: {memory}, {rates}"
 
 
-def _fit(plan: Plan, fit: Fit) -> str:
-    load, on_gpu = plan.load, plan.hardware.is_gpu
+def _fit(plan: Plan, fit: MemoryEstimate) -> str:
+    load = plan.load
+    on_gpu = plan.hardware.is_gpu
     sizes = {
         "Weights": fit.weight_bytes,
         "Adapters' slots": fit.adapter_bytes,
@@ -64,30 +66,36 @@ def _advice(plan: Plan, advice: Advice) -> Iterator[str]:
         f"{load.gap_limit_s * 1000:g} ms, {verdict}: {advice.reason}."
     )
 
-    def row(name: str, own: Layout) -> tuple[str, ...]:
-        counts = (own.devices, own.prefill, own.decode, own.step_tokens, own.streams)
-        return name, *map(str, counts), f"{own.ttft_s:.2f} s", f"{own.gap_s * 1000:.0f} ms"
+    def row(name: str, deployment: Deployment) -> tuple[str, ...]:
+        counts = (deployment.devices, deployment.prefill, deployment.decode, deployment.step_tokens, deployment.streams)
+        return name, *map(str, counts), f"{deployment.ttft_s:.2f} s", f"{deployment.gap_s * 1000:.0f} ms"
 
-    if rows := [row(name, own) for name, own in (("Colocated", advice.colocated), ("Split", advice.split)) if own]:
+    rows = [row(name, each) for name, each in (("Colocated", advice.colocated), ("Split", advice.split)) if each]
+    if rows:
         unit = "GPUs" if plan.hardware.is_gpu else "Hosts"
         yield "\n" + _table([("", unit, "Prefill", "Decode", "Step", "Streams", "First token", "Longest gap"), *rows])
 
 
 def _assumptions(plan: Plan) -> Iterator[str]:
-    own = plan.hardware
-    shares = f"Speeds assume {own.bandwidth_share:.0%} of the bandwidth and {own.flops_share:.0%} of the matrix rate"
+    hardware = plan.hardware
+    shares = (
+        f"Speeds assume {hardware.bandwidth_share:.0%} of the bandwidth "
+        f"and {hardware.flops_share:.0%} of the matrix rate"
+    )
     if plan.advice and plan.advice.split and plan.advice.split.kv_transport == "nixl":
         shares += f", and NIXL at {NIXL_RATE / 1e9:g} GB/s"
-    yield f"{shares}. Nothing has been measured on a GPU." if own.is_gpu else f"{shares}."
+    yield f"{shares}. Nothing has been measured on a GPU." if hardware.is_gpu else f"{shares}."
     yield from (f"Note: {note}." for note in plan.notes)
 
 
 def _where(plan: Plan) -> str:
-    layout = getattr(plan.advice, plan.advice.choice) if plan.advice and plan.advice.choice else None
-    if layout and layout.devices > 1 and not plan.hardware.is_gpu:
-        return f"Run on each of {layout.devices} hosts"
-    if layout and layout.devices > 8:
-        return f"Run on a host with {layout.devices} GPUs, or spread these workers over several behind `baton router`"
+    deployment = getattr(plan.advice, plan.advice.choice) if plan.advice and plan.advice.choice else None
+    if deployment and deployment.devices > 1 and not plan.hardware.is_gpu:
+        return f"Run on each of {deployment.devices} hosts"
+    if deployment and deployment.devices > 8:
+        return (
+            f"Run on a host with {deployment.devices} GPUs, or spread these workers over several behind `baton router`"
+        )
     return "Run" if plan.fit else "To make it fit, run"
 
 
