@@ -9,7 +9,7 @@ from tests.checkpoints import ROOT
 
 def uv(*arguments, **variables):
     """Paths start at the repository's root."""
-    line = [sys.executable, "-m", "uv", "--system-certs", *map(str, arguments)]
+    line = [sys.executable, "-m", "uv", "--system-certs", "--no-python-downloads", *map(str, arguments)]
     result = subprocess.run(line, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
