@@ -15,7 +15,7 @@ THINKER = (
     "{% if enable_thinking is false %}<think></think>\n{% elif eager %}<think>\n{% endif %}{% endif %}"
 )
 USER = {"role": "user", "content": "Time?"}
-LOOP = [
+TOOL_TURNS = [
     USER,
     {"role": "assistant", "tool_calls": [{"id": "call_1", "name": "now", "arguments": '{"z": 1}'}, {"name": "now"}]},
     {"role": "tool", "tool_call_id": "call_1", "content": "noon"},
@@ -29,7 +29,7 @@ def render(template, settings=(), **chat):
 
 
 @pytest.mark.parametrize(
-    ("sign", "settings", "opener"),
+    ("markup", "settings", "opener"),
     [
         ('<tool_call>{"name": 1, "arguments": 2}', {}, "<tool_call>"),
         ("<tool_call><function=", {}, "<function="),
@@ -38,10 +38,11 @@ def render(template, settings=(), **chat):
         ("<tool_call>", {"tool_call_parser": "mistral"}, "[TOOL_CALLS]"),
     ],
 )
-def test_a_template_that_takes_tools_gets_them_with_decoded_arguments(sign, settings, opener):
-    rendered = render(f"{{# {sign} #}}{DUMP}", settings, messages=LOOP, tools=[{"name": "now"}])
+def test_a_template_that_takes_tools_gets_them_with_decoded_arguments(markup, settings, opener):
+    rendered = render(f"{{# {markup} #}}{DUMP}", settings, messages=TOOL_TURNS, tools=[{"name": "now"}])
     seen = json.loads(rendered.text)
-    calls, result = seen["messages"][1]["tool_calls"], seen["messages"][2]
+    calls = seen["messages"][1]["tool_calls"]
+    result = seen["messages"][2]
     assert rendered.syntax.tool_format.openers[-1] == opener
     assert [tool["function"]["name"] for tool in seen["tools"]] == ["now"]
     assert [call["function"]["arguments"] for call in calls] == [{"z": 1}, {}]
@@ -50,9 +51,8 @@ def test_a_template_that_takes_tools_gets_them_with_decoded_arguments(sign, sett
 
 
 def test_any_other_template_gets_tools_as_plain_turns():
-    messages = json.loads(render(DUMP, messages=LOOP, tools=[{"name": "now", "description": "Tells the time"}]).text)[
-        "messages"
-    ]
+    rendered = render(DUMP, messages=TOOL_TURNS, tools=[{"name": "now", "description": "Tells the time"}])
+    messages = json.loads(rendered.text)["messages"]
     assert [message["role"] for message in messages] == ["user", "assistant", "user"]
     assert "Tells the time" in messages[0]["content"] and messages[0]["content"].endswith("Time?")
     assert messages[1]["content"].startswith('<tool_call>\n{"name": "now", "arguments": {"z": 1}}\n</tool_call>')
@@ -100,26 +100,21 @@ def test_mistrals_think_tags_are_recognised_or_named(template, settings):
 
 
 def test_a_final_message_is_continued():
-    assert (
-        render(THINKER, messages=[USER, {"role": "assistant", "content": "It is"}], continue_final_message=True).text
-        == "Time?|It is"
-    )
+    messages = [USER, {"role": "assistant", "content": "It is"}]
+    assert render(THINKER, messages=messages, continue_final_message=True).text == "Time?|It is"
 
 
 def test_a_requests_variables_override_the_defaults_but_never_the_template():
-    assert (
-        json.loads(render(DUMP, {"default_chat_template_kwargs": {"mood": 1}}, template_kwargs='{"mood": 2}').text)[
-            "mood"
-        ]
-        == 2
-    )
+    rendered = render(DUMP, {"default_chat_template_kwargs": {"mood": 1}}, template_kwargs='{"mood": 2}')
+    assert json.loads(rendered.text)["mood"] == 2
     for name in ("chat_template", "tokenize", "messages", "conversations"):
         with pytest.raises(RequestError, match=f"cannot set {name}"):
             render(DUMP, template_kwargs=json.dumps({name: "{{ 1 }}"}))
 
 
 def test_a_template_file_as_windows_saves_it_and_a_broken_one(tmp_path):
-    (file := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}\nGo\n", "utf-8-sig", newline="\r\n")
+    file = tmp_path / "chat.jinja"
+    file.write_text("{{ messages[0].content }}\nGo\n", "utf-8-sig", newline="\r\n")
     assert render(str(file)).text == "Time?\nGo"
     with pytest.raises(StartupError, match="not valid, at line 2"):
         render("\n{% if %}")

@@ -27,7 +27,8 @@ def pieces_of(vocabulary, token_ids, opens_text):
 
 
 def check_against_its_own_decoding(tokenizer):
-    rng, vocabulary = random.Random(0), Vocabulary(tokenizer)
+    rng = random.Random(0)
+    vocabulary = Vocabulary(tokenizer)
     prompt = tokenizer.encode("the")
     for _ in range(500):
         answer = tokenizer.encode("".join(rng.choices(WORDS, k=rng.randrange(8))), add_special_tokens=False)
@@ -48,13 +49,15 @@ def test_sentence_piece_styles_with_byte_fallback_and_leading_spaces(make):
 
 def test_a_tokenizer_that_sentencepiece_itself_saved(tiny_model, tmp_path):
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
-    sentences, prefix = iter(PROSE.split(". ")), str(tmp_path / "tokenizer")
+    sentences = iter(PROSE.split(". "))
+    prefix = str(tmp_path / "tokenizer")
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=sentences, model_prefix=prefix, vocab_size=400, **options
     )
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     folder = open_model(ModelSource(tiny_model, tokenizer=str(tmp_path)))
-    tokenizer, text = load_tokenizer(folder, read_config(folder)), "Licensed to 你🙂"
+    tokenizer = load_tokenizer(folder, read_config(folder))
+    text = "Licensed to 你🙂"
     token_ids = sentencepiece.SentencePieceProcessor(f"{prefix}.model").encode(text)
     assert tokenizer.encode(text, add_special_tokens=False) == token_ids
     assert pieces_of(Vocabulary(tokenizer), token_ids, opens_text=True) == text
@@ -62,7 +65,8 @@ def test_a_tokenizer_that_sentencepiece_itself_saved(tiny_model, tmp_path):
 
 
 def test_any_byte_level_tokens_decode_as_the_tokenizer_decodes_them():
-    tokenizer, rng = tiny_tokenizer(), random.Random(0)
+    tokenizer = tiny_tokenizer()
+    rng = random.Random(0)
     vocabulary = Vocabulary(tokenizer)
     for _ in range(500):
         token_ids = rng.choices(range(len(tokenizer) + 5), k=12)

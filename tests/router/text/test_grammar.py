@@ -5,9 +5,9 @@ import json
 import random
 import re
 
-import jsonschema
 import numpy as np
 import pytest
+from jsonschema import Draft202012Validator
 
 from baton.engine.grammars import GrammarCompiler
 from baton.models.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ from tests.router.answers import TOOL_FORMATS, WEATHER, parse, syntax_for
 EOS = 2
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 MARKERS += ["[THINK]", "[/THINK]"]
-SCHEMAS = {"weather": WEATHER, "now": {"const": {}}}
+VALIDATORS = {"weather": Draft202012Validator(WEATHER), "now": Draft202012Validator({"const": {}})}
 
 
 @functools.cache
@@ -33,18 +33,23 @@ def language(markers):
 
 
 def walks(constraint, syntax, markers="spelled out", count=12):
-    """Random answers, from a model that is fond of markers, closing marks and white space."""
-    (tokenizer, vocabulary, grammars), rng = language(markers), random.Random(0)
+    """Yields random answers that the grammar allows, with a bias toward markers, closing marks and white space."""
+    tokenizer, vocabulary, grammars = language(markers)
+    rng = random.Random(0)
     grammar = write_grammar(pb.Constraint(**constraint), syntax, vocabulary.added)
-    urges = [tokenizer.encode(text, add_special_tokens=False) for text in (*MARKERS, *'"]}{ \n', "</s>")]
+    favored = [tokenizer.encode(text, add_special_tokens=False) for text in (*MARKERS, *'"]}{ \n', "</s>")]
     for _ in range(count):
-        matcher, tokens, urge = grammars.start(grammar, ()).result(), [], []
+        matcher = grammars.start(grammar, ()).result()
+        tokens = []
+        pending = []  # the rest of the favored text that is being written
         while EOS not in tokens[-1:]:
-            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")).tolist()
-            urge = urge or list(rng.choice(urges))
-            token = urge.pop(0)
-            if token not in allowed:
-                token, urge = rng.choice(allowed), []
+            is_allowed = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
+            pending = pending or list(rng.choice(favored))
+            token = pending.pop(0)
+            if not is_allowed[token]:
+                allowed = is_allowed.nonzero()[0]
+                token = int(allowed[rng.randrange(len(allowed))])
+                pending = []
             matcher.advance(token)
             tokens.append(token)
             assert len(tokens) < 3000
@@ -54,7 +59,7 @@ def walks(constraint, syntax, markers="spelled out", count=12):
 def test_a_schema_with_references_and_its_white_space_bounded():
     schema = {"type": "array", "items": {"$ref": "#/$defs/w"}, "minItems": 1, "maxItems": 3, "$defs": {"w": WEATHER}}
     for text in walks({"json_schema": json.dumps(schema)}, None, count=40):
-        jsonschema.validate(json.loads(text), schema)
+        Draft202012Validator(schema).validate(json.loads(text))
     tokenizer, vocabulary, grammars = language("spelled out")
     matcher = grammars.start(write_grammar(pb.Constraint(json_object=True), None, vocabulary.added), ()).result()
     with pytest.raises(Exception, match="grammar cannot be enforced"):
@@ -89,14 +94,15 @@ def test_calls_fit_their_schemas(markers, tool_format, mode):
         "strict": {"strict": True},
         "or a format": {"strict": True, "constrained": True},
     }[mode]
-    constraint, names = {"json_schema": '{"type": "array", "maxItems": 2}'} if mode == "or a format" else {}, []
+    constraint = {"json_schema": '{"type": "array", "maxItems": 2}'} if mode == "or a format" else {}
+    names = []
     for thinking in Thinking:
         syntax = syntax_for(tool_format, thinking, tags="mistral" if "mistral" in tool_format else "think", **settings)
         for text in walks(constraint, syntax, markers, 30 if constraint else 12):
             choice = parse(syntax, [text])
             names += [call.name for call in choice.tool_calls]
             for call in choice.tool_calls:
-                jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+                VALIDATORS[call.name].validate(json.loads(call.arguments))
             if mode in ("required", "named"):
                 assert choice.tool_calls and not choice.text, text
             elif constraint and not choice.tool_calls:
@@ -107,7 +113,8 @@ def test_calls_fit_their_schemas(markers, tool_format, mode):
 @pytest.mark.parametrize("tool_format", TOOL_FORMATS)
 @pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, pb.TOOL_CHOICE_REQUIRED])
 def test_only_allowed_tools_are_called(tool_format, choice):
-    syntax, tokens = syntax_for(tool_format, tool_choice=choice, allowed_tools=["weather"]), languages.language()
+    syntax = syntax_for(tool_format, tool_choice=choice, allowed_tools=["weather"])
+    tokens = languages.language()
     grammar = tokens.grammar(syntax)
     assert list(syntax.tools.offered) == ["weather", "now"]
     assert tokens.accepts(grammar, syntax.tool_format.write([("weather", '{"city": "Oslo"}')] * 2))
@@ -117,7 +124,8 @@ def test_only_allowed_tools_are_called(tool_format, choice):
 
 @pytest.mark.parametrize("tool_format", TOOL_FORMATS)
 def test_json_content_may_begin_as_a_call_does(tool_format):
-    syntax, tokens = syntax_for(tool_format, constrained=True), languages.language()
+    syntax = syntax_for(tool_format, constrained=True)
+    tokens = languages.language()
     grammar = tokens.grammar(syntax, json_object=True)
     for text in ('{"a": 1}', '{"name": "Bob"}', syntax.tool_format.write([("now", "{}")])):
         assert tokens.accepts(grammar, text)

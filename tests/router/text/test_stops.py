@@ -14,9 +14,11 @@ def cut_at_first_stop(text, stops, include):
 def test_any_pieces_give_the_text_up_to_the_first_stop_and_hold_back_only_what_might_be_one():
     rng = random.Random(0)
     for _ in range(5000):
-        text, include = "".join(rng.choices("ab🙂", k=rng.randrange(15))), rng.random() < 0.3
+        text = "".join(rng.choices("ab🙂", k=rng.randrange(15)))
+        include = rng.random() < 0.3
         stops = ["".join(rng.choices("ab🙂", k=rng.randint(1, 5))) for _ in range(rng.randrange(4))]
-        matcher, sent = StopStrings(stops, include), ""
+        matcher = StopStrings(stops, include)
+        sent = ""
         for piece in chop(text, rng):
             sent += matcher.add(piece)
             assert not matcher.held or any(stop.startswith(matcher.held) for stop in stops)
