@@ -16,7 +16,7 @@ BREAKING := $(BIN)/buf breaking protos --against protos/released.binpb
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 APART := triton or real or install or interop or images
 
-.PHONY: serve test test-fleet test-triton test-real test-install test-interop test-images lint format stubs pins release
+.PHONY: serve test test-fleet test-triton test-real test-install test-interop test-images lint format stubs docs pins release
 .PHONY: pairwise soak sanitize fuzz chaos scale overload overhead speculation-speed gpu-check
 
 serve: .venv/.serve
@@ -105,6 +105,10 @@ format: .venv/.dev
 
 stubs: .venv/protoc
 	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
+
+# Generates the reference of flags from their declarations.
+docs: .venv/.dev
+	$(BIN)/python -m tests.cli.flags_page >docs/flags.md
 
 # Keeps each pin that pyproject.toml still allows. ARGS='--upgrade-package grpcio' moves one, and --upgrade all.
 pins: .venv/uv

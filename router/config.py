@@ -11,7 +11,19 @@ from urllib.parse import urlsplit
 from baton.core.placement import Split
 from baton.core.request import MAX_TOP_LOGPROBS
 from baton.flags.declare import flag, json_flag, not_a_flag, same_flag, switch
-from baton.flags.values import FILE, FOLDER, JSON_OBJECT, SEED, ValueType, list_of, one_of, seconds, text, whole_number
+from baton.flags.values import (
+    FILE,
+    FOLDER,
+    JSON_OBJECT,
+    SEED,
+    ValueType,
+    any_number,
+    list_of,
+    one_of,
+    seconds,
+    text,
+    whole_number,
+)
 from baton.models.source import ModelSource
 from baton.rpc.config import ClusterConfig, HostConfig, PortConfig, WorkerConfig
 from baton.rpc.keys import KeysConfig
@@ -121,7 +133,7 @@ class RouterConfig(ModelSource):
     )
     seed: int | None = flag(None, "fixes the series of seeds that requests without one are given", SEED)
     max_logprobs: int = flag(
-        MAX_TOP_LOGPROBS, "most of the likeliest tokens that a request may ask for", ValueType("N", int)
+        MAX_TOP_LOGPROBS, "most of the likeliest tokens that a request may ask for", any_number("N", int)
     )
     lora_modules: Sequence[LoraModule] = flag(
         (),

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from baton.cli.flag import UsageError
+from baton.cli.errors import UsageError
 from baton.core.errors import StartupError
 from tests.bench.commands import measure, run_bench
 from tests.bench.mock_server import MockServer

@@ -21,9 +21,9 @@ from baton.bench.plan.hardware import GPUS
 from baton.bench.plan.memory import MemoryEstimator
 from baton.bench.plan.metadata import ModelMetadata
 from baton.bench.plan.planner import Planner
-from baton.cli.flag import UsageError
+from baton.cli.errors import UsageError
 from baton.cli.plan import plan
-from baton.cli.settings import config_from, read_settings
+from baton.cli.settings import read_settings
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.engine import host
@@ -186,7 +186,7 @@ def test_a_load_is_split_only_where_limits_call_for_it(ask, flags, choice, reaso
     if layout := made["advice"].get(choice):
         assert layout["gap_s"] <= made["load"]["gap_limit_s"] and layout["streams"] <= made["sequences"]
         assert layout["ttft_s"] <= made["load"]["first_token_limit_s"]
-        serve = read_settings(shlex.split(made["command"])[1:], {}, pytest.fail)
+        serve = read_settings(shlex.split(made["command"])[1:], {}, pytest.fail).local
         assert (serve.decode_workers, serve.prefill_workers) == (layout["decode"], layout["prefill"])
 
 
@@ -257,8 +257,8 @@ def test_the_command_keeps_the_engines_flags_and_no_secret(ask):
     flags = """-q int8 --enable-lora --max-loras 2 -sc '{"method": "ngram"}' --max-model-len 4K -tp 2"""
     command = ask(LLAMA_8B, f"--gpu L4 {flags} --hf-token hush")["command"]
     served = read_settings(shlex.split(command)[1:], {}, pytest.fail)
-    given = read_settings(["serve", served.model, *shlex.split(flags)], {}, pytest.fail)
-    assert config_from(EngineConfig, served) == config_from(EngineConfig, given) and "hush" not in command
+    given = read_settings(["serve", served.local.engine.model, *shlex.split(flags)], {}, pytest.fail)
+    assert served.local.engine == given.local.engine and "hush" not in command
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ import shlex
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from baton.cli.connections import explaining_router, own_key, router_certificates
-from baton.cli.flag import UsageError
+from baton.cli.errors import UsageError
+from baton.cli.router_errors import explaining_router
 from baton.cli.settings import read_settings
 from baton.core.errors import Code, RequestError, StartupError
+from baton.launch.connections import router_certificates
 from baton.launch.ports import public_certificates, worker_server
 from tests.certificates import Authority
 
@@ -61,10 +62,14 @@ def read(line, **environment):
 )
 def test_a_wrong_setting_is_named_at_the_start(folder, monkeypatch, line, message):
     monkeypatch.chdir(folder)
-    start = {"serve": public_certificates, "status": router_certificates}
+    start = {
+        "serve": lambda settings: public_certificates(settings.ports),
+        "status": lambda settings: router_certificates(settings.connection),
+        "decode": lambda settings: worker_server(settings.worker, settings.host, 0),
+    }
     with pytest.raises((StartupError, UsageError), match=message) as refusal:
-        args = read(line)
-        start.get(args.command, lambda args: worker_server(args, args.host, 0))(args)
+        settings = read(line)
+        start[line.split()[0]](settings)
     assert "hunter2" not in str(refusal.value)
 
 
@@ -74,9 +79,9 @@ def test_one_file_serves_every_command(tmp_path):
         " allowed-origins: ['https://a.example', 'http://b:8'], cluster-secret: -dashed, authority: a}"
     )
     commands = {name: read(f"{name} --config {file}") for name in ("serve", "router", "decode", "gateway", "status")}
-    assert own_key(commands["status"]) == "one" and commands["decode"].cluster_secret == "-dashed"
-    assert commands["gateway"].allowed_origins == ["https://a.example", "http://b:8"]
-    assert read("gateway", BATON_ALLOWED_ORIGINS='["*", "http://b"]').allowed_origins == ["*", "http://b"]
+    assert commands["status"].connection.key == "one" and commands["decode"].worker.cluster_secret == "-dashed"
+    assert commands["gateway"].ports.allowed_origins == ("https://a.example", "http://b:8")
+    assert read("gateway", BATON_ALLOWED_ORIGINS='["*", "http://b"]').ports.allowed_origins == ("*", "http://b")
 
 
 @pytest.mark.parametrize(

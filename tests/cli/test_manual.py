@@ -6,13 +6,15 @@ import re
 import pytest
 
 from baton.cli import vllm_flags, vllm_renames
-from baton.cli.flags import COMMANDS
+from baton.cli.commands import COMMANDS
 from baton.cli.settings import read_settings
+from tests.cli import flags_page
 from tests.manual import PAGES, ROOT, Page, baton_arguments
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 FLAGS = {name: flag for command in COMMANDS.values() for name, flag in command.flags.items()}
+ALIASES = {alias.lstrip("-") for flag in FLAGS.values() for alias in flag.aliases}
 
 # Other programs' flags, which a page names apart from their commands.
 FOREIGN_FLAGS = {
@@ -41,7 +43,9 @@ def test_commands_are_accepted_without_a_warning(page):
 
 def is_ours(name):
     stem = name.removeprefix("no-")
-    return stem in (*FLAGS, "config", "help") or (name.endswith("-") and any(each.startswith(stem) for each in FLAGS))
+    return stem in (*FLAGS, *ALIASES, "config", "help") or (
+        name.endswith("-") and any(each.startswith(stem) for each in FLAGS)
+    )
 
 
 @every_page
@@ -59,8 +63,12 @@ def test_flags_and_variables_exist(page):
 
 def test_every_flag_is_in_the_docs():
     named = {name for page in PAGES for name in re.findall(r"(?<![\w-])--?(?:no-)?([\w-]+)", page.text)}
-    shown = {name for name, flag in FLAGS.items() if "SUPPRESS" not in flag.options["help"]}
+    shown = {name for name, flag in FLAGS.items() if flag.help}
     assert not {name for name in shown if not named & {each.lstrip("-") for each in FLAGS[name].spellings}}
+
+
+def test_the_page_of_flags_is_up_to_date():
+    assert Page("docs/flags.md").text == flags_page.page(), "run make docs"
 
 
 def test_the_config_file_is_read(tmp_path):

@@ -2,12 +2,14 @@ import shlex
 import subprocess
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 
-from baton.cli.flag import UsageError
-from baton.cli.flags import COMMANDS
+from baton.cli.commands import COMMANDS
+from baton.cli.errors import UsageError
 from baton.cli.settings import read_settings
+from baton.flags.schema import values_of
 from baton.router.config import LoraModule
 
 CONFIG = """\
@@ -26,8 +28,10 @@ swap-space: 4
 
 
 def read(line, **environment):
+    """Returns the settings, flattened to an attribute for each flag, and the warnings."""
     warnings = []
-    return read_settings(shlex.split(line), environment, warnings.append), warnings
+    values = values_of(read_settings(shlex.split(line), environment, warnings.append))
+    return SimpleNamespace(**{name.replace("-", "_"): value for name, value in values.items()}), warnings
 
 
 @pytest.fixture
@@ -38,10 +42,10 @@ def config(tmp_path):
 
 def test_one_file_serves_every_command(config):
     serve, warnings = read(f"serve --config {config}")
-    assert (serve.model, serve.max_model_len, serve.served_model_name) == ("org/model", 8192, ["1.10", "other"])
+    assert (serve.model, serve.max_model_len, serve.served_model_name) == ("org/model", 8192, ("1.10", "other"))
     assert (serve.enable_prefix_caching, serve.override_generation_config) == (False, {"temperature": 0.5})
     assert warnings == ["--swap-space has no effect here"]
-    assert read("router", BATON_CONFIG=str(config))[0].decode == ["a:1", "b:2"]
+    assert read("router", BATON_CONFIG=str(config))[0].decode == ("a:1", "b:2")
     assert read(f"gateway --config {config}")[0].port == 8000
     assert read(f"chat --config {config}")[1] == []
 
@@ -65,7 +69,7 @@ def test_flags_beat_variables_which_beat_the_file(config):
     variables = {"BATON_MAX_MODEL_LEN": "100", "BATON_MODEL": "variable", "BATON_ENABLE_PREFIX_CACHING": "1"}
     settings, _ = read(f"serve flag --config {config} --served-model-name own", **variables)
     assert (settings.model, settings.max_model_len, settings.enable_prefix_caching) == ("flag", 100, True)
-    assert settings.served_model_name == ["own"]
+    assert settings.served_model_name == ("own",)
 
 
 def test_json_settings_are_merged_across_sources(config):
@@ -79,11 +83,11 @@ def test_json_settings_are_merged_across_sources(config):
 def test_a_batch_takes_its_model_or_router_from_the_strongest_source(config):
     assert read("batch -i a -o b --model m", BATON_ROUTER="r:1")[0].model == "m"
     settings, warnings = read(f"batch -i a -o b --config {config} --router r:1 --threads 2")
-    assert settings.model is None and "--threads has no effect without --model" in warnings
+    assert not hasattr(settings, "model") and "--threads has no effect without --model" in warnings
 
 
 def test_adapters_in_every_form(config):
-    both = [LoraModule("a", "x=y"), LoraModule("b", "my {folder}, too")]
+    both = (LoraModule("a", "x=y"), LoraModule("b", "my {folder}, too"))
     as_json = '{"name": "b", "path": "my {folder}, too", "base_model_name": "m"}'
     assert read(f"serve m --enable-lora --lora-modules a=x=y '{as_json}'")[0].lora_modules == both
     assert read("router m --decode d:1", BATON_LORA_MODULES=f"a=x=y, {as_json}")[0].lora_modules == both
@@ -141,7 +145,7 @@ def test_the_variables_that_kubernetes_sets_for_a_service_are_passed_over():
             0,
         ),
         ("m --generation-config vllm --max-model-len -1 --no_enable_chunked_prefill", {"max_model_len": None}, 1),
-        ("m --cudagraph-capture-sizes 1 2 4 -cc.level 3 --served-model-name a b", {"served_model_name": ["a", "b"]}, 2),
+        ("m --cudagraph-capture-sizes 1 2 4 -cc.level 3 --served-model-name a b", {"served_model_name": ("a", "b")}, 2),
         ("m --load-format auto --quantization None --limit-mm-per-prompt '{\"image\": 0}'", {"quantization": None}, 2),
         (
             "m --override-generation-config.top_k 5 --override-generation-config '{\"top_p\": 0.5}'",
@@ -191,6 +195,10 @@ def test_vllm_lines_start_unchanged(line, expected, warnings):
         ("serve m --no-host", {}, "no flag --no-host"),
         ("batch -i a -o b --model m --router r:1", {}, "not both"),
         ("serve m n", {}, "'n' is neither a flag nor"),
+        ("serve --model m n", {}, "'n' is neither a flag nor"),
+        ("serve m --enforce-eager=maybe", {}, "'maybe' is neither true nor false"),
+        ("serve m --no-enforce-eager=1", {}, "no flag --no-enforce-eager"),
+        ("serve m -t 2", {}, "no flag --t"),
         ("serve", {}, "give a model"),
         ("serv m", {}, "no command 'serv'; did you mean `baton serve`"),
         ("run-batch -i a", {}, "did you mean `baton batch`"),
@@ -229,14 +237,14 @@ def test_a_faulty_file(config, content, message):
 
 
 def test_keys_from_every_source(config):
-    assert read("serve m --api-key a -b2c none -tp 2 --api-key=--d")[0].api_key == ["a", "-b2c", "none", "--d"]
-    assert read("serve m", BATON_API_KEY="{a}b, c\n")[0].api_key == ["{a}b", "c"]
-    assert read("serve m", VLLM_API_KEY="a,b\n")[0].api_key == ["a,b"]
-    assert read("serve m --api-key own", VLLM_API_KEY="other", BATON_ADMIN_KEY="")[0].api_key == ["own"]
+    assert read("serve m --api-key a -b2c none -tp 2 --api-key=--d")[0].api_key == ("a", "-b2c", "none", "--d")
+    assert read("serve m", BATON_API_KEY="{a}b, c\n")[0].api_key == ("{a}b", "c")
+    assert read("serve m", VLLM_API_KEY="a,b\n")[0].api_key == ("a,b",)
+    assert read("serve m --api-key own", VLLM_API_KEY="other", BATON_ADMIN_KEY="")[0].api_key == ("own",)
     assert not read("batch -i a -o b --model m", BATON_API_KEY="a")[0].api_key
     config.write_text("api-key: 0123")
     assert read(f"decode m --config {config}", BATON_API_KEY="a", VLLM_API_KEY="")[1] == []
-    assert read(f"serve m --config {config}")[0].api_key == ["0123"]
+    assert read(f"serve m --config {config}")[0].api_key == ("0123",)
 
 
 @pytest.mark.parametrize(
@@ -253,6 +261,11 @@ def test_ways_to_ask_for_help(line, shown, capsys):
     with pytest.raises(SystemExit, match="0"):
         read(line)
     assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("message", ["-_-", "--", "-1e3", "- a list", "-q hello"])
+def test_a_value_may_begin_with_a_dash(message):
+    assert read(f"chat -q '{message}'")[0].quick == read(f"chat '--quick={message}'")[0].quick == message
 
 
 def test_a_flag_turns_off_a_switch_that_a_variable_turned_on():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from baton.cli import vllm_flags, vllm_renames
-from baton.cli.flag import UsageError
+from baton.cli.errors import UsageError
 from baton.engine.speculation.config import SpeculationConfig, read_speculation
 from tests.cli.test_settings import read
 

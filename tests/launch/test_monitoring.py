@@ -1,8 +1,8 @@
-import argparse
 import asyncio
 
 import httpx
 
+from baton.cli.settings import read_settings
 from baton.launch import monitoring
 
 
@@ -13,8 +13,8 @@ def test_probes_pass_while_a_model_loads_and_fail_when_the_event_loop_hangs(monk
         return [httpx.get(f"http://{address}{path}", trust_env=False).status_code for path in ("/live", "/health")]
 
     async def service():
-        args = argparse.Namespace(host="127.0.0.1", metrics_port=0, parent=None)
-        address = monitoring.Monitoring(args, lambda: True, lambda: True).address
+        settings = read_settings(["gateway", "--metrics-port=0"], {}, print)
+        address = monitoring.Monitoring(settings, "", lambda: True, lambda: True).address
         loading = probes(address)
         await asyncio.sleep(0)
         return loading, probes(address)

@@ -5,7 +5,7 @@ import inspect
 import typing
 
 from baton import client
-from baton.cli.flags import COMMANDS
+from baton.cli.commands import COMMANDS
 from baton.gateway.app import create_app
 from baton.rpc.config import PortConfig
 from baton.telemetry.exposition import Exposition
@@ -15,7 +15,7 @@ def _flags():
     for name, command in COMMANDS.items():
         for flag in command.flags.values():
             yield from (f"baton {name} {spelling}" for spelling in flag.spellings)
-            yield from (f"baton {name} --{flag.name}={choice}" for choice in flag.options.get("choices", ()))
+            yield from (f"baton {name} --{flag.name}={choice}" for choice in flag.type.choices)
 
 
 def _routes():

@@ -127,11 +127,11 @@ def test_a_worker_is_warned_when_other_hosts_could_use_it(monkeypatch, caplog):
     monkeypatch.setattr(ports, "Server", lambda *_, **__: None)
     for host, flags, warned in [("0.0.0.0", [], True), ("::1", [], False), ("::", ["--cluster-secret=s"], False)]:
         caplog.clear()
-        ports.worker_server(read_settings(["decode", "m", *flags], {}, print), host, 0)
+        ports.worker_server(read_settings(["decode", "m", *flags], {}, print).worker, host, 0)
         assert ("NO AUTHENTICATION" in caplog.text) == warned
     monkeypatch.setenv("BATON_CLUSTER_SECRET", "")
     with pytest.raises(StartupError, match="BATON_CLUSTER_SECRET is empty"):
-        ports.worker_server(read_settings(["decode", "m"], os.environ, print), "::1", 0)
+        ports.worker_server(read_settings(["decode", "m"], os.environ, print).worker, "::1", 0)
 
 
 @pytest.mark.parametrize("launched", [False, True])

@@ -1,4 +1,4 @@
-"""OpenAI's batch files: the requests, and the results that a rerun picks up."""
+"""Reads and writes OpenAI's batch files: the requests, and the results from which a rerun resumes."""
 
 import fcntl
 import hashlib
@@ -18,19 +18,20 @@ from baton.gateway.openai.generation import ROUTES
 from baton.gateway.parsing import parse_json
 
 _ID_PREFIX = "batch_req_"
+_RECORD_START = f'{{"id":"{_ID_PREFIX}'
 
 
 @dataclass(frozen=True)
-class Line:
+class RequestLine:
     number: int
-    id: str  # follows from the request, so a result is known for its own however the file is reordered or saved
+    id: str  # a hash of the request, so that a result still matches it after the file is reordered or saved again
     custom_id: str | None
     url: str = ""
     body: Any = None
-    fault: RequestError | None = None
+    error: RequestError | None = None  # set if the line is not a valid request
 
 
-def read_lines(file: Path) -> list[Line]:
+def read_requests(file: Path) -> list[RequestLine]:
     with _explaining(file):
         content = file.read_bytes()
     # A byte that is not UTF-8 becomes a surrogate, which fails its own line and no other.
@@ -47,13 +48,15 @@ def read_lines(file: Path) -> list[Line]:
     return lines
 
 
-def _read_line(number: int, text: str, first_seen: dict[str, int]) -> Line:
+def _read_line(number: int, text: str, first_seen: dict[str, int]) -> RequestLine:
     custom_id = None
     try:
         request = parse_json(text.encode(errors="surrogateescape"))
         if not isinstance(request, dict) or not isinstance(request.get("custom_id"), str):
             raise invalid("custom_id", "must be a string: each line is an object with custom_id, url and body")
-        custom_id, url, body = request["custom_id"], request.get("url"), request.get("body")
+        custom_id = request["custom_id"]
+        url = request.get("url")
+        body = request.get("body")
         if first_seen.setdefault(custom_id, number) != number:
             raise invalid("custom_id", f"is already used on line {first_seen[custom_id]}")
         if str(request.get("method") or "POST").upper() != "POST":
@@ -61,39 +64,39 @@ def _read_line(number: int, text: str, first_seen: dict[str, int]) -> Line:
         if not isinstance(url, str) or url not in ROUTES:
             raise invalid("url", f"must be one of {', '.join(ROUTES)}")
     except RequestError as error:
-        return Line(number, f"{_ID_PREFIX}line_{number}", custom_id, fault=error)
+        return RequestLine(number, f"{_ID_PREFIX}line_{number}", custom_id, error=error)
     digest = hashlib.sha256(json.dumps([custom_id, url, body], sort_keys=True).encode()).hexdigest()
-    return Line(number, _ID_PREFIX + digest[:32], custom_id, url, body)
+    return RequestLine(number, _ID_PREFIX + digest[:32], custom_id, url, body)
 
 
-class Results:
-    """Each result is appended as it comes. Of an earlier run's, the answers are kept and the failures tried again."""
+class ResultsFile:
+    """Each result is appended as it comes. An earlier run's answers are kept, and its failures are tried again."""
 
-    def __init__(self, file: Path, lines: Sequence[Line]) -> None:
+    def __init__(self, file: Path, lines: Sequence[RequestLine]) -> None:
         self._file = file
         self._order = [line.id for line in lines]
         with _explaining(file):
             if file.exists() and not file.is_file():
                 raise StartupError(f"{file} is not a regular file, so a batch could not be resumed from it")
-            self._open = _locked(file)
+            self._stream = _open_locked(file)
             self.earlier_models: set[str] = set()
             self.records = dict(self._earlier_answers())
         self.rewrite()
 
-    def add(self, line: Line, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
+    def add(self, line: RequestLine, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
         record = to_json({"id": line.id, "custom_id": line.custom_id, "response": response, "error": error})
         self.records[line.id] = record
         with _explaining(self._file):
-            self._open.write(record + b"\n")
-            self._open.flush()
+            self._stream.write(record + b"\n")
+            self._stream.flush()
 
     def rewrite(self) -> None:
-        """In the requests' order. The file is whole at every moment."""
+        """Puts the results in the requests' order. The file is replaced atomically."""
         with _explaining(self._file):
             target = self._file.resolve()
             draft = target.with_name(f".{target.name}.{os.getpid()}")
             try:
-                opened = _locked(draft)
+                opened = _open_locked(draft)
                 draft.chmod(target.stat().st_mode)
                 opened.writelines(self.records[id] + b"\n" for id in self._order if id in self.records)
                 opened.flush()
@@ -101,29 +104,39 @@ class Results:
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
-        self._open = opened
+        self._stream = opened
 
     def _earlier_answers(self) -> Iterator[tuple[str, bytes]]:
-        content, wanted = self._file.read_bytes(), set(self._order)
+        """Refuses a file that holds anything but results of these requests, since it would be overwritten."""
+        content = self._file.read_bytes()
         rows = content.decode(json.detect_encoding(content), errors="replace").split("\n")
+        wanted = set(self._order)
         for number, row in enumerate(map(str.strip, rows), 1):
             try:
                 record = json.loads(row)
-                identity, failed = record["id"], record["error"]
-                self.earlier_models.update([] if failed else [record["response"]["body"]["model"]])
+                result_id = str(record["id"])
+                failed = bool(record["error"])
+                if not failed:
+                    self.earlier_models.add(record["response"]["body"]["model"])
             except (ValueError, KeyError, TypeError, RecursionError):
-                opening = f'{{"id":"{_ID_PREFIX}'
-                if not row or (number == len(rows) and opening.startswith(row[: len(opening)])):
-                    continue  # an interrupt tore the last line
-                identity, failed = "", None
-            if not (failed and str(identity).startswith(_ID_PREFIX)):
-                if str(identity) not in wanted:
-                    problem = f"line {number} of {self._file} is not a result of these requests"
-                    raise StartupError(f"{problem}; choose another --output-file, or remove that line or the file")
-                yield identity, row.encode()
+                was_cut_off = number == len(rows) and _RECORD_START.startswith(row[: len(_RECORD_START)])
+                if not row or was_cut_off:  # an interrupt can leave the last line unfinished
+                    continue
+                raise self._foreign_line(number) from None
+            if failed and result_id.startswith(_ID_PREFIX):
+                continue
+            if result_id not in wanted:
+                raise self._foreign_line(number)
+            yield result_id, row.encode()
+
+    def _foreign_line(self, number: int) -> StartupError:
+        return StartupError(
+            f"line {number} of {self._file} is not a result of these requests; "
+            "choose another --output-file, or remove that line or the file"
+        )
 
 
-def _locked(file: Path) -> BinaryIO:
+def _open_locked(file: Path) -> BinaryIO:
     opened = file.open("ab")
     try:
         fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,39 +1,54 @@
 """`baton chat`: a conversation with a running server, in a terminal or through pipes."""
 
-import argparse
 import contextlib
 import io
 import re
 import sys
 import time
 
-from baton.cli.connections import explaining_router, own_key, router_certificates
+from baton.cli.router_errors import explaining_router
+from baton.cli.tool_settings import ChatSettings
 from baton.client import Client, Options, RequestError, Whole
+from baton.launch.connections import router_certificates
 from baton.v1 import inference_pb2 as pb
 
 _HELP = "/clear forgets the conversation, /system TEXT sets its system prompt, /quit leaves. Ctrl-C stops an answer."
-# A terminal would obey these, and a model can be made to write them.
+# A terminal would obey these control characters, and a model can be made to write them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def chat(args: argparse.Namespace) -> int:
-    certificates = router_certificates(args)
-    with Client(args.router, api_key=own_key(args), tls=certificates.tls if certificates else False) as client:
-        with explaining_router(args.router):
+def chat(settings: ChatSettings) -> int:
+    connection = settings.connection
+    certificates = router_certificates(connection)
+    with Client(connection.router, api_key=connection.key, tls=certificates.tls if certificates else False) as client:
+        with explaining_router(connection.router):
             info = client.model_info()
-        options = Options(temperature=args.temperature, max_tokens=args.max_tokens, seed=args.seed)
-        if args.model_name:
-            options["model"] = args.model_name
-            client.tokenize("", model=args.model_name)  # a wrong name is refused before anything is typed
-        conversation = _Conversation(client, args.system_prompt or "", options, info.max_model_len)
-        if args.quick is not None:
-            conversation.say(args.quick)
+        if settings.model_name:
+            client.tokenize("", model=settings.model_name)  # a wrong name is refused before anything is typed
+        conversation = _Conversation(client, settings.system_prompt or "", _options(settings), info.max_model_len)
+        if settings.quick is not None:
+            conversation.say(settings.quick)
             return 0
-        return _converse(conversation, args.model_name or info.model)
+        return _converse(conversation, settings.model_name or info.model)
+
+
+def _options(settings: ChatSettings) -> Options:
+    options = Options()
+    if settings.model_name:
+        options["model"] = settings.model_name
+    if settings.temperature is not None:
+        options["temperature"] = settings.temperature
+    if settings.max_tokens is not None:
+        options["max_tokens"] = settings.max_tokens
+    if settings.seed is not None:
+        options["seed"] = settings.seed
+    return options
 
 
 def _converse(conversation: "_Conversation", model: str) -> int:
-    status, interactive = 0, sys.stdin.isatty()
+    """The exit status is 1 if a request failed while the input came from a pipe."""
+    status = 0
+    interactive = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
     if interactive:
@@ -52,7 +67,7 @@ def _converse(conversation: "_Conversation", model: str) -> int:
                     conversation.turns.clear()
                 case ("/system", _, text):
                     conversation.system_prompt = text
-                case (word, "", _) if re.fullmatch(r"/[a-z?]+", word):  # /help, or a slip
+                case (word, "", _) if re.fullmatch(r"/[a-z?]+", word):  # /help, or a mistyped command
                     _note(_HELP)
                 case _ if line:
                     conversation.say(line)
@@ -68,17 +83,22 @@ def _converse(conversation: "_Conversation", model: str) -> int:
 
 
 class _Conversation:
-    def __init__(self, client: Client, system_prompt: str, options: Options, context: int) -> None:
+    def __init__(self, client: Client, system_prompt: str, options: Options, max_model_len: int) -> None:
         self.system_prompt = system_prompt
         self.turns: list[pb.ChatMessage] = []  # the user's and the assistant's, in pairs
         self._client = client
         self._options = options
-        self._longest_prompt = context - (options["max_tokens"] or min(1024, context // 4))
+        answer_tokens = options.get("max_tokens") or min(1024, max_model_len // 4)
+        self._longest_prompt = max_model_len - answer_tokens
 
     def say(self, text: str) -> None:
         """Forgets the oldest turns if they leave too little room for an answer."""
-        system = [pb.ChatMessage(role="system", content=_as_text(self.system_prompt))] if self.system_prompt else []
-        turns = [*self.turns, pb.ChatMessage(role="user", content=_as_text(text))]
+        system = (
+            [pb.ChatMessage(role="system", content=_without_surrogates(self.system_prompt))]
+            if self.system_prompt
+            else []
+        )
+        turns = [*self.turns, pb.ChatMessage(role="user", content=_without_surrogates(text))]
         while len(turns) > 1 and len(self._client.tokenize(system + turns)) > self._longest_prompt:
             del turns[:2]
         answer = self._ask(system + turns)
@@ -87,7 +107,9 @@ class _Conversation:
         self.turns = [*turns, pb.ChatMessage(role="assistant", content=answer)]
 
     def _ask(self, messages: list[pb.ChatMessage]) -> str:
-        whole, began, reasoning = Whole(), time.monotonic(), False
+        whole = Whole()
+        began = time.monotonic()
+        reasoning = False
         with contextlib.closing(self._client.stream(messages, **self._options)) as pieces:
             for piece in pieces:
                 whole.add(piece)
@@ -99,12 +121,14 @@ class _Conversation:
         print(flush=True)
         response = whole.response()
         if sys.stdout.isatty():
-            tokens, cut = response.usage.completion_tokens, response.choices[0].finish_reason == pb.FINISH_REASON_LENGTH
-            _note(f"{tokens} tokens, {tokens / (time.monotonic() - began):.0f}/s{', cut short' if cut else ''}\n")
+            tokens = response.usage.completion_tokens
+            rate = tokens / (time.monotonic() - began)
+            ending = ", cut short" if response.choices[0].finish_reason == pb.FINISH_REASON_LENGTH else ""
+            _note(f"{tokens} tokens, {rate:.0f}/s{ending}\n")
         return response.choices[0].text
 
 
-def _as_text(typed: str) -> str:
+def _without_surrogates(typed: str) -> str:
     """Bytes that are not UTF-8 reach Python as surrogates, which cannot be sent."""
     return typed.encode(errors="replace").decode()
 

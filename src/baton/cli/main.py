@@ -1,110 +1,173 @@
-"""Reads the settings, runs a command, and turns expected failures into one line."""
+"""Reads the settings, runs a command, and turns an expected failure into one line.
 
-import argparse
-import importlib.util
+A command's module is imported only when it runs, so that --help is instant and an install needs only its own extras.
+"""
+
 import logging
 import os
 import sys
 from typing import NoReturn
 
-from baton.cli.flag import UsageError
-from baton.cli.flags import COMMANDS
-from baton.cli.settings import config_from, read_settings
+from baton.cli.commands import COMMANDS
+from baton.cli.errors import UsageError
+from baton.cli.extras import check_extra
+from baton.cli.settings import read_settings
+from baton.cli.tool_settings import (
+    BatchSettings,
+    BenchSettings,
+    ChatSettings,
+    KeySettings,
+    PlanSettings,
+    StatusSettings,
+)
 from baton.core.errors import RequestError, StartupError
 from baton.engine.config import EngineConfig
 from baton.engine.conflicts import check_flags
+from baton.engine.gpus import ranks_of
 from baton.engine.ranks.topology import topology_from_torchrun
 from baton.launch.logs import start_logging
+from baton.launch.settings import FrontendSettings, GatewaySettings, RouterSettings, ServeSettings, WorkerSettings
+from baton.rpc.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
-# For each extra, modules that only an install with it has.
-_EXTRAS = {
-    "worker": ["grpc_health", "transformers", "torch", "psutil", "xxhash", "llguidance", "referencing"],
-    "router": ["grpc_health", "transformers", "jinja2", "xxhash", "llguidance", "limits"],
-    "gateway": ["grpc_health", "fastapi", "uvicorn", "tqdm"],
-}
-_EXTRAS["all"] = [module for modules in _EXTRAS.values() for module in modules]
-_EXTRAS["bench"] = ["aiohttp", "jinja2", "pydantic", "tqdm"]
-_EXTRAS["nixl"] = ["nixl"]
-_NEEDS = {"serve": "all", "prefill": "worker", "decode": "worker", "router": "router", "gateway": "gateway"}
-
 
 def main() -> NoReturn:
-    command = sys.argv[1] if sys.argv[1:] and sys.argv[1] in COMMANDS else ""
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    name, parent = f"baton {command}".strip(), None
+    argv = sys.argv[1:]
+    command = argv[0] if argv and argv[0] in COMMANDS else ""
+    program = f"baton {command}".strip()
+    supervisor = None
     try:
-        args = read_settings(sys.argv[1:], os.environ, (warnings := list[str]()).append)
-        start_logging(command, getattr(args, "log_format", "text"))
+        warnings: list[str] = []
+        settings = read_settings(argv, os.environ, warnings.append)
+        has_telemetry = isinstance(settings, FrontendSettings | WorkerSettings | BatchSettings)
+        start_logging(command, settings.telemetry.log_format if has_telemetry else "text")
         for warning in warnings:
             log.warning(warning)
-        if getattr(args, "supervised", None):
-            from baton.launch.supervision import Parent
-
-            parent = Parent.attach(args.supervised)
-        args.parent = parent
-        status = _run(args)
+        if isinstance(settings, WorkerSettings) and settings.supervised:
+            supervisor = settings.supervised
+            supervisor.attach()
+        status = _run(settings)
     except UsageError as error:
         status = 2
-        print(f"{name}: {error} (see --help)", file=sys.stderr)
+        print(f"{program}: {error} (see --help)", file=sys.stderr)
     except (StartupError, RequestError) as error:
         status = 1
-        parent.report(error=str(error)) if parent else print(f"{name}: {error}", file=sys.stderr)
+        if supervisor:
+            supervisor.report_error(str(error))
+        else:
+            print(f"{program}: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:
         os._exit(141)
     sys.stdout.flush()
-    os._exit(status)  # without waiting for a step or a download that a thread may be in the middle of
+    os._exit(status)  # a normal exit would wait for a step or a download that a thread is in the middle of
 
 
-def _run(args: argparse.Namespace) -> int:
-    if args.command == "chat":
-        from baton.cli.chat import chat
+def _run(settings: object) -> int:
+    """Returns the exit status."""
+    match settings:
+        case ServeSettings():
+            return _serve(settings)
+        case RouterSettings():
+            return _router(settings)
+        case WorkerSettings():
+            return _worker(settings)
+        case GatewaySettings():
+            return _gateway(settings)
+        case BatchSettings():
+            return _batch(settings)
+        case BenchSettings():
+            check_extra("bench")
+            from baton.cli.bench import bench
 
-        return chat(args)
-    if args.command == "status":
-        from baton.cli.status import status
+            return bench(settings)
+        case PlanSettings():
+            check_extra("worker")
+            settings.hub.export()
+            from baton.cli.plan import plan
 
-        return status(args)
-    if args.command == "key":
-        from baton.cli.key import key
+            return plan(settings)
+        case ChatSettings():
+            from baton.cli.chat import chat
 
-        return key(args)
-    if args.command == "bench":
-        _check_extra("bench")
-        from baton.cli.bench import bench
+            return chat(settings)
+        case StatusSettings():
+            from baton.cli.status import status
 
-        return bench(args)
-    for flag, variable in (("hf_token", "HF_TOKEN"), ("download_dir", "HF_HUB_CACHE")):
-        if value := getattr(args, flag, None):
-            os.environ[variable] = value  # before the hub's library reads it, here and in the workers
-    if args.command == "plan":
-        _check_extra("worker")
-        from baton.cli.plan import plan
+            return status(settings)
+        case KeySettings():
+            from baton.cli.key import key
 
-        return plan(args)
-    extra = _NEEDS.get(args.command) or ("all" if args.model else "gateway")
-    _check_extra(extra)
-    if extra in ("all", "worker"):
-        check_flags(config_from(EngineConfig, args))
-        if args.kv_transport == "nixl":
-            _check_extra("nixl")
-    if getattr(args, "model", None) and not args.parent:
-        log.info("starting, with the model %s", args.model)  # before the imports, which take seconds
-    if extra == "worker":
-        place = None if args.parent else topology_from_torchrun(os.environ)
-        if args.tensor_parallel_size * args.pipeline_parallel_size > 1 or (place and place.ranks > 1):
-            from baton.launch.ranks import run_ranks
-
-            run_ranks(args, place)
-    from baton.launch import services
-
-    return services.run(args)
+            return key(settings)
+    raise TypeError(f"no command takes a {type(settings).__name__}")
 
 
-def _check_extra(extra: str) -> None:
-    if missing := [module for module in _EXTRAS[extra] if not importlib.util.find_spec(module)]:
-        raise StartupError(f"{missing[0]} is not installed; add Baton's [{extra}] extra: pip install '.[{extra}]'")
+def _serve(settings: ServeSettings) -> int:
+    check_extra("all")
+    _check_worker(settings.local.engine, settings.local.worker)
+    _announce(settings.local.engine.model)
+    from baton.cli.welcome import welcome
+    from baton.launch.services import run_serve
+
+    run_serve(settings, on_ready=lambda server: print(welcome(server, settings.ports), flush=True))
+    return 0
+
+
+def _router(settings: RouterSettings) -> int:
+    check_extra("router")
+    _announce(settings.router.model)
+    from baton.launch.services import run_router
+
+    run_router(settings)
+    return 0
+
+
+def _worker(settings: WorkerSettings) -> int:
+    check_extra("worker")
+    _check_worker(settings.engine, settings.worker)
+    topology = None
+    if not settings.supervised:
+        _announce(settings.engine.model)
+        topology = topology_from_torchrun(os.environ)
+    if ranks_of(settings.engine) > 1 or (topology and topology.ranks > 1):
+        from baton.launch.ranks import run_ranks
+
+        run_ranks(settings, topology)
+    from baton.launch.services import run_worker
+
+    run_worker(settings)
+    return 0
+
+
+def _gateway(settings: GatewaySettings) -> int:
+    check_extra("gateway")
+    from baton.launch.services import run_gateway
+
+    run_gateway(settings)
+    return 0
+
+
+def _batch(settings: BatchSettings) -> int:
+    check_extra("all" if settings.local else "gateway")
+    if settings.local:
+        _check_worker(settings.local.engine, settings.local.worker)
+        _announce(settings.local.engine.model)
+        settings.local.hub.export()
+    from baton.cli.batch import batch
+
+    return batch(settings)
+
+
+def _check_worker(engine: EngineConfig, worker: WorkerConfig) -> None:
+    check_flags(engine)
+    if worker.kv_transport == "nixl":
+        check_extra("nixl")
+
+
+def _announce(model: str) -> None:
+    """Gives a sign of life before a service's imports, which take seconds."""
+    log.info("starting, with the model %s", model)

@@ -1,65 +1,75 @@
-"""`baton plan`."""
+"""`baton plan`: estimates what fits, and prints the `baton serve` command for it."""
 
-import argparse
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import asdict, replace
+from typing import Any
 
 from baton.bench.plan.hardware import GPUS, Hardware
 from baton.bench.plan.machine import this_machine
-from baton.bench.plan.planner import Flags, Planner
+from baton.bench.plan.planner import Planner
 from baton.bench.plan.text import format_plan
 from baton.bench.plan.workers import Traffic
-from baton.cli.flag import UsageError
-from baton.cli.flags import COMMANDS
-from baton.cli.plan_flags import OTHER
-from baton.cli.settings import config_from
-from baton.engine.config import EngineConfig
-
-_SERVE = COMMANDS["serve"].flags
+from baton.cli.commands import COMMANDS
+from baton.cli.errors import UsageError
+from baton.cli.tool_settings import OTHER_GPU, PlanSettings
+from baton.flags.schema import flag_name, format_value, values_of
 
 
-def plan(args: argparse.Namespace) -> int:
+def plan(settings: PlanSettings) -> int:
     """The exit status is 0 if the model fits, and the load's limits can be kept."""
-    if args.gpu:
-        args.device = "auto"
-    config = config_from(EngineConfig, args)
-    hardware = _hardware(args, config)
-    prefill = int(not hardware.is_gpu) if args.prefill_workers is None else args.prefill_workers
-    limits_s = (args.first_token_limit_ms / 1000, args.gap_limit_ms / 1000)
-    load = Traffic(args.rate, args.prompt_tokens, args.answer_tokens, args.prefix_tokens, *limits_s)
-    made = Planner(config, hardware, load).plan(args.decode_workers, prefill)
-    given = {name: value for name, value in vars(args).items() if name not in ("model", "hf_token")}
+    if settings.gpu:
+        settings = replace(settings, engine=replace(settings.engine, device="auto"))
+    hardware = _hardware(settings)
+    prefill_workers = settings.prefill_workers
+    if prefill_workers is None:
+        prefill_workers = 0 if hardware.is_gpu else 1
+    traffic = Traffic(
+        rate=settings.rate,
+        prompt_tokens=settings.prompt_tokens,
+        answer_tokens=settings.answer_tokens,
+        prefix_tokens=settings.prefix_tokens,
+        first_token_limit_s=settings.first_token_limit_ms / 1000,
+        gap_limit_s=settings.gap_limit_ms / 1000,
+    )
+    estimate = Planner(settings.engine, hardware, traffic).plan(settings.decode_workers, prefill_workers)
     command = None
-    if made.works or (made.problem and made.options):
-        command = f"baton serve {shlex.quote(args.model)} {_spell(given | made.flags)}".strip()
-    if args.json:
-        print(json.dumps({"estimate": True, **asdict(made), "command": command}, indent=2))
+    if estimate.works or (estimate.problem and estimate.options):
+        flags = _serve_flags(values_of(settings) | estimate.flags)
+        command = f"baton serve {shlex.quote(settings.engine.model)} {flags}".strip()
+    if settings.json:
+        print(json.dumps({"estimate": True, **asdict(estimate), "command": command}, indent=2))
     else:
-        print(format_plan(made, _spell, command))
-    return int(not made.works)
+        print(format_plan(estimate, _serve_flags, command))
+    return 0 if estimate.works else 1
 
 
-def _hardware(args: argparse.Namespace, config: EngineConfig) -> Hardware:
-    bandwidth, flops = args.bandwidth and args.bandwidth * 1e9, args.tflops and args.tflops * 1e12
-    if args.gpu == OTHER:
-        if not (args.memory and bandwidth and flops):
-            raise UsageError(f"--gpu {OTHER} needs --memory, --bandwidth and --tflops")
-        return Hardware("a GPU", args.memory, bandwidth, flops)
-    known = GPUS[args.gpu] if args.gpu else this_machine(config, bandwidth, flops)
-    memory = args.memory or known.memory_bytes
-    return replace(known, memory_bytes=memory, bandwidth=bandwidth or known.bandwidth, flops=flops or known.flops)
+def _hardware(settings: PlanSettings) -> Hardware:
+    bandwidth = settings.bandwidth * 1e9 if settings.bandwidth else None
+    flops = settings.tflops * 1e12 if settings.tflops else None
+    if settings.gpu == OTHER_GPU:
+        if not (settings.memory and bandwidth and flops):
+            raise UsageError(f"--gpu {OTHER_GPU} needs --memory, --bandwidth and --tflops")
+        return Hardware("a GPU", settings.memory, bandwidth, flops)
+    known = GPUS[settings.gpu] if settings.gpu else this_machine(settings.engine, bandwidth, flops)
+    return replace(
+        known,
+        memory_bytes=settings.memory or known.memory_bytes,
+        bandwidth=bandwidth or known.bandwidth,
+        flops=flops or known.flops,
+    )
 
 
-def _spell(flags: Flags) -> str:
-    """Those that `baton serve` has, and would not take by default."""
+def _serve_flags(values: Mapping[str, Any]) -> str:
+    """Spells the values that `baton serve` has flags for, apart from its defaults, the model and any secret.
 
-    def words() -> Iterator[str]:
-        for field, value in flags.items():
-            if (flag := _SERVE.get(field.replace("_", "-"))) and value not in (None, flag.default):
-                yield f"--{flag.name}"
-                if not flag.is_switch:
-                    yield json.dumps(value) if isinstance(value, dict) else str(value)
-
-    return shlex.join(words())
+    A key is the name of a flag or of its field. Of two keys for one flag, the later wins.
+    """
+    words = []
+    for name, value in {flag_name(key): value for key, value in values.items()}.items():
+        flag = COMMANDS["serve"].flags.get(name)
+        if not flag or flag.is_required or flag.secret or value in (None, flag.default):
+            continue
+        words += [f"--{name}"] if flag.is_switch else [f"--{name}", format_value(value)]
+    return shlex.join(words)

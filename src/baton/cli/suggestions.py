@@ -4,40 +4,53 @@ import difflib
 from collections.abc import Callable, Collection
 
 from baton.cli import vllm_flags, vllm_renames
-from baton.cli.flag import Command
+from baton.cli.commands import COMMANDS, Command
+from baton.cli.errors import UsageError
 
-# The flag that does the job, by a word that people guess for it.
-_BY_WORD = {
-    **dict.fromkeys(("auth", "authentication"), "api-key"),
-    **dict.fromkeys(("tls", "https"), "ssl-certfile"),
+# Words that people guess, and the flags that do those jobs.
+_FLAG_BY_WORD = {
+    "auth": "api-key",
+    "authentication": "api-key",
     "cors": "allowed-origins",
+    "https": "ssl-certfile",
+    "tls": "ssl-certfile",
 }
 _ADDRESS_WORDS = {"ip", "ips", "cidr", "cidrs", "hosts"}
 _VERBS = ("no", "enable", "disable")
+_VERY_SIMILAR = 0.85
+_SIMILAR = 0.7
+
+
+def unknown_flag(command: Command, name: str) -> UsageError:
+    owners = [f"`baton {other.name}`" for other in COMMANDS.values() if name.removeprefix("no-") in other.flags]
+    elsewhere = f" here, only on {', '.join(owners)}" if owners else ""
+    return UsageError(f"there is no flag --{name}{elsewhere}{suggestion(command, name)}")
 
 
 def suggestion(command: Command, name: str, spell: Callable[[str], str] = "--{}".format) -> str:
-    """The end of an error's sentence, or nothing. `spell` writes a flag's name as its source would have it."""
+    """Returns the end of an error's sentence, which may be empty. `spell` writes a flag as its source would."""
     words = name.split("-")
-    if name == "url" and "router" in command.flags:  # as in `vllm chat`
+    if name == "url" and "router" in command.flags:  # `vllm chat` has a --url
         return f"; give the server's gRPC address as {spell('router')}"
     if _ADDRESS_WORDS.intersection(words) and "host" in command.flags:
         return f"; Baton does not filter callers by address, so use a firewall, or {spell('host')}"
-    meant = [_BY_WORD[word] for word in words if _BY_WORD.get(word) in command.flags]
-    meant += _nearest(name, command.flags, 0.85)
+    candidates = [_FLAG_BY_WORD[word] for word in words if _FLAG_BY_WORD.get(word) in command.flags]
+    candidates += _nearest(name, command.flags, _VERY_SIMILAR)
     if command.runs_a_service:
-        meant += _nearest(name, vllm_flags.NAMES | vllm_renames.NAMES, 0.85)
-    meant += _nearest(name, command.flags, 0.7)
-    if not meant:
+        candidates += _nearest(name, vllm_flags.NAMES | vllm_renames.NAMES, _VERY_SIMILAR)
+    candidates += _nearest(name, command.flags, _SIMILAR)
+    if not candidates:
         return ""
-    negated = meant[0].startswith(("enable-", "disable-")) and _turns_off(name) != _turns_off(meant[0])
-    return f"; did you mean {spell(f'no-{meant[0]}' if negated else meant[0])}?"
+    best = candidates[0]
+    if best.startswith(("enable-", "disable-")) and _turns_off(name) != _turns_off(best):
+        best = f"no-{best}"
+    return f"; did you mean {spell(best)}?"
 
 
-def _nearest(name: str, names: Collection[str], likeness: float) -> list[str]:
+def _nearest(name: str, names: Collection[str], cutoff: float) -> list[str]:
     """Compares without the verbs, or every --enable-* would be near every other."""
-    by_subject = {_subject(each): each for each in sorted(names) if each != name}
-    return [by_subject[subject] for subject in difflib.get_close_matches(_subject(name), by_subject, 1, likeness)]
+    by_subject = {_subject(other): other for other in sorted(names) if other != name}
+    return [by_subject[subject] for subject in difflib.get_close_matches(_subject(name), by_subject, 1, cutoff)]
 
 
 def _turns_off(name: str) -> bool:

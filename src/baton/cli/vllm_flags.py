@@ -1,4 +1,4 @@
-"""What becomes of each flag of vLLM's that Baton does not have. The names are those of vLLM 0.6.6 to 0.32."""
+"""Decides whether a vLLM flag that Baton lacks is ignored or refused. The names are those of vLLM 0.6.6 to 0.32."""
 
 import enum
 
@@ -6,15 +6,15 @@ import enum
 class Verdict(enum.Enum):
     UNKNOWN = enum.auto()
     IGNORED = enum.auto()  # with a warning
-    REFUSED = enum.auto()
-    MISLEADING = enum.auto()  # refused as well
+    REFUSED = enum.auto()  # because ignoring it would change answers or remove a guard
+    CHANGES_TOPOLOGY = enum.auto()  # refused, because ignoring it would run other processes than were asked for
 
 
 _OFF = "false no off 0"
 _ON = "true yes on 1"
 _GRAMMAR_BACKENDS = "auto xgrammar guidance outlines lm-format-enforcer"
 
-# These change answers, or guard the server. Each has the values that ask for nothing that Baton lacks.
+# These change answers, or guard the server. Each maps to its neutral values, which Baton can safely ignore.
 _REFUSED = {
     # The server
     "middleware": "[]",
@@ -93,7 +93,7 @@ _REFUSED = {
 }
 
 # These say which processes there are and where, so without them a host would quietly run something else.
-_MISLEADING = {
+_TOPOLOGY = {
     "data-parallel-size": "1",
     "device-ids": "",
     "grpc": _OFF,
@@ -167,7 +167,7 @@ _IGNORED_SWITCHES = """
     use-v2-block-manager worker-use-ray
 """
 
-# Baton's own, which are harmless on a command that lacks them, as in a line of `vllm run-batch`.
+# Baton has these too. They are harmless on a command that lacks them, as in a line of `vllm run-batch`.
 _NEEDLESS_VALUES = ["max-log-len", "max-logprobs", "seed", "speculative-config"]
 _NEEDLESS_SWITCHES = [
     "disable-fastapi-docs",
@@ -178,7 +178,7 @@ _NEEDLESS_SWITCHES = [
     "enable-ssl-refresh",
 ]
 
-_CHECKED = _REFUSED | _MISLEADING
+_CHECKED = _REFUSED | _TOPOLOGY
 _CHECKED_SWITCHES = [name for name, neutral in _CHECKED.items() if neutral in (_OFF, _ON)]
 SWITCHES = {*_CHECKED_SWITCHES, *_IGNORED_SWITCHES.split(), *_NEEDLESS_SWITCHES}
 LISTS = set(_IGNORED_LISTS.split())
@@ -208,7 +208,7 @@ SHORT_NAMES = {
     "spec-draft-tp": "speculative-draft-tensor-parallel-size",
 }
 
-# What to do instead, where there is something.
+# An error or a warning about one of these flags ends with what to do instead.
 ADVICE = {
     **dict.fromkeys(
         ("nnodes", "node-rank", "headless", "master-addr", "master-port", "distributed-executor-backend"),
@@ -236,9 +236,9 @@ ADVICE = {
 
 
 def judge(name: str, value: str) -> Verdict:
-    """`name` is a long one, with no dashes in front."""
+    """`name` is a flag's long name, with no dashes in front."""
     if name not in NAMES:
         return Verdict.UNKNOWN
     if name not in _CHECKED or value.lower() in ("", "none", *_CHECKED[name].split()):
         return Verdict.IGNORED
-    return Verdict.REFUSED if name in _REFUSED else Verdict.MISLEADING
+    return Verdict.REFUSED if name in _REFUSED else Verdict.CHANGES_TOPOLOGY

@@ -1,11 +1,11 @@
-"""Turns the flags of vLLM's that Baton has under another name into Baton's."""
+"""Translates the vLLM flags that Baton has under another name."""
 
-import argparse
 import json
 from collections.abc import Iterator
 
-from baton.cli import values
-from baton.cli.flag import Given, UsageError
+from baton.cli.errors import UsageError
+from baton.cli.raw_flag import RawFlag
+from baton.flags.values import JSON_OBJECT
 
 _SYNONYMS = {
     "device-memory-utilization": "gpu-memory-utilization",
@@ -28,31 +28,31 @@ _STRUCTURED_OUTPUTS = "structured-outputs-config"
 NAMES = {*_SYNONYMS, *_SPECULATION_KEYS, _STRUCTURED_OUTPUTS}
 
 
-def renamed(given: Given) -> Iterator[Given]:
+def renamed(raw: RawFlag) -> Iterator[RawFlag]:
     """Any other flag comes back as it is."""
-    if given.name not in NAMES:
-        yield given
+    if raw.name not in NAMES:
+        yield raw
         return
-    if len(given.values) != 1:
-        raise UsageError(f"argument --{given.name}: expected one argument")
-    (text,) = given.values
-    if text in ("", "None"):  # how vLLM's users leave a flag unset
+    if len(raw.words) != 1:
+        raise UsageError(f"argument --{raw.name}: expected one argument")
+    (text,) = raw.words
+    if text in ("", "None"):  # this is how vLLM's users leave a flag unset
         return
-    if given.name in _SYNONYMS:
-        yield Given(_SYNONYMS[given.name], [text])
-    elif given.name in _SPECULATION_KEYS:
-        key = _SPECULATION_KEYS[given.name]
+    if raw.name in _SYNONYMS:
+        yield RawFlag(_SYNONYMS[raw.name], [text])
+    elif raw.name in _SPECULATION_KEYS:
+        key = _SPECULATION_KEYS[raw.name]
         is_count = text.isdecimal() and key != "model"
-        yield Given("speculative-config", [json.dumps({key: int(text) if is_count else text})])
+        yield RawFlag("speculative-config", [json.dumps({key: int(text) if is_count else text})])
     else:
         yield from _structured_outputs(text)
 
 
-def _structured_outputs(text: str) -> Iterator[Given]:
+def _structured_outputs(text: str) -> Iterator[RawFlag]:
     """Each key is judged as a flag of its own, under its dotted name."""
     try:
-        settings = values.json_object(text)
-    except argparse.ArgumentTypeError as error:
+        settings = JSON_OBJECT.parse(text)
+    except ValueError as error:
         raise UsageError(f"argument --{_STRUCTURED_OUTPUTS}: {error}") from error
     for key, value in settings.items():
-        yield from renamed(Given(f"{_STRUCTURED_OUTPUTS}.{key}", [str(value)]))
+        yield from renamed(RawFlag(f"{_STRUCTURED_OUTPUTS}.{key}", [str(value)]))

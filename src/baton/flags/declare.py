@@ -79,7 +79,7 @@ def json_flag(help: str, *, aliases: tuple[str, ...] = ()) -> Mapping[str, Any]:
 def same_flag(owner: Any, field_name: str) -> Any:
     """Makes a second field that is filled by a flag which the dataclass `owner` declares."""
     fields = {field.name: field for field in dataclasses.fields(owner)}
-    return _field(fields[field_name].metadata[METADATA_KEY])
+    return _field(dataclasses.replace(fields[field_name].metadata[METADATA_KEY], heading=owner.HEADING))
 
 
 def not_a_flag(default: T) -> T:

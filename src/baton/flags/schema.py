@@ -59,7 +59,7 @@ def values_of(settings: object) -> dict[str, Any]:
 
 def format_value(value: object) -> str:
     """Writes a scalar or a JSON object as its flag takes it."""
-    return json.dumps(value) if isinstance(value, dict) else str(value)
+    return json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)
 
 
 def flag_name(field_name: str) -> str:
@@ -74,7 +74,7 @@ def _declared_flags(settings_class: type) -> Iterator[Flag]:
             for flag in _declared_flags(section):
                 yield dataclasses.replace(flag, default=None) if is_optional and flag.is_required else flag
         elif declared := field.metadata[METADATA_KEY]:
-            yield dataclasses.replace(declared, name=flag_name(field.name), heading=owner.HEADING)
+            yield dataclasses.replace(declared, name=flag_name(field.name), heading=declared.heading or owner.HEADING)
 
 
 def _fields(settings_class: Any) -> Iterator[tuple[Any, dataclasses.Field[Any]]]:

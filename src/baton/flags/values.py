@@ -67,7 +67,8 @@ def one_of(*choices: Choice, **synonyms: str) -> ValueType[Choice]:
         for choice in choices:
             if choice == synonyms.get(word, word):
                 return choice
-        raise ValueError(f"invalid choice: {word!r} (choose from {', '.join(choices)})")
+        listed = ", ".join(f"'{choice}'" for choice in choices)
+        raise ValueError(f"invalid choice: {word!r} (choose from {listed})")
 
     return ValueType("{" + ",".join(choices) + "}", parse, choices)
 
@@ -79,6 +80,18 @@ def whole_number(least: int, most: int = MAX_INT32) -> ValueType[int]:
         return int(word)
 
     return ValueType("N", parse)
+
+
+def any_number(metavar: str, number_class: Callable[[str], T]) -> ValueType[T]:
+    """For a number whose range is checked elsewhere. `number_class` is int or float."""
+
+    def parse(word: str) -> T:
+        try:
+            return number_class(word)
+        except ValueError:
+            raise ValueError(f"invalid {number_class.__name__} value: {word!r}") from None
+
+    return ValueType(metavar, parse)
 
 
 def positive(metavar: str) -> ValueType[float]:

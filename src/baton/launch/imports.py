@@ -4,13 +4,13 @@ import sys
 
 
 def import_transformers_without_torch() -> None:
-    """Where it finds torch, it imports that and its model code: three seconds for a router, and one for a worker.
+    """If transformers finds torch, it imports its model code too. That costs a router three seconds, and a worker one.
 
-    It looks only once, so a worker can import torch afterwards.
+    It looks for torch only once, so a worker can import torch afterwards.
     """
     if "torch" in sys.modules or "transformers" in sys.modules:
         return
-    sys.modules["torch"] = None  # type: ignore[assignment]  # the import system's mark for a module that is absent
+    sys.modules["torch"] = None  # type: ignore[assignment]  # None makes the import system report it as absent
     try:
         import transformers
 

@@ -1,20 +1,22 @@
-"""What a process logs, and its libraries. A record is one line, whatever its message holds."""
+"""Sets up a process's logging. A record takes one line, whatever its message holds."""
 
 import json
 import logging
 import os
 from datetime import UTC, datetime
 
-_IDS = ("request_id", "trace_id")
+_ID_ATTRIBUTES = ("request_id", "trace_id")
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record) + "".join(f" {name}={value}" for name, value in _ids(record).items())
-        return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        if line.isprintable():
+            return line
+        return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     """A record's `facts` become keys of their own."""
 
     def __init__(self, command: str) -> None:
@@ -36,11 +38,14 @@ class _Json(logging.Formatter):
 def start_logging(command: str, log_format: str = "text") -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    handler, text = logging.StreamHandler(), _Text(f"%(asctime)s {command:7} %(message)s", "%H:%M:%S")
-    handler.setFormatter(_Json(command) if log_format == "json" else text)
+    handler = logging.StreamHandler()
+    if log_format == "json":
+        handler.setFormatter(_JsonFormatter(command))
+    else:
+        handler.setFormatter(_TextFormatter(f"%(asctime)s {command:7} %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("baton").setLevel(logging.INFO)
 
 
 def _ids(record: logging.LogRecord) -> dict[str, str]:
-    return {name: value for name in _IDS if (value := getattr(record, name, ""))}
+    return {name: getattr(record, name) for name in _ID_ATTRIBUTES if getattr(record, name, "")}

@@ -1,43 +1,59 @@
-"""Gives a service its page of metrics, and opens --metrics-port."""
+"""Serves a service's metrics and health probes on --metrics-port."""
 
-import argparse
 import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable
 
+from baton.launch.settings import FrontendSettings, WorkerSettings
 from baton.rpc.server import Server
 from baton.telemetry.exposition import Exposition
 from baton.telemetry.server import MetricsServer
 
 log = logging.getLogger(__name__)
 
-HUNG_S = 30  # an event loop that has not turned for so long fails both probes
+HUNG_S = 30  # an event loop that has been blocked for this long fails both probes
 
 
 class Monitoring(Exposition):
-    """Make it just before the model is loaded. That holds up the event loop, which is watched from its next turn."""
+    """Create this just before the model is loaded.
 
-    def __init__(self, args: argparse.Namespace, ready: Callable[[], bool], alive: Callable[[], bool]) -> None:
-        super().__init__([*args.served_model_name, args.model][0] if "model" in args else "")
+    Loading blocks the event loop. The loop is watched only from its next iteration, so the probes pass meanwhile.
+    """
+
+    def __init__(
+        self,
+        settings: FrontendSettings | WorkerSettings,
+        model_name: str,
+        ready: Callable[[], bool],
+        alive: Callable[[], bool],
+    ) -> None:
+        super().__init__(model_name)
         self.address = ""
-        if args.metrics_port is not None:
-            self._turned_at = math.inf
-            asyncio.get_running_loop().call_soon(self._turn)
-            probes = (lambda: self._turning() and ready()), (lambda: self._turning() and alive())
-            self.address = MetricsServer(args.host, args.metrics_port, self, *probes).address
-            if not args.parent:
-                log.info("metrics are at http://%s/metrics", self.address)
+        self._last_tick_at = math.inf
+        port = settings.telemetry.metrics_port
+        if port is None:
+            return
+        asyncio.get_running_loop().call_soon(self._tick)
+        self.address = MetricsServer(
+            settings.host,
+            port,
+            self,
+            lambda: self._loop_is_responsive() and ready(),
+            lambda: self._loop_is_responsive() and alive(),
+        ).address
+        if not (isinstance(settings, WorkerSettings) and settings.supervised):
+            log.info("metrics are at http://%s/metrics", self.address)
 
-    def _turn(self) -> None:
-        self._turned_at = time.monotonic()
-        asyncio.get_running_loop().call_later(1, self._turn)
+    def _tick(self) -> None:
+        self._last_tick_at = time.monotonic()
+        asyncio.get_running_loop().call_later(1, self._tick)
 
-    def _turning(self) -> bool:
-        return time.monotonic() - self._turned_at < HUNG_S
+    def _loop_is_responsive(self) -> bool:
+        return time.monotonic() - self._last_tick_at < HUNG_S
 
 
-def monitor(args: argparse.Namespace, server: Server) -> Monitoring:
-    """Its probes answer as the server's health service does."""
-    return Monitoring(args, lambda: server.ready, lambda: server.alive)
+def monitor(settings: FrontendSettings | WorkerSettings, model_name: str, server: Server) -> Monitoring:
+    """The probes answer as the gRPC server's health service does."""
+    return Monitoring(settings, model_name, lambda: server.ready, lambda: server.alive)

@@ -34,7 +34,7 @@ def _origins(word: str) -> Sequence[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class HostConfig:
-    HEADING = "Listening"
+    HEADING = "Service"
 
     host: str = flag("127.0.0.1", "the address to listen on; 0.0.0.0 is every one", text("HOST"))
 

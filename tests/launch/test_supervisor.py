@@ -1,19 +1,19 @@
 import asyncio
 from types import SimpleNamespace
 
+from baton.cli.settings import read_settings
 from baton.core.errors import StartupError
-from baton.engine.config import EngineConfig
-from baton.engine.gpus import WorkerAssignment
-from baton.launch import children
+from baton.launch import supervisor
+from baton.launch.supervisor_link import ReadyReport
 
 
-class ScriptedChild:
+class ScriptedProcess:
     """Gives these reports, raises these errors, and then is silent."""
 
     def __init__(self, *script):
         self.script, self.dead, self.closed = list(script), False, False
 
-    async def report(self):
+    async def next_report(self):
         if not self.script:
             await asyncio.Future()
         if isinstance(next_up := self.script.pop(0), Exception):
@@ -29,14 +29,14 @@ class ScriptedChild:
         self.closed = True
 
 
-def test_a_successor_that_hangs_while_it_loads_is_replaced(monkeypatch, caplog):
-    monkeypatch.setattr(children, "_LEAST_LOADING_S", 0.01)
-    monkeypatch.setattr(children, "_LONGEST_PAUSE_S", 0)
-    monkeypatch.setattr(children, "time", SimpleNamespace(monotonic=lambda: 0))
+def test_a_replacement_that_hangs_while_it_loads_is_replaced_too(monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "_MIN_LOAD_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(supervisor, "_MAX_BACKOFF_S", 0)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: 0))
     first, hung, last = (
-        ScriptedChild({"address": "first:1", "metrics": "", "max_model_len": 64}, StartupError("it died")),
-        ScriptedChild(),
-        ScriptedChild({"address": "last:1", "metrics": "", "max_model_len": 64}),
+        ScriptedProcess(ReadyReport("first:1", "", 64), StartupError("it died")),
+        ScriptedProcess(),
+        ScriptedProcess(ReadyReport("last:1", "", 64)),
     )
 
     async def addresses_until_the_last():
@@ -44,11 +44,11 @@ def test_a_successor_that_hangs_while_it_loads_is_replaced(monkeypatch, caplog):
         membership = SimpleNamespace(set=lambda _role, _name, addresses: members.put_nowait(list(addresses)))
         fleet = SimpleNamespace(membership=membership, links={}, config=SimpleNamespace(peer_timeout=5))
         serving.set()
-        keeper = children.Keeper(WorkerAssignment("decode", EngineConfig("model"), None), lambda _: next(line))
+        supervised = supervisor.WorkerSupervisor(read_settings(["decode", "model"], {}, print), lambda _: next(line))
         async with asyncio.TaskGroup() as tasks:
-            keeping = tasks.create_task(keeper.run(fleet, None, serving))
+            supervising = tasks.create_task(supervised.run(fleet, None, serving))
             seen = [await members.get() for _ in range(4)]
-            keeping.cancel()
+            supervising.cancel()
         return seen
 
     assert asyncio.run(addresses_until_the_last()) == [["first:1"], [], [], ["last:1"]]
