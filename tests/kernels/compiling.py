@@ -60,7 +60,11 @@ class WithoutWeights(GpuKernels):
 
 def warm_up(kernels, config, dtype, packing, kv_cache_dtype):
     """Launch every kernel as a starting worker does, and return the model's forward passes and its adapters."""
-    spec, weights = build_model(config, kernels, dtype, packing=packing)
+
+    def empty_weight(_name, shape):
+        return torch.empty(shape, dtype=dtype, device=kernels.device)
+
+    spec, weights = build_model(config, kernels, dtype, empty_weight, packing)
     adapters = AdapterMemory(spec, weights, kernels, 8, 64) if config.model_type == "llama" else None
     decoder = Decoder(spec, adapters.weights if adapters else weights, kernels, 16)
     cache = kernels.kv_cache(kv_shape(spec, dtype, kv_cache_dtype), 30_000)

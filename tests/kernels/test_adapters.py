@@ -112,17 +112,17 @@ def test_bits_do_not_depend_on_slots_neighbours_chunks_builds_or_threads(name, d
     ]
     expected = {own: alone.logits(TOKENS, own), None: model(NATIVE[0], 1).logits(TOKENS)}
     for (build, threads), adapter in itertools.product(zip(itertools.cycle(NATIVE), (2, 5, 1)), expected):
-        crowded = model(build, threads, max_loras=3, max_lora_rank=64)
+        batched = model(build, threads, max_loras=3, max_lora_rank=64)
         pieces = []
         start = 0
-        crowded.logits(TOKENS, spoilt[0])  # its KV is still in the blocks that are used next
+        batched.logits(TOKENS, spoilt[0])  # its KV is still in the blocks that are used next
         while start < len(TOKENS):
             end = min(len(TOKENS), start + rng.choice([1, 2, 7, 26]))
             slot, other_slot = rng.sample(range(3), 2)
             adapters = {other_slot: rng.choice([large, *spoilt])} | ({slot: adapter} if adapter else {})
-            crowd = (1, OTHER[: rng.randint(1, 9)], 0, rng.choice([other_slot, other_slot, -1]))
+            neighbour = (1, OTHER[: rng.randint(1, 9)], 0, rng.choice([other_slot, other_slot, -1]))
             chunk = (0, TOKENS[start:end], start, slot if adapter else -1)
-            pieces.append(crowded.step(crowd, chunk, adapters=adapters)[start - end :])
+            pieces.append(batched.step(neighbour, chunk, adapters=adapters)[start - end :])
             start = end
         assert torch.equal(torch.cat(pieces), expected[adapter]), (build, threads)
 

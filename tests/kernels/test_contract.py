@@ -111,31 +111,37 @@ def check_codes(heads, exact):
     return (codes.double() * scales[..., None]) @ mixing.inverse()
 
 
+@pytest.mark.parametrize("name", [*ALL, TRITON])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int8])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turning", "window", "cap"),
+    ("heads", "kv_heads", "dim", "rotated_dims", "window", "cap"),
     [(9, 3, 64, 64, 0, 0), (2, 2, 22, 10, 1, 0), (7, 1, 16, 16, 9, 2), (2, 1, 16, 16, 260, 0)],
 )
 def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
-    kernels, dtype, heads, kv_heads, dim, turning, window, cap
+    name, dtype, heads, kv_heads, dim, rotated_dims, window, cap
 ):
+    torch.manual_seed(0)
+    kernels = backend(name)
+    # The GPU back end's two modes store with one kernel, which is slow to interpret, so both attend to one cache.
+    modes = [kernels, backend("deterministic")] if name == "triton" else [kernels]
     length = 550
-    frequencies = torch.rand(turning // 2)
+    frequencies = torch.rand(rotated_dims // 2)
     rotation = torch.from_numpy(rotation_table(Rope(frequencies.tolist()), length))
     attention = Attention(1, 0.3, rotation, window=window, cap=cap)
     cache = kernels.kv_cache(KvShape(2, kv_heads, 16, dim, dtype), 40)
     cache.data.view(torch.int8).fill_(-1)  # NaN in every float type, so in scales too
     table = torch.randperm(40).tolist()
     qkv = torch.randn(length, heads + 2 * kv_heads, dim)
-    outputs = []
+    outputs = [[] for _ in modes]
     for start, end in [(0, 1), (1, 21), (21, 549), (549, 550)]:
         rows = rows_of((range(start, end), table))
         queries = kernels.rope_store(qkv[start:end].flatten(1), attention, cache, rows)
-        outputs.append(kernels.attend(queries, attention, cache, rows))
+        for mode, own_outputs in zip(modes, outputs, strict=True):
+            own_outputs.append(mode.attend(queries, attention, cache, rows))
 
     turn = torch.polar(torch.ones(1).double(), torch.outer(torch.arange(length), frequencies).double())[:, None]
-    rotated = torch.complex(*qkv[..., :turning].double().chunk(2, -1)) * turn
-    queries, keys, _ = torch.cat([rotated.real, rotated.imag, qkv[..., turning:]], -1).split(
+    rotated = torch.complex(*qkv[..., :rotated_dims].double().chunk(2, -1)) * turn
+    queries, keys, _ = torch.cat([rotated.real, rotated.imag, qkv[..., rotated_dims:]], -1).split(
         [heads, kv_heads, kv_heads], 1
     )
     blocks = kernels.read_blocks(cache, table[:35], slice(1, 2))[:, 0]
@@ -149,7 +155,9 @@ def test_attention_over_scattered_blocks_in_a_pool_full_of_nan(
     scores = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3
     hidden = torch.full((length, length), -torch.inf)
     scores = ((scores / cap).tanh() * cap if cap else scores) + hidden.triu(1) + hidden.tril(-(window or length))
-    assert_close(torch.cat(outputs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float())
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float()
+    for own_outputs in outputs:
+        assert_close(torch.cat(own_outputs), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
@@ -175,7 +183,7 @@ def test_a_cap_does_not_hide_nan(kernels):
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
-def test_queries_and_keys_are_normalised_before_they_turn(kernels, layer_norm):
+def test_queries_and_keys_are_normalised_before_rope(kernels, layer_norm):
     qkv = torch.randn(3, 5, 12)
     angles = torch.rand(3, 4)
     weights, biases = torch.randn(2, 2, 12)

@@ -32,8 +32,8 @@ def test_logits_do_not_depend_on_build_threads_chunks_or_neighbours(name, dtype,
         start = 0
         while start < len(tokens):
             end = min(len(tokens), start + rng.choice([1, 1, 2, 3, 7, 16, 61]))
-            crowd = [(1, other[: rng.randint(1, 9)], 0)] if rng.random() < 0.5 else []
-            pieces.append(model.step(*crowd, (0, tokens[start:end], start))[start - end :])
+            neighbours = [(1, other[: rng.randint(1, 9)], 0)] if rng.random() < 0.5 else []
+            pieces.append(model.step(*neighbours, (0, tokens[start:end], start))[start - end :])
             start = end
         assert torch.equal(torch.cat(pieces), expected), (build, threads)
 

@@ -78,6 +78,6 @@ def test_a_rows_bits_are_the_same_alone_and_among_spoilt_neighbours(name, dtype,
     spoilt = [(a * torch.inf, b * torch.nan, scale) for a, b, scale in other]
     x, out = inputs(name, 22, widths, depth, dtype)
     x[19] = torch.nan
-    crowded = add(name, [spoilt, other, own], 64, [0, 1, *[2] * 19, 0], x, out)
+    batched = add(name, [spoilt, other, own], 64, [0, 1, *[2] * 19, 0], x, out)
     for row in (3, 20):
-        assert torch.equal(add(name, [own], 19, [0], x[row : row + 1], out[row : row + 1])[0], crowded[row])
+        assert torch.equal(add(name, [own], 19, [0], x[row : row + 1], out[row : row + 1])[0], batched[row])

@@ -18,6 +18,7 @@ def install() -> None:
     _cache_block_types()
     _cache_tensor_attributes()
     _cache_broadcasts()
+    _cache_promotions()
 
 
 def _skip_unread_overflow_checks() -> None:
@@ -90,18 +91,19 @@ def _cache_tensor_attributes() -> None:
     tl.tensor.__init__ = initialise
 
 
+def _broadcast(tensor: Any, result_type: Any, shape: tuple[int, ...]) -> Any:
+    if tensor.type.name == result_type.name:
+        return tensor
+    handle = tensor.handle
+    data = np.empty(shape, handle.data.dtype if tensor.type.is_block() else interpreter._get_np_dtype(handle.dtype))
+    data[...] = handle.data
+    return tl.tensor(interpreter.TensorHandle(data, handle.dtype.scalar), result_type)
+
+
 def _cache_broadcasts() -> None:
     semantic = interpreter.interpreter_semantic
     derive = semantic.broadcast_impl_value
     known: dict[tuple[str, str], tuple[Any, Any, tuple[int, ...]]] = {}  # both results' types, and their shape
-
-    def stretch(tensor: Any, result_type: Any, shape: tuple[int, ...]) -> Any:
-        if tensor.type.name == result_type.name:
-            return tensor
-        handle = tensor.handle
-        data = np.empty(shape, handle.data.dtype if tensor.type.is_block() else interpreter._get_np_dtype(handle.dtype))
-        data[...] = handle.data
-        return tl.tensor(interpreter.TensorHandle(data, handle.dtype.scalar), result_type)
 
     def broadcast(left: Any, right: Any) -> tuple[Any, Any]:
         key = (left.type.name, right.type.name)
@@ -109,6 +111,33 @@ def _cache_broadcasts() -> None:
             wide_left, wide_right = derive(left, right)
             known[key] = wide_left.type, wide_right.type, tuple(size.value for size in wide_left.shape)
         left_type, right_type, shape = known[key]
-        return stretch(left, left_type, shape), stretch(right, right_type, shape)
+        return _broadcast(left, left_type, shape), _broadcast(right, right_type, shape)
 
     semantic.broadcast_impl_value = broadcast
+
+
+def _cache_promotions() -> None:
+    """Before each binary operation, Triton brings both operands to one type and one shape."""
+    semantic = interpreter.interpreter_semantic
+    derive = semantic.binary_op_type_checking_impl
+    known: dict[tuple[object, ...], tuple[Any, Any, tuple[int, ...]]] = {}  # the first call's results, and their shape
+
+    def key_of(operand: Any) -> str:
+        return operand.type.name if isinstance(operand, tl.tensor) else repr(operand)
+
+    def convert(operand: Any, first_result: Any, shape: tuple[int, ...]) -> Any:
+        if not isinstance(operand, tl.tensor):  # a Python number, whose value is in the key
+            return first_result
+        if operand.dtype.name != first_result.dtype.name:
+            operand = semantic.cast(operand, first_result.dtype)
+        return _broadcast(operand, first_result.type, shape)
+
+    def promote(left: Any, right: Any, *flags: bool, **named_flags: bool) -> tuple[Any, Any]:
+        key = (key_of(left), key_of(right), flags, *named_flags.items())
+        if key not in known:
+            first_left, first_right = derive(left, right, *flags, **named_flags)
+            known[key] = first_left, first_right, tuple(size.value for size in first_left.shape)
+        first_left, first_right, shape = known[key]
+        return convert(left, first_left, shape), convert(right, first_right, shape)
+
+    semantic.binary_op_type_checking_impl = promote
