@@ -28,16 +28,20 @@ def test_neon_comes_first_where_it_was_built(monkeypatch):
     assert native.builds() == ["neon", "portable"]
 
 
+def cross_compile(source, flags, link_flags, output):
+    """It compiles and links in two commands, since ccache keeps only object files."""
+    object_file = output.with_suffix(".o")
+    subprocess.run([COMPILER, *flags, "-c", source, "-o", object_file], cwd=ROOT, check=True)
+    subprocess.run([COMPILER, object_file, *link_flags, "-o", output], check=True)
+    return output
+
+
 @pytest.mark.interop
 def test_every_kernel_leaves_the_same_bits_on_the_oldest_64_bit_arm(tmp_path):
     neon = extensions_on("aarch64")["neon"]
-    library = tmp_path / "neon.so"
-    driver = tmp_path / "driver"
-    for arguments in (
-        [*neon.extra_compile_args, "-fwrapv", "-fPIC", "-shared", *neon.sources, "-o", library],  # as Python would
-        ["tests/kernels/emulated/driver.cpp", "-ldl", "-o", driver],
-    ):
-        subprocess.run([COMPILER, *arguments], cwd=ROOT, check=True)
+    flags = [*neon.extra_compile_args, "-fwrapv", "-fPIC"]  # Python adds the last two to every extension
+    library = cross_compile(*neon.sources, flags, [*neon.extra_link_args, "-shared"], tmp_path / "neon.so")
+    driver = cross_compile("tests/kernels/emulated/driver.cpp", [], ["-ldl"], tmp_path / "driver")
 
     suites = [f"tests/kernels/{name}.py" for name in SUITES.split()]
     run = subprocess.run(
