@@ -23,8 +23,8 @@ def _fork_ranks():
     """A worker's followers then start in a moment too, and are as slow as its leader."""
     from baton.launch import ranks
 
-    def socketpair(make=socket.socketpair):
-        ours, theirs = make()
+    def socketpair(make=socket.socketpair, **options):
+        ours, theirs = make(**options)
         multiprocessing.util.register_after_fork(ours, lambda end: end.close())  # or the leader's end would outlive it
         return ours, theirs
 
@@ -58,9 +58,9 @@ def _main(line, log, step_s, variables, folder):
         return launch(self, step, before)
 
     Scheduler.plan, LocalRunner._launch, sys.argv = ill_plan, slow_launch, line
+    _fork_ranks()
     if line[1] == "serve":
         fork_workers()
-    _fork_ranks()
     main()
 
 
