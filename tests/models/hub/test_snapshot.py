@@ -52,6 +52,14 @@ def hub(tiny_model, tmp_path, monkeypatch, caplog):
         huggingface_hub.HfFileSystem.clear_instance_cache()
         huggingface_hub.close_session()
         yield server
+        # A request that was given up on retries in its thread. If it then found no hub, the library would close its
+        # shared session under a later test.
+        server.silent = False
+        server.status = 0
+        server.released.set()
+        for thread in threading.enumerate():
+            if thread.name == "baton-hub":
+                thread.join()
         huggingface_hub.close_session()
 
 

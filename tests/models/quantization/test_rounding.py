@@ -1,5 +1,7 @@
 """--quantization, from a 16-bit checkpoint."""
 
+import dataclasses
+
 import pytest
 import torch
 import xxhash
@@ -9,8 +11,10 @@ from baton.kernels.shared_memory import SharedMemory, create_file
 from baton.models.config import read_config
 from baton.models.folder import open_model
 from baton.models.loading import WeightFiles
+from baton.models.quantization.checkpoint import SCHEME
 from baton.models.quantization.packing_plan import PackingPlan, least_weight_bytes
 from baton.models.quantization.rounding import INT4, INT8, common_packing, quantize, widen
+from baton.models.quantization.schemes import Scheme
 from baton.models.source import ModelSource
 from tests.checkpoints import REAL_MODEL
 from tests.kernels.backends import NATIVE, backend
@@ -54,6 +58,12 @@ def test_parts_of_a_matrix_are_widened_without_loss_or_else_requantized():
     for quantization in ("", "int4"):
         plan = PackingPlan(config, matrices, stored.get, quantization)
         assert list(plan.packings.values()) == [INT8, stored["k"], INT8, INT8] and plan.requantized == 3
+
+
+def test_a_quantized_layers_scheme_keeps_the_text_that_fingerprints_hold():
+    assert [field.name for field in SCHEME.fields] == [field.name for field in dataclasses.fields(Scheme)]
+    text = "Scheme(bits=4, outputs=1, inputs=128, symmetric=False, is_float=False, act_order=True)"
+    assert SCHEME(Scheme(4, 1, 128, symmetric=False, act_order=True)) == text
 
 
 @pytest.mark.parametrize("name", VARIANTS)

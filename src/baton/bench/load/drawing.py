@@ -13,6 +13,7 @@ from baton.bench.load.table import number
 
 _SIZE_INCHES = (5.5, 3.4)
 _TICK_FORMAT = "{x:,.10g}"
+_TICK_STEPS = (1, 2, 5, 10)
 
 
 def as_svg(chart: Chart) -> str:
@@ -22,6 +23,8 @@ def as_svg(chart: Chart) -> str:
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # a user's matplotlibrc must not change the report
         matplotlib.rcParams.update({"svg.fonttype": "none", "font.size": 11.5})
+        # Each axis ends at the first tick that covers its values.
+        matplotlib.rcParams.update({"axes.autolimit_mode": "round_numbers", "axes.xmargin": 0, "axes.ymargin": 0})
         figure = Figure(_SIZE_INCHES, layout="constrained", frameon=False)
         _plot(figure.add_subplot(frame_on=False), chart, lines)
         figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -57,20 +60,20 @@ def _plot(axes: Axes, chart: Chart, lines: dict[str, Line]) -> None:
             clip_on=False,
         )
     if chart.limit:
-        axes.axhline(chart.limit, gid="limit", linestyle=":", linewidth=1)
+        axes.axhline(chart.limit, gid="limit", linestyle=":", linewidth=1, clip_on=False)
         axes.annotate(
             "limit", (0, chart.limit), (4, -12), xycoords=("axes fraction", "data"), textcoords="offset points"
         )
 
     axes.update_datalim([(0, floor)])
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS))
     if chart.is_log:
         axes.set_yscale("log")
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS))
         axes.set_ylim(bottom=0)
     axes.set_xlim(left=0)
     axes.set_xlabel(chart.x_title)
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_TICK_FORMAT)
     axes.yaxis.set_major_formatter(_TICK_FORMAT)
     axes.minorticks_off()
