@@ -10,13 +10,14 @@ _MODULES = {
     "worker": [*_SERVICE, "transformers", "torch", "psutil", "xxhash", "llguidance", "referencing"],
     "router": [*_SERVICE, "transformers", "jinja2", "xxhash", "llguidance", "limits"],
     "gateway": [*_SERVICE, "fastapi", "uvicorn", "tqdm"],
-    "bench": ["aiohttp", "jinja2", "matplotlib", "pydantic", "tqdm"],
+    "bench": ["aiohttp", "jinja2", "pydantic", "tqdm"],
     "nixl": ["nixl"],
 }
 _MODULES["all"] = [*_MODULES["worker"], *_MODULES["router"], *_MODULES["gateway"]]  # no service needs the bench's
 
 
-def check_extra(extra: str) -> None:
-    for module in _MODULES[extra]:
+def check_extra(extra: str, *also: str) -> None:
+    """`also` names modules of the extra that only some flags need."""
+    for module in (*_MODULES[extra], *also):
         if not importlib.util.find_spec(module):
             raise StartupError(f"{module} is not installed; add Baton's [{extra}] extra: pip install '.[{extra}]'")

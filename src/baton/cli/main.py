@@ -81,7 +81,8 @@ def _run(settings: object) -> int:
         case BatchSettings():
             return _batch(settings)
         case BenchSettings():
-            check_extra("bench")
+            for_charts = ["matplotlib"] if settings.report.html_file else []
+            check_extra("bench", *for_charts)
             from baton.cli.bench import bench
 
             return bench(settings)
