@@ -30,7 +30,7 @@ def changed(adapter, change):
 
 
 def merged_logits(folder, adapter, tokens, quantization=""):
-    """From dense weights to which the adapter was added, so by none of the code under test."""
+    """Compute logits from dense weights with the adapter merged in, which uses none of the code under test."""
 
     def merge(spec, weights):
         def plus(matrix, layer, site):
@@ -68,7 +68,8 @@ def error(actual, expected):
 @pytest.mark.parametrize("kernels", ALL)
 @pytest.mark.parametrize(("name", "rank"), [("Llama 3", 16), ("Qwen3-MoE", 3), ("Gemma 2", 37), ("GPT-2", 1)])
 def test_an_adapter_gives_the_logits_of_merged_weights(kernels, name, rank):
-    model = Model(folder := folder_of(name), backend(kernels), max_loras=1, max_lora_rank=rank)
+    folder = folder_of(name)
+    model = Model(folder, backend(kernels), max_loras=1, max_lora_rank=rank)
     whole = draw_adapter(model.spec, rank, 0)
     for adapter in (whole, changed(whole, lambda delta: None if delta.part == 1 else delta)):
         expected = merged_logits(folder, adapter, TOKENS)
@@ -79,14 +80,16 @@ def test_an_adapter_gives_the_logits_of_merged_weights(kernels, name, rank):
 @pytest.mark.parametrize("kernels", ALL)
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_an_adapter_adds_to_quantized_weights(kernels, quantization):
-    model = Model(folder := folder_of("Llama 3"), backend(kernels), quantization=quantization, max_loras=1)
+    folder = folder_of("Llama 3")
+    model = Model(folder, backend(kernels), quantization=quantization, max_loras=1)
     adapter = draw_adapter(model.spec, 8, 0)
     assert error(model.logits(TOKENS, adapter), merged_logits(folder, adapter, TOKENS, quantization)) < 1e-3
 
 
 @pytest.mark.parametrize("size", [1, 1e-9, 1e9])
 def test_float32_factors_of_any_size_lose_little_beside_bfloat16_weights(size):
-    model = Model(folder := folder_of("Llama 3"), backend(NATIVE[0]), "bfloat16", max_loras=1)
+    folder = folder_of("Llama 3")
+    model = Model(folder, backend(NATIVE[0]), "bfloat16", max_loras=1)
     adapter = changed(draw_adapter(model.spec, 8, 0), lambda delta: replace(delta, a=delta.a * size, b=delta.b / size))
     coarse = changed(adapter, lambda delta: replace(delta, a=delta.a.bfloat16(), b=delta.b.bfloat16()))
     expected = merged_logits(folder, adapter, TOKENS)

@@ -94,7 +94,7 @@ def test_tied_and_broken_scores_still_pick_experts(kernels):
 
 
 def hadamard_matrix(dim):
-    """Sylvester's, for each run of as many dimensions as it can take."""
+    """Return Sylvester's matrix for each run of dimensions. A run is the largest power of two that divides dim."""
     if dim % 2:
         return torch.eye(dim).double()
     return torch.kron(hadamard_matrix(dim // 2), torch.tensor([[1.0, 1], [1, -1]]).double())

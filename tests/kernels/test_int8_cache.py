@@ -10,7 +10,7 @@ PLAIN = Attention(1, 0.1, None)
 
 
 def written_by(kernels, qkv, table):
-    """Of 3 heads of each kind. Returns the queries and the cache."""
+    """`qkv` has 3 heads of each kind. Returns the queries and the cache."""
     cache = kernels.kv_cache(KvShape(2, 3, 16, qkv.shape[-1], torch.int8), 4)
     return kernels.rope_store(qkv.flatten(1), PLAIN, cache, rows_of((range(len(qkv)), table))), cache
 

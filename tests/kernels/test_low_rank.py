@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from baton.kernels.protocol import Groups, LowRank
 from tests.kernels.backends import ALL, GPU, NATIVE, TRITON, backend, gpu_backend, integers
 
-# (each part's outputs, inputs). The last is deep enough for the GPU to cut it, and wider than its tile.
+# (each part's outputs, inputs). The last is deep enough for the GPU to split it, and wider than its tile.
 SHAPES = [((21, 7, 7), 33), ((144,), 600)]
 
 
@@ -25,7 +25,7 @@ def dtype(request):
 
 
 def draw(ranks, widths, depth, dtype):
-    """(a, b, scale) for each part."""
+    """Return (a, b, scale) for each part."""
     return [
         ((torch.randn(rank, depth) / depth**0.5).to(dtype), (torch.randn(width, rank) / 4).to(dtype), 0.5 + part)
         for part, (rank, width) in enumerate(zip(ranks, widths, strict=False))
@@ -33,7 +33,7 @@ def draw(ranks, widths, depth, dtype):
 
 
 def inputs(name, rows, widths, depth, dtype):
-    """x and out."""
+    """Return x and out."""
     return (torch.randn(rows, size).to(dtype if name == "triton" else torch.float32) for size in (depth, sum(widths)))
 
 

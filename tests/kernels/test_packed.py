@@ -23,7 +23,7 @@ def kernels(request):
 
 
 def random_weight(packing, columns, depth):
-    """And its values, worked out one by one."""
+    """Return a quantized weight, and its values worked out one by one."""
     groups = -(-depth // packing.group)
     top = 2**packing.bits
     codes, zeros = (torch.randint(top, (columns, size), dtype=torch.uint8) for size in (depth, groups))
@@ -95,7 +95,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_build(packing):
     x = torch.randn(53, 300)
     results = []
     for build in NATIVE:
-        matrix = packed(kernels := backend(build), packing, weight)
+        kernels = backend(build)
+        matrix = packed(kernels, packing, weight)
         for size in (1, 2, 3, 53):
             results.append(torch.cat([kernels.linear(rows, matrix, integers(len(rows))) for rows in x.split(size)]))
     assert all(torch.equal(result, results[0]) for result in results)

@@ -52,7 +52,10 @@ def test_edits_change_what_is_chosen_but_not_its_logprob(kernels, many, settings
     logits = torch.randn(many, 45)
     edits = LogitEdits.allocate(many, 20, 45, torch.device("cpu"))
     allowed = torch.rand(many, 45) < 0.3
-    edits.counts.random_(21), edits.penalties.uniform_(0.2, 5), edits.offsets.normal_(), edits.masked.random_(2)
+    edits.counts.random_(21)
+    edits.penalties.uniform_(0.2, 5)
+    edits.offsets.normal_()
+    edits.masked.random_(2)
     edits.tokens.copy_(torch.rand(many, 45).argsort()[:, :20])
     edits.masks.copy_(torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little")))
     edited = logits.clone()

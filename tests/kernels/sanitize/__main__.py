@@ -25,7 +25,7 @@ OPTIONS = {
     "UBSAN_OPTIONS": "print_stacktrace=1",
     "TSAN_OPTIONS": "halt_on_error=1:die_after_fork=0",  # faults.py starts threads in a child
     "OMP_NUM_THREADS": "1",  # torch is not instrumented, so its threads would seem to race
-    "TOKENIZERS_PARALLELISM": "false",  # nor is tokenizers
+    "TOKENIZERS_PARALLELISM": "false",  # tokenizers is not instrumented either
 }
 
 
@@ -75,9 +75,9 @@ def build(name, sanitizer):
 
 
 def passes(sanitizer, pytest_options):
-    names = native.builds() if sanitizer.every_build else (native.builds()[0], "portable")  # which finds the others
+    names = native.builds() if sanitizer.every_build else (native.builds()[0], "portable")  # portable detects the CPU
     builds = {name: build(name, sanitizer) for name in names}
-    # Python is linked neither with the runtime, which must come first, nor with libstdc++, whose `throw` that wraps.
+    # Python is linked neither with the runtime, which must come first, nor with libstdc++, whose `throw` it wraps.
     libraries = (
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in (sanitizer.runtime, "libstdc++.so")

@@ -81,7 +81,8 @@ class TestAddress:
         ],
     )
     def test_a_stray_access_is_reported(self, report_of, fault):
-        assert "ERROR: AddressSanitizer" in (report := report_of(fault)) and "kernels/csrc" in report
+        report = report_of(fault)
+        assert "ERROR: AddressSanitizer" in report and "kernels/csrc" in report
 
     def test_undefined_behaviour_is_reported(self, report_of):
         assert "runtime error: load of misaligned address" in report_of(a_misaligned_count)
