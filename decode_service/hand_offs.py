@@ -63,7 +63,7 @@ class HandOffs:
         shards: list[_Shard] = [ShardFetch(self._fetcher, loaded.store, request, blocks)]  # by rank
         for channel in self._followers:
             shards.append(FollowerFetch(channel, self._cluster, self._peer_timeout_s, request, blocks))
-        if loaded.draft:
+        if loaded.draft:  # Any KV of the draft model that these blocks hold is left from their previous use.
             loaded.draft.coverage.drop(blocks, 0, len(blocks) * BLOCK_TOKENS)
         task = asyncio.create_task(self._run(job, hand_off, shards, span))
         task.add_done_callback(functools.partial(self._finish, job, hand_off, shards, span))

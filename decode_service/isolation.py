@@ -39,7 +39,7 @@ class Isolation:
             self._engine.isolate(request.id)
             try:
                 event = await self._events.get()  # the Isolated event, which says that nothing else is running
-                job.stream.send_queue.edit().alone.append(job.sequence_id)
+                job.stream.send_queue.pending_message().alone.append(job.sequence_id)
                 await asyncio.sleep(_NOTICE_S)
                 await add()
                 while not isinstance(event, Token) or event.position + 1 < len(request.tokens) + tokens:

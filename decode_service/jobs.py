@@ -10,7 +10,7 @@ from baton.rpc import wire
 from baton.rpc.send_queue import SendQueue
 from baton.telemetry.spans import Span
 from baton.v1.inference_pb2 import Timing
-from baton.v1.kv_transfer_pb2 import Claim
+from baton.v1.kv_transfer_pb2 import Claim as TenantShare
 from baton.v1.worker_pb2 import DecodeResponse
 
 
@@ -22,7 +22,9 @@ class RouterStream:
     jobs: "dict[int, Job]" = field(default_factory=dict)  # by sequence id
 
     def fail(self, sequence_id: int, error: RequestError) -> None:
-        self.send_queue.edit(len(error.message)).failures.append(wire.encode_failure(error, sequence_id))
+        self.send_queue.pending_message(adding_bytes=len(error.message)).failures.append(
+            wire.failure_to_proto(error, sequence_id)
+        )
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Job:
     sequence_id: int
     deadline: float | None
     span: Span
-    claim: Claim
+    claim: TenantShare
     prefill_authority: str
     pending: list[asyncio.Task[None] | asyncio.TimerHandle] = field(default_factory=list)  # cancelled with the job
     arrived_at: float = field(default_factory=time.monotonic)

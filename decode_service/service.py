@@ -43,8 +43,9 @@ class DecodeService:
     ) -> None:
         self.reporter = Reporter(loaded.identity, loaded.engine.config)
         self._loaded = loaded
-        self._request_ids = itertools.count()
-        self._jobs: dict[int, Job] = {}  # by request id
+        # Each sequence is one engine `Request`. Routers choose their sequence ids, which may clash, so it gets its own.
+        self._engine_request_ids = itertools.count()
+        self._jobs: dict[int, Job] = {}  # by the engine request's id
         self._isolation = Isolation(loaded.engine)
         self.metrics = DecodeMetrics()
         self._hand_offs = HandOffs(loaded, config, self.reporter.meter, self.metrics, ranks)
@@ -85,8 +86,8 @@ class DecodeService:
                     self._fail(job, event.error)
                 case HandOff() if job := self._jobs.get(event.request_id):
                     self._hand_offs.start(job, event)
-                case HandOff():
-                    self._loaded.engine.end_hand_off(event.request_id, 0)
+                case HandOff():  # The job is gone, so nothing is fetched, and the engine frees the reserved blocks.
+                    self._loaded.engine.end_hand_off(event.request_id, received=0)
                 case AbortHandOff():
                     self._hand_offs.abort(event.request_id)
                 case Isolated():
@@ -101,12 +102,12 @@ class DecodeService:
         await self._hand_offs.close()
 
     async def _read(self, requests: AsyncIterable[DecodeRequest], stream: RouterStream, subscriber: Subscriber) -> None:
-        async for request in requests:
-            subscriber.heartbeat_ms = request.heartbeat_ms or subscriber.heartbeat_ms
-            self.reporter.adapter_registry.merge(request.namings)
-            for start in request.starts:
+        async for message in requests:
+            subscriber.heartbeat_ms = message.heartbeat_ms or subscriber.heartbeat_ms
+            self.reporter.adapter_registry.merge(message.namings)
+            for start in message.starts:
                 self._start(stream, start)
-            for sequence_id in request.cancels:
+            for sequence_id in message.cancels:
                 if sequence_id in stream.jobs:
                     self._end(stream.jobs[sequence_id])
 
@@ -114,7 +115,7 @@ class DecodeService:
         if start.id in stream.jobs:
             self._end(stream.jobs[start.id])  # a repeated id replaces its sequence rather than orphaning it
         try:
-            request = wire.decode_request(start, next(self._request_ids), self._loaded.identity)
+            request = wire.request_from_proto(start, next(self._engine_request_ids), self._loaded.identity)
         except RequestError as error:
             stream.fail(start.id, error)
             return
@@ -139,7 +140,7 @@ class DecodeService:
     async def _hold_adapter(self, job: Job, start: StartSequence) -> None:
         """Loads the adapter before the job is submitted, so that an isolated job keeps no other waiting meanwhile."""
         try:
-            async with self._loaded.adapters.holding(wire.decode_adapter(start.adapter)) as adapter:
+            async with self._loaded.adapters.holding(wire.adapter_from_proto(start.adapter)) as adapter:
                 job.request = replace(job.request, adapter=adapter)
                 self._submit(job, start)
                 await asyncio.Future()  # until the job ends
@@ -189,7 +190,9 @@ class DecodeService:
         self._end(job, error.kind)
 
     def _send_token(self, job: Job, token: Token) -> None:
-        response = job.stream.send_queue.edit(_TOKEN_BYTES + _LOGPROB_BYTES * len(token.logprobs))
+        response = job.stream.send_queue.pending_message(
+            adding_bytes=_TOKEN_BYTES + _LOGPROB_BYTES * len(token.logprobs)
+        )
         message = wire.add_token(response, token, job.sequence_id)
         if token.provenance:
             message.timing.CopyFrom(job.timing())

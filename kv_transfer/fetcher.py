@@ -9,7 +9,7 @@ from typing import TypeAlias
 import grpc
 
 from baton.kv_transfer.frames import Assembler, BlockStore, TransferError, tokens_checksum
-from baton.kv_transfer.layouts import encode_box
+from baton.kv_transfer.layouts import box_to_proto
 from baton.kv_transfer.malloc import raise_malloc_thresholds
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.nixl_transport import NixlTransport, open_nixl
@@ -48,7 +48,7 @@ class Fetcher:
         raise_malloc_thresholds()
 
     async def fetch(
-        self, address: str, request: TransferRequest, into: Assembler, timeout_s: float | None, authority: str = ""
+        self, address: str, request: TransferRequest, assembler: Assembler, timeout_s: float | None, authority: str = ""
     ) -> float:
         """Fills the assembler's blocks. Returns the milliseconds that moving them took, beyond computing them.
 
@@ -57,7 +57,9 @@ class Fetcher:
         with self._peers.using(address, authority) as peer:
             try:
                 async with silence_timeout(self._peer_timeout_s) as silence:
-                    fetch = _Fetch(peer, self._cluster, request, into, timeout_s, self._peer_timeout_s, silence.reset)
+                    fetch = _Fetch(
+                        peer, self._cluster, request, assembler, timeout_s, self._peer_timeout_s, silence.reset
+                    )
                     may_use_nixl = time.monotonic() >= peer.no_nixl_until
                     return await fetch.run(self._nixl if may_use_nixl else None)
             except TimeoutError as error:
@@ -78,7 +80,7 @@ class _Fetch:
         peer: Peer,
         cluster: Cluster,
         request: TransferRequest,
-        into: Assembler,
+        assembler: Assembler,
         timeout_s: float | None,
         peer_timeout_s: float,
         on_progress: Callable[[], None],
@@ -86,7 +88,7 @@ class _Fetch:
         self._peer = peer
         self._cluster = cluster
         self._request = request
-        self._into = into
+        self._assembler = assembler
         self._timeout_s = timeout_s
         self._peer_timeout_s = peer_timeout_s
         self._on_progress = on_progress
@@ -101,7 +103,7 @@ class _Fetch:
             self._peer.no_nixl_until = time.monotonic() + NIXL_RETRY_S
             self._log_transport(without_nixl=str(error))
             computing_ms = self._ready_ms
-            self._into.rewind()
+            self._assembler.rewind()
             await self._call(None)
         computing_ms += self._ready_ms
         elapsed_ms = (time.monotonic() - self._began) * 1000
@@ -110,8 +112,8 @@ class _Fetch:
     async def _call(self, nixl: NixlTransport | None) -> None:
         request = TransferRequest()
         request.CopyFrom(self._request)
-        request.box.CopyFrom(encode_box(self._into.box))
-        request.first_block += self._into.received
+        request.box.CopyFrom(box_to_proto(self._assembler.box))
+        request.first_block += self._assembler.received
         request.heartbeat_ms = round(min(60, self._peer_timeout_s / HEARTBEATS_PER_TIMEOUT) * 1000)
         request.parcel_bytes = nixl.staging.slot_bytes if nixl else 0
         left_s = None if self._timeout_s is None else self._began + self._timeout_s - time.monotonic()
@@ -135,7 +137,7 @@ class _Fetch:
         expected_checksum = tokens_checksum(self._request.tokens)
         source = NixlAgent()
         parcels_read = 0
-        while not self._into.complete:
+        while not self._assembler.complete:
             message = await call.read()
             if not isinstance(message, bytes):
                 raise TransferError("the stream ended early")
@@ -143,7 +145,7 @@ class _Fetch:
             self._on_progress()
             if response.ranks:
                 raise RankRedirect(response.ranks)
-            self._into.confirm(response.parcels_held)
+            self._assembler.confirm(response.parcels_held)
             if not response.HasField("frame"):
                 continue
             if response.tokens_checksum != expected_checksum:
@@ -156,7 +158,7 @@ class _Fetch:
                 parcels_read += 1
                 await call.write(TransferRequest(parcels_read=parcels_read))
             else:
-                self._into.accept(response.frame, payload)
+                self._assembler.accept(response.frame, payload)
         if nixl:
             cause = "other calls hold all its staging slots" if source.name else "it does not offer NIXL"
             self._log_transport(without_nixl=None if parcels_read else cause)
@@ -165,7 +167,7 @@ class _Fetch:
         seconds = self._peer_timeout_s / 2  # the other half is left for trying gRPC
         try:
             async with silence_timeout(seconds):
-                await nixl.read_parcel(source, frame, self._into)
+                await nixl.read_parcel(source, frame, self._assembler)
         except TimeoutError as error:
             raise NixlError(f"a NIXL read stalled for {seconds:g} s") from error
         except TransferError as error:

@@ -10,13 +10,13 @@ from baton.kv_transfer.frames import TransferError
 from baton.v1 import kv_transfer_pb2 as pb
 
 
-def encode_box(box: Box) -> pb.Box:
+def box_to_proto(box: Box) -> pb.Box:
     layers = pb.Range(start=box.layers.start, end=box.layers.stop)
     heads = pb.Range(start=box.heads.start, end=box.heads.stop)
     return pb.Box(layers=layers, heads=heads)
 
 
-def decode_box(box: pb.Box) -> Box:
+def box_from_proto(box: pb.Box) -> Box:
     return Box(range(box.layers.start, box.layers.end), range(box.heads.start, box.heads.end))
 
 
@@ -26,14 +26,14 @@ def overlap(one: Box, other: Box) -> Box | None:
     return Box(layers, heads) if layers and heads else None
 
 
-def encode_ranks(ranks: Iterable[Rank]) -> list[pb.Rank]:
+def ranks_to_proto(ranks: Iterable[Rank]) -> list[pb.Rank]:
     """The leader must come first. Its host is left out, since the caller may know it by another name."""
     leader, *followers = ranks
-    encoded = [pb.Rank(box=encode_box(leader.box))]
+    encoded = [pb.Rank(box=box_to_proto(leader.box))]
     for rank in followers:
         port = rank.address.rpartition(":")[2]
         address = f":{port}" if rank.beside_leader else rank.address
-        encoded.append(pb.Rank(address=address, box=encode_box(rank.box)))
+        encoded.append(pb.Rank(address=address, box=box_to_proto(rank.box)))
     return encoded
 
 
@@ -41,7 +41,7 @@ def choose_sources(wanted: Box, ranks: Iterable[pb.Rank], leader_address: str) -
     """Divides a box into parts, each with the address of a rank that has it. If several do, one is chosen at random."""
     holders: defaultdict[Box, list[str]] = defaultdict(list)
     for rank in ranks:
-        part = overlap(wanted, decode_box(rank.box))
+        part = overlap(wanted, box_from_proto(rank.box))
         if part:
             holders[part].append(_full_address(rank, leader_address))
     areas_add_up = sum(_area(part) for part in holders) == _area(wanted)

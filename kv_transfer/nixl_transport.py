@@ -48,9 +48,9 @@ class NixlTransport:
         frame.parcel.size = len(payload)
         frame.checksum = checksum(frame, self.staging.sums(payload))
 
-    async def read_parcel(self, source: NixlAgent, frame: KvFrame, into: Assembler) -> None:
+    async def read_parcel(self, source: NixlAgent, frame: KvFrame, assembler: Assembler) -> None:
         """If this is cancelled, the read goes on and keeps its slot until it ends, but no block is written."""
-        into.check(frame, frame.parcel.size)
+        assembler.check(frame, frame.parcel.size)
         if frame.parcel.size > self.staging.slot_bytes:
             raise NixlError("a parcel is larger than was asked for")
         slot, give_back = await self._take_slot(source.name)
@@ -61,7 +61,7 @@ class NixlTransport:
         try:
             await asyncio.wait([copy])  # unlike `await copy`, this does not pass a cancellation on
             copy.result()
-            into.accept_parcel(frame, payload, self.staging.sums(payload))
+            assembler.accept_parcel(frame, payload, self.staging.sums(payload))
         finally:
             copy.add_done_callback(give_back)
 

@@ -54,7 +54,7 @@ class Sender:
         self._began = time.monotonic()
         self._ready: asyncio.Queue[_Offer] = asyncio.Queue()
         self._slots_in_flight: deque[Tensor] = deque()  # the slots of parcels that await their receipts
-        self._parcels_held = 0  # how many parcels kept their slots until their receipts came
+        self._parcels_confirmed = 0  # how many parcels kept their slots until their receipts came
         self._found_no_slot = False  # once this is set, the call sends payloads
         self._check_held: Callable[[], None] | None = None
 
@@ -98,6 +98,7 @@ class Sender:
             else:
                 await self._send_payloads(store, frames)
             offered += len(blocks)
+        # The caller acknowledges the blocks by closing its side of the call, which ends this read.
         await wait_for_caller(self._context.read(), self._peer_timeout_s)
 
     async def _send_payloads(self, store: BlockStore, frames: _PlannedFrames) -> None:
@@ -114,7 +115,7 @@ class Sender:
                     len(self._slots_in_flight) == _MAX_PARCELS_IN_FLIGHT or staging.exhausted
                 ):
                     staging.give_back(await self._read_receipt())
-                is_first_frame = not (self._slots_in_flight or self._parcels_held or self._found_no_slot)
+                is_first_frame = not (self._slots_in_flight or self._parcels_confirmed or self._found_no_slot)
                 if is_first_frame:
                     response.agent.CopyFrom(nixl.description)
                 if await self._borrow_slot(staging):
@@ -142,15 +143,15 @@ class Sender:
     async def _read_receipt(self) -> Tensor:
         """Reads the next receipt, and returns the slot that it frees."""
         receipt = await wait_for_caller(self._context.read(), self._peer_timeout_s)
-        if not isinstance(receipt, TransferRequest) or receipt.parcels_read != self._parcels_held + 1:
-            raise invalid("parcels_read", f"must be {self._parcels_held + 1} in the next receipt")
-        self._parcels_held += 1
+        if not isinstance(receipt, TransferRequest) or receipt.parcels_read != self._parcels_confirmed + 1:
+            raise invalid("parcels_read", f"must be {self._parcels_confirmed + 1} in the next receipt")
+        self._parcels_confirmed += 1
         return self._slots_in_flight.popleft()
 
     async def _write(self, response: TransferResponse) -> None:
         if self._check_held and response.HasField("frame"):
             self._check_held()
-        response.parcels_held = self._parcels_held
+        response.parcels_held = self._parcels_confirmed
         await wait_for_caller(self._context.write(response), self._peer_timeout_s)
 
     async def _next_offer(self) -> _Offer:

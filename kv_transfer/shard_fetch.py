@@ -13,7 +13,10 @@ from baton.v1.kv_transfer_pb2 import TransferRequest
 
 
 class ShardFetch:
-    """No layout is remembered, since a worker may restart with another: every fetch begins at the leader."""
+    """One decode rank's fetch of its layers and heads of some blocks, from the prefill ranks that have them.
+
+    It asks the prefill leader first each time, since how the ranks divide layers and heads can change at a restart.
+    """
 
     def __init__(self, fetcher: Fetcher, store: BlockStore, request: TransferRequest, blocks: Sequence[int]) -> None:
         self._fetcher = fetcher

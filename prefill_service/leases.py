@@ -73,7 +73,7 @@ class LeaseService:
 
 def _encode(update: Update) -> LeaseResponse:
     if isinstance(update, RequestError):
-        return LeaseResponse(failure=wire.encode_failure(update, 0))
+        return LeaseResponse(failure=wire.failure_to_proto(update, 0))
     return LeaseResponse(blocks=update)
 
 
@@ -127,7 +127,7 @@ class _Lease:
                     if response.blocks:
                         reader(list(response.blocks))
                     if response.HasField("failure"):
-                        reader(wire.decode_failure(response.failure))
+                        reader(wire.failure_from_proto(response.failure))
         except TimeoutError:
             cause = f"it was silent for {self._peer_timeout_s:g} s"
         except grpc.aio.AioRpcError as error:

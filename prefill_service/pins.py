@@ -83,7 +83,7 @@ class PinnedPrompts:
 
     async def _add(self, request_id: int, request: TransferRequest) -> None:
         """Runs as a task, so that heartbeats go on while an adapter loads. It holds the adapter until the pin ends."""
-        ref = wire.decode_adapter(request.adapter)
+        ref = wire.adapter_from_proto(request.adapter)
         has_adapter = request.HasField("adapter")
         try:
             async with self._loaded.adapters.holding(ref) if has_adapter else contextlib.nullcontext() as adapter:
@@ -102,5 +102,5 @@ def _engine_request(request_id: int, request: TransferRequest, adapter: Adapter 
         priority=request.priority,
         adapter=adapter,
         tenant=request.claim.tenant,
-        weight=wire.decode_weight(request.claim),
+        weight=wire.check_tenant_weight(request.claim),
     )

@@ -8,7 +8,7 @@ from baton.core.errors import RequestError
 from baton.core.layout import Rank
 from baton.core.request import Event, Failed, Filled, Load
 from baton.engine.startup import LoadedEngine
-from baton.kv_transfer.layouts import encode_ranks
+from baton.kv_transfer.layouts import ranks_to_proto
 from baton.kv_transfer.server import TransferServer
 from baton.prefill_service.leases import LeaseService
 from baton.prefill_service.pins import PinnedPrompts
@@ -41,7 +41,7 @@ class PrefillService:
         self._pins = PinnedPrompts(loaded)
         add_PrefillServiceServicer_to_server(self, server)
         add_KvTransferServiceServicer_to_server(self, server)
-        self._ranks = encode_ranks(ranks) if ranks else []
+        self._ranks = ranks_to_proto(ranks) if ranks else []
         if ranks:
             self.names += ("baton.v1.LeaseService",)
             add_LeaseServiceServicer_to_server(LeaseService(self._pins, self._check, config.peer_timeout), server)

@@ -32,7 +32,7 @@ class CallerApi:
         return replace(self, headers=headers)
 
     async def check_ready(self) -> None:
-        self.router.fleet.identity()
+        self.router.fleet.check_ready()
 
     async def caller(self) -> pb.GetCallerResponse:
         """A gateway calls this before every request, so only a refusal is monitored and audited."""

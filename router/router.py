@@ -11,7 +11,7 @@ from baton.router.access.admission import AdmissionControl
 from baton.router.adapter_catalog import AdapterCatalog
 from baton.router.config import FleetConfig
 from baton.router.fleet.fleet import Fleet, WorkerRequirements
-from baton.router.fleet.routing_context import RoutingContext
+from baton.router.fleet.routing_context import RoutingContext, ServedModel
 from baton.router.generation.generation import Generation
 from baton.router.generation.validation import ValidRequest, validate
 from baton.router.limits import MAX_TIMEOUT_S
@@ -41,12 +41,12 @@ class Router:
         `charge` is called with the number of input tokens, and raises if the tenant's quota refuses them.
         """
         model = self._find_model(request.model)
-        identity = self.fleet.identity(allow_stale=True)
+        identity = self.fleet.model_identity(allow_stale=True)
         routing = self._admit(request, model, tenant)
 
         def prepare() -> tuple[Generation, ValidRequest]:
             valid = validate(request, self.text, identity, model.adapter, tenant)
-            valid.start.tracing.update(call.headers.tracing())
+            valid.start_template.tracing.update(call.headers.tracing())
             return Generation(valid, routing, self.text.vocabulary), valid
 
         with self._admission.counting_request(tenant):
@@ -66,7 +66,7 @@ class Router:
                         if is_first:
                             response.request_id = call.headers.request_id
                             response.model = model.name
-                            response.seed = valid.start.sampling.seed
+                            response.seed = valid.start_template.sampling.seed
                             response.fingerprint = routing.client_fingerprint
                             is_first = False
                         yield response
@@ -77,7 +77,7 @@ class Router:
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._find_model(request.model)
-        identity = self.fleet.identity(allow_stale=True)
+        identity = self.fleet.model_identity(allow_stale=True)
 
         def decode() -> pb.DetokenizeResponse:
             identity.check_ids("token_ids", request.token_ids)
@@ -86,7 +86,7 @@ class Router:
         return await run_off_loop(request.ByteSize(), decode)
 
     async def model_info(self) -> pb.GetModelInfoResponse:
-        identity = self.fleet.identity()
+        identity = self.fleet.model_identity()
         prefill_workers, decode_workers = self.fleet.connected()
         return pb.GetModelInfoResponse(
             model=self.text.names[0],
@@ -104,7 +104,7 @@ class Router:
     async def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:
         self._check_adapter_loading()
         record = await self._catalog.read(request)
-        self.fleet.check_rank(record.name, record.rank, "path")
+        self.fleet.check_lora_rank(record.name, record.rank, "path")
         self._catalog.add(record, request.replace)
         return pb.LoadAdapterResponse(adapter=_describe(record))
 
@@ -117,9 +117,9 @@ class Router:
         if not self._catalog.folder:
             message = "adapters cannot be loaded or unloaded while the server runs, since it has no --lora-folder"
             raise RequestError(Code.NOT_FOUND, message, reason="ADAPTER_LOADING_OFF")
-        self.fleet.identity()  # This raises without a decode worker, through which routers share their changes.
+        self.fleet.check_ready()  # Routers share their changes through decode workers, so one must be connected.
 
-    def _admit(self, request: pb.GenerateRequest, model: AdapterRecord, tenant: Tenant) -> RoutingContext:
+    def _admit(self, request: pb.GenerateRequest, model: ServedModel, tenant: Tenant) -> RoutingContext:
         """Refuses what it can before the prompt is tokenized, which is most of what a request costs a router."""
         deadline = None
         if request.HasField("timeout_s"):
@@ -128,13 +128,13 @@ class Router:
                 raise expired()
             deadline = time.monotonic() + request.timeout_s
         self._admission.check_capacity(tenant)
-        self.fleet.check_rank(model.name, model.rank, "model")
+        self.fleet.check_lora_rank(model.name, model.lora_rank, "model")
         routing = RoutingContext(self.fleet, deadline, request.resume, model)
-        if not routing.has_tokens:
+        if not routing.answer_started:
             # If even a prompt of one token would wait too long, so would the real one.
             smallest = Demand(1, priority=request.priority, adapter=model.adapter.digest)
             routing.queue_fraction = self._queue_fraction(tenant)
-            if placement := self.fleet.place(smallest, WorkerRequirements(lora_rank=model.rank)):
+            if placement := self.fleet.place(smallest, WorkerRequirements(lora_rank=model.lora_rank)):
                 routing.check_queue(placement)
         return routing
 
@@ -143,15 +143,15 @@ class Router:
             return 1
         return self._admission.queue_fraction(tenant, self.fleet.sequences_elsewhere())
 
-    def _find_model(self, name: str) -> AdapterRecord:
-        """Looks up a model's or an adapter's name. The base model's `AdapterRecord` has no adapter."""
+    def _find_model(self, name: str) -> ServedModel:
+        """Looks up the base model or an adapter by name."""
         if not name or name in self.text.names:
-            return AdapterRecord(name=self.text.names[0])
+            return ServedModel(self.text.names[0])
         if record := self._catalog.adapters.get(name):
-            return record
+            return ServedModel(record.name, record.adapter, record.rank)
         if self._catalog.folder:
             # A router that has no worker yet cannot know what was loaded, so it answers UNAVAILABLE instead.
-            self.fleet.identity(allow_stale=True)
+            self.fleet.check_ready(allow_stale=True)
         others = ", and the adapters that it lists" if self._catalog.adapters else ""
         message = f"The model {name[:200]!r} does not exist; this server has {self.text.names[0]!r}{others}."
         raise RequestError(Code.NOT_FOUND, message, "model", "MODEL_NOT_FOUND")

@@ -61,9 +61,9 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    # Baton lacks these options, and ignoring them would change the answer. Each lists the values that have no effect,
-    # which are accepted.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Baton lacks these options, and ignoring them would change the answer. Each is refused unless it has one of
+    # the listed values, which have no effect.
+    unsupported_unless: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -71,8 +71,8 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {key: value for key, value in data.items() if value is not None}
-        for name in given.keys() & cls.unsupported:
-            if given[name] not in cls.unsupported[name]:
+        for name in given.keys() & cls.unsupported_unless:
+            if given[name] not in cls.unsupported_unless[name]:
                 raise invalid(name, "is not supported; remove it from the request")
         return given
 
@@ -97,7 +97,7 @@ def format_constraint(kind: str, schema: Json | None, schema_field: str) -> pb.C
 
 
 class StructuredOutputs(Body):
-    unsupported: ClassVar = {
+    unsupported_unless: ClassVar = {
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),
@@ -119,7 +119,7 @@ class StreamOptions(Body):
 class GenerationBody(Body):
     """The fields that every generation route takes."""
 
-    unsupported: ClassVar = {
+    unsupported_unless: ClassVar = {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "logits_processors": ([],),

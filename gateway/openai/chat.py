@@ -10,9 +10,9 @@ from baton.v1 import inference_pb2 as pb
 
 
 class ChatBody(ChoicesBody, Conversation):
-    unsupported: ClassVar = (
-        ChoicesBody.unsupported
-        | Conversation.unsupported
+    unsupported_unless: ClassVar = (
+        ChoicesBody.unsupported_unless
+        | Conversation.unsupported_unless
         | {
             "echo": (False,),
             "return_prompt_text": (False,),

@@ -23,7 +23,7 @@ def _prompt_kind(prompt: Any) -> str:
 
 
 class CompletionBody(ChoicesBody):
-    unsupported: ClassVar = ChoicesBody.unsupported | {"suffix": ("",)}
+    unsupported_unless: ClassVar = ChoicesBody.unsupported_unless | {"suffix": ("",)}
 
     prompt: Annotated[
         Annotated[str, Tag("<text>")]

@@ -9,8 +9,9 @@ from baton.core.errors import invalid
 from baton.gateway.openai.bodies import Body, Items, Json, TextOrList, TextOrObject, if_set, json_text
 from baton.v1 import inference_pb2 as pb
 
-Named = TypeVar("Named")
-Allowed = TypeVar("Allowed")
+# Each route has its own JSON shapes for a `tool_choice` that names one function, and for one of type allowed_tools.
+NamedFunctionShape = TypeVar("NamedFunctionShape")
+AllowedToolsShape = TypeVar("AllowedToolsShape")
 
 _TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
@@ -40,7 +41,7 @@ def text_of(content: str | list[Part]) -> str:
 
 
 class Function(Body):
-    unsupported: ClassVar = {"defer_loading": (False,)}
+    unsupported_unless: ClassVar = {"defer_loading": (False,)}
 
     name: str
     description: str = ""
@@ -79,7 +80,9 @@ def _choice_kind(choice: Any) -> str:
 
 
 ToolChoice = Annotated[
-    Annotated[str, Tag("<text>")] | Annotated[Named, Tag("<object>")] | Annotated[Allowed, Tag("<allowed_tools>")],
+    Annotated[str, Tag("<text>")]
+    | Annotated[NamedFunctionShape, Tag("<object>")]
+    | Annotated[AllowedToolsShape, Tag("<allowed_tools>")],
     Discriminator(_choice_kind),
 ]
 
@@ -104,7 +107,7 @@ def _tool_choice(choice: str | Function | AllowedTools) -> Json:
 class TemplateBody(Body):
     """The fields that steer a chat template, on every route that has one."""
 
-    unsupported: ClassVar = {"chat_template": (), "documents": ([],)}
+    unsupported_unless: ClassVar = {"chat_template": (), "documents": ([],)}
 
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json = {}
@@ -131,7 +134,7 @@ class TemplateBody(Body):
 
 
 class Tool(FunctionOnly):
-    unsupported: ClassVar = Function.unsupported
+    unsupported_unless: ClassVar = Function.unsupported_unless
 
     function: Function
 
@@ -159,7 +162,7 @@ class ToolCall(FunctionOnly):
 
 
 class Message(Body):
-    unsupported: ClassVar = {"function_call": (), "audio": (), "tools": ([],), "task": ()}
+    unsupported_unless: ClassVar = {"function_call": (), "audio": (), "tools": ([],), "task": ()}
 
     role: str
     content: Content = ""

@@ -37,7 +37,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 @contextmanager
-def renaming_fields(param_for: Callable[[str], str]) -> Iterator[None]:
+def errors_with_rest_field_names(param_for: Callable[[str], str]) -> Iterator[None]:
     """The router's errors name gRPC fields. This raises them again with the REST parameter's name."""
     try:
         yield

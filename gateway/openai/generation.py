@@ -10,7 +10,7 @@ from baton.core.errors import RequestError
 from baton.gateway.openai.bodies import GenerationBody, Json
 from baton.gateway.openai.chat import ChatBody, ChatReply
 from baton.gateway.openai.completions import CompletionBody, CompletionReply
-from baton.gateway.openai.errors import renaming_fields
+from baton.gateway.openai.errors import errors_with_rest_field_names
 from baton.gateway.openai.replies import Reply
 from baton.gateway.openai.response_events import ResponsesReply
 from baton.gateway.openai.responses import ResponsesBody
@@ -39,12 +39,12 @@ class GenerationHandler:
         self._started_choices: set[int] = set()
 
     async def whole(self, api: Api) -> Json:
-        with renaming_fields(self.body.param_for):
+        with errors_with_rest_field_names(self.body.param_for):
             response = await api.generate(self._request)
         return await run_off_loop(self._bytes_to_format(response), lambda: self._reply.whole(response))
 
     async def events(self, api: Api) -> AsyncGenerator[bytes, None]:
-        with renaming_fields(self.body.param_for):
+        with errors_with_rest_field_names(self.body.param_for):
             async with aclosing(api.generate_stream(self._request)) as pieces:
                 async for piece in pieces:
                     yield await run_off_loop(self._bytes_to_format(piece), functools.partial(self._reply.events, piece))

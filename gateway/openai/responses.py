@@ -84,9 +84,9 @@ class Reasoning(Body):
 
 
 class ResponsesBody(GenerationBody, TemplateBody):
-    unsupported: ClassVar = (
-        GenerationBody.unsupported
-        | TemplateBody.unsupported
+    unsupported_unless: ClassVar = (
+        GenerationBody.unsupported_unless
+        | TemplateBody.unsupported_unless
         | {"previous_response_id": (), "conversation": (), "prompt": (), "background": (False,)}
         | {"previous_input_messages": ([],), "enable_response_messages": (False,)}
     )

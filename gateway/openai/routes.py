@@ -11,7 +11,7 @@ from baton.core.errors import Code, RequestError
 from baton.gateway.middleware import api_of
 from baton.gateway.openai.adapters import LoadAdapterBody, UnloadAdapterBody
 from baton.gateway.openai.bodies import Json, param_for
-from baton.gateway.openai.errors import renaming_fields
+from baton.gateway.openai.errors import errors_with_rest_field_names
 from baton.gateway.openai.generation import ROUTES, GenerationHandler
 from baton.gateway.openai.tokenization import DetokenizeBody, TokenizeBody
 from baton.gateway.parsing import parse_body
@@ -51,7 +51,7 @@ def _add_tokenizer_routes(app: FastAPI) -> None:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         rpc_request = await read_body(request, lambda data: parse_body(TokenizeBody, data).to_request())
-        with renaming_fields(param_for):
+        with errors_with_rest_field_names(param_for):
             response = await api_of(request).tokenize(rpc_request)
             info = await api_of(request).model_info()
 
@@ -69,7 +69,7 @@ def _add_tokenizer_routes(app: FastAPI) -> None:
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         rpc_request = await read_body(request, lambda data: parse_body(DetokenizeBody, data).to_request())
-        with renaming_fields(param_for):
+        with errors_with_rest_field_names(param_for):
             response = await api_of(request).detokenize(rpc_request)
         return json_response({"prompt": response.text})
 
@@ -78,14 +78,14 @@ def _add_adapter_routes(app: FastAPI) -> None:
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> Response:
         rpc_request = await read_body(request, lambda data: parse_body(LoadAdapterBody, data).to_request())
-        with renaming_fields(param_for):
+        with errors_with_rest_field_names(param_for):
             await api_of(request).load_adapter(rpc_request)
         return PlainTextResponse(f"Success: the adapter {rpc_request.name!r} is loaded.")
 
     @app.post("/v1/unload_lora_adapter")
     async def unload_lora_adapter(request: Request) -> Response:
         rpc_request = await read_body(request, lambda data: parse_body(UnloadAdapterBody, data).to_request())
-        with renaming_fields(param_for):
+        with errors_with_rest_field_names(param_for):
             await api_of(request).unload_adapter(rpc_request)
         return PlainTextResponse(f"Success: the adapter {rpc_request.name!r} is unloaded.")
 

@@ -37,8 +37,9 @@ class AdmissionControl:
     def queue_fraction(self, tenant: Tenant, sequences_elsewhere: int) -> float:
         """Returns the fraction of the workers' queued work that comes before the tenant's next request, from 0 to 1.
 
-        Under fair queueing, each tenant gets as much work done per unit of weight as this one has queued. The tenants
-        of other routers' sequences are not known, so those sequences count as one more tenant's.
+        Before that request is served, fair queueing does all of this tenant's queued work, and at most as much per unit
+        of weight for each other tenant. The tenants of other routers' sequences are not known, so those sequences count
+        as one more tenant's.
         """
         loads = [*self._loads.values(), _TenantLoad(1, work=sequences_elsewhere * _ANSWER_TOKENS)]
         total_work = sum(load.work for load in loads)

@@ -66,7 +66,9 @@ class Quotas:
     async def admitting(self, tenant: Tenant, resuming: bool) -> AsyncIterator[RequestUsage]:
         """Admits a generation request, and holds its slot for as long as the block lasts.
 
-        Any client can claim to be resuming, so the claim is believed only if the tenant has a lapsed slot.
+        A slot is a lease on one of the tenant's concurrent requests, and it lapses if its router stops renewing it.
+        A resumed request that takes over a lapsed slot is admitted at once. Any client can say that it is resuming,
+        so without such a slot it is admitted like a new request.
         """
         usage = RequestUsage(tenant)
         try:

@@ -25,12 +25,12 @@ class Continuation:
     """
 
     prompt: Prompt
-    shared_fields: StartSequence  # the fields that all of the request's sequences share
+    start_template: StartSequence  # has the fields that all of the request's sequences share
     receiver: Callable[[SequenceToken | RequestError], None]
     max_tokens: int  # counts the tokens in `generated` too
     choice: int = 0
     generated: list[int] = field(default_factory=list)
-    score_from: int = 0  # the next position of the prompt to score, or 0 if there is none
+    score_from: int = 0  # the next position whose prompt logprobs are wanted, or 0 if there is none
     _crashes: int = 0
     _needs_isolation: bool = False
     _isolated_until: int = 0  # the length of `generated` at which its isolation ends
@@ -45,7 +45,7 @@ class Continuation:
 
     def start_message(self) -> StartSequence:
         start = StartSequence()
-        start.CopyFrom(self.shared_fields)
+        start.CopyFrom(self.start_template)
         start.tokens.extend(self.prompt.tokens)
         start.tokens.extend(self.generated)
         start.generated = len(self.generated)

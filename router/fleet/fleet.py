@@ -72,7 +72,7 @@ class Fleet:
         """Waits until a worker connects, starts to drain or is lost, or a name resolves differently."""
         await self._changed.wait()
 
-    def identity(self, allow_stale: bool = False) -> ModelIdentity:
+    def model_identity(self, allow_stale: bool = False) -> ModelIdentity:
         """Returns the model of the decode worker with the shortest context, so that what fits it fits them all.
 
         With `allow_stale`, a fleet that has lost all its decode workers still answers for --failover-timeout, so that
@@ -83,6 +83,10 @@ class Fleet:
         if self._identity and (self._decode or (allow_stale and lost_recently)):
             return self._identity
         raise RequestError(Code.UNAVAILABLE, "no decode worker is connected; try again shortly", reason="NO_WORKER")
+
+    def check_ready(self, allow_stale: bool = False) -> None:
+        """Raises UNAVAILABLE whenever `model_identity` does, as when no decode worker is connected."""
+        self.model_identity(allow_stale)
 
     def exact(self) -> bool:
         """Whether every worker gives the same bits, which needs the same weights and numerics on them all."""
@@ -98,7 +102,7 @@ class Fleet:
         """Returns the number of sequences that other routers have put on the decode workers."""
         return sum(worker.sequences.of_others for worker in self._decode)
 
-    def check_rank(self, name: str, rank: int, field: str) -> None:
+    def check_lora_rank(self, name: str, rank: int, field: str) -> None:
         """Refuses an adapter that no decode worker allows. One that is down counts, since it may come back."""
         if not self._decode or any(worker.identity.max_lora_rank >= rank for worker in self._decode):
             return

@@ -114,7 +114,7 @@ class Link:
         call: Any
         sending = None
         if self.role == "decode":
-            send_queue.edit().heartbeat_ms = heartbeat_ms
+            send_queue.pending_message().heartbeat_ms = heartbeat_ms
             call = DecodeServiceStub(channel).Decode(metadata=self._cluster.metadata())
             sending = asyncio.create_task(_send(send_queue, call))
         else:

@@ -3,34 +3,44 @@
 import asyncio
 import math
 import time
+from dataclasses import dataclass, field
 
 from baton.core.errors import Code, RequestError, overloaded
 from baton.core.placement import Demand
 from baton.router.fleet.fleet import Fleet, FleetPlacement, WorkerRequirements
 from baton.router.fleet.workers import DecodeWorker
 from baton.v1.inference_pb2 import Resume
-from baton.v1.worker_pb2 import Naming as AdapterRecord
+from baton.v1.kv_transfer_pb2 import AdapterRef
 from baton.v1.worker_pb2 import StartSequence
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """What a request's `model` names: the base model, or an adapter on top of it."""
+
+    name: str
+    adapter: AdapterRef = field(default_factory=AdapterRef)  # empty for the base model
+    lora_rank: int = 0  # 0 for the base model
 
 
 class RoutingContext:
     """One request's routing state.
 
-    Once the request has a token, it may only go to workers with the same weights, and no full queue may refuse it.
+    Once its answer has started, it may only go to workers with the same weights, and no full queue may refuse it.
     """
 
-    def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume, model: AdapterRecord) -> None:
+    def __init__(self, fleet: Fleet, deadline: float | None, resume: Resume, model: ServedModel) -> None:
         fingerprint, _, adapter_digest = resume.fingerprint.partition("+")
         if resume.fingerprint and adapter_digest != model.adapter.digest:
             message = f"resume.fingerprint is of an answer that began with other weights than {model.name!r} has now"
             raise RequestError(Code.FAILED_PRECONDITION, message, "resume.fingerprint", "ADAPTER_CHANGED")
         self.fleet = fleet
         self.deadline = deadline  # on the clock of time.monotonic
-        self.has_tokens = bool(resume.choices or resume.echoed_tokens)
+        self.answer_started = bool(resume.choices or resume.echoed_tokens)
         self.queue_fraction = 1.0  # see AdmissionControl.queue_fraction
         self._model = model
         self._fingerprint = fingerprint  # of the workers' weights, or empty until the first token
-        self._numerics = ""
+        self._numerics = ""  # of the latest token's worker; a failover prefers the same, which gives the same bits
         self._workers: dict[DecodeWorker, None] = {}  # those that its prompts were placed on, in order
         self._refusal: RequestError | None = None
         self._sent_a_sequence = False
@@ -54,12 +64,12 @@ class RoutingContext:
         if self._refusal:
             raise self._refusal
         requirements = WorkerRequirements(
-            context_length, self._required_fingerprint(), self._numerics, self._model.rank
+            context_length, self._required_fingerprint(), self._numerics, self._model.lora_rank
         )
         placement = self.fleet.place(demand, requirements)
         if not placement:
             return None
-        if not self._workers and not self.has_tokens:
+        if not self._workers and not self.answer_started:
             try:
                 self.check_queue(placement)
             except RequestError as refusal:
@@ -79,7 +89,7 @@ class RoutingContext:
                 return placement
         except TimeoutError:
             wanted = "decode worker with this answer's weights" if self._fingerprint else "decode worker"
-            if self._model.rank:
+            if self._model.lora_rank:
                 wanted += f" for the adapter {self._model.name!r}"
             message = f"there has been no {wanted} for {timeout_s:g} s; try again"
             raise RequestError(Code.UNAVAILABLE, message, reason="WORKER_LOST") from None
@@ -88,12 +98,12 @@ class RoutingContext:
         """Only the first sequence gets a limit on its queue time, since the others may have to wait for it."""
         if self.deadline:
             start.timeout_ms = max(1, math.ceil((self.deadline - time.monotonic()) * 1000))
-        if not self._sent_a_sequence and not self.has_tokens:
+        if not self._sent_a_sequence and not self.answer_started:
             start.max_queue_ms = math.ceil(self.fleet.config.max_queue_time * 1000)
             self._sent_a_sequence = True
 
     def record_token(self, worker: DecodeWorker) -> None:
-        self.has_tokens = True
+        self.answer_started = True
         self._fingerprint = worker.fingerprint
         self._numerics = worker.identity.numerics
 

@@ -47,7 +47,10 @@ class _ActivePlacement:
 
 
 class SequenceGroup(AbstractContextManager["SequenceGroup"]):
-    """A prompt's sequences, which run on one worker so that they share its blocks. Receivers never see a failover."""
+    """A prompt's sequences, which run on one worker so that they share its blocks.
+
+    After a failover, each continuation's `receiver` callback just goes on getting tokens.
+    """
 
     def __init__(self, routing: RoutingContext, prompt: Prompt, demand: Demand) -> None:
         self.prompt = prompt
@@ -98,9 +101,9 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
     def _demand_of(self, continuation: Continuation) -> Demand:
         if continuation.generated:
             tokens = [*self.prompt.tokens, *continuation.generated]
-            keys = prompt_keys(tokens, continuation.shared_fields.cache_salt, self._demand.adapter)
+            keys = prompt_keys(tokens, continuation.start_template.cache_salt, self._demand.adapter)
             return replace(self._demand, tokens=len(tokens), keys=keys)
-        if continuation.score_from:  # Cached KV yields no logits, so no cache helps a prompt that must be scored.
+        if continuation.score_from:  # Cached KV yields no logits, so no cache helps with prompt logprobs.
             return replace(self._demand, keys=(), scored=True)
         return self._demand
 
@@ -135,7 +138,8 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
             start = continuation.start_message()
             self._routing.set_timeouts(start)
             # A sequence that must be isolated is not split, since it could crash the prefill worker too.
-            if prefill and prefill.connected and not start.alone_tokens:
+            must_be_isolated = start.alone_tokens > 0
+            if prefill and prefill.connected and not must_be_isolated:
                 start.prefill_address = prefill.kv_address
                 start.prefill_authority = prefill.kv_authority
                 start.min_transfer_blocks = min_transfer_blocks(fleet.config.split)
@@ -160,7 +164,7 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
 
     def _handle_token(self, active: _ActivePlacement, continuation: Continuation, token: SequenceToken) -> None:
         self._routing.record_token(active.placement.decode)
-        if token.HasField("provenance"):
+        if token.HasField("provenance"):  # Only the first generated token has it, so the prompt is now computed.
             active.finish_prefill()
         continuation.record_token(token)
         self.recorder.record(token, active.placement)
@@ -185,7 +189,7 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
 
     def _handle_error(self, continuation: Continuation, error: RequestError) -> None:
         del self._sent[continuation]
-        if error.code is Code.RESOURCE_EXHAUSTED and self._routing.has_tokens:
+        if error.code is Code.RESOURCE_EXHAUSTED and self._routing.answer_started:
             self._unsent[continuation] = None
             self._retry = self._retry or asyncio.create_task(self._retry_full_queue())
         else:

@@ -48,7 +48,7 @@ class Worker(WorkerView):
         self.kv_address = info.advertised_address or address
         self.kv_authority = info.authority
         self.boot_id = info.boot_id
-        self.identity = wire.decode_identity(info)
+        self.identity = wire.identity_from_proto(info)
         self.connected = True
         self.draining = False  # whether it has reported that it is draining
         self.retired = False  # whether its DNS name has stopped resolving to it
@@ -62,7 +62,7 @@ class Worker(WorkerView):
 
     def apply_report(self, report: WorkerReport) -> bool:
         """Returns False if a cache event is missing, after which this view of the worker's cache cannot be trusted."""
-        self.report(wire.decode_values(Load, report.load), wire.decode_values(Pace, report.pace))
+        self.report(wire.values_from_proto(Load, report.load), wire.values_from_proto(Pace, report.pace))
         self.draining = report.draining
         self.heard_at = time.monotonic()
         for event in report.cache:
@@ -93,12 +93,12 @@ class DecodeWorker(Worker):
         """Returns the sequence's id. `receiver` gets its events until it finishes, fails or is lost."""
         start.id = next(self._sequence_ids)
         self._receivers[start.id] = receiver
-        self._send_queue.edit(start.ByteSize()).starts.append(start)
+        self._send_queue.pending_message(adding_bytes=start.ByteSize()).starts.append(start)
         return start.id
 
     def cancel(self, sequence_id: int) -> None:
         if self._receivers.pop(sequence_id, None):
-            self._send_queue.edit().cancels.append(sequence_id)
+            self._send_queue.pending_message().cancels.append(sequence_id)
 
     def deliver(self, response: DecodeResponse) -> None:
         if records := response.report.namings:
@@ -113,7 +113,7 @@ class DecodeWorker(Worker):
                 receiver(token)
         for failure in response.failures:
             if receiver := receivers.pop(failure.id, None):
-                receiver(wire.decode_failure(failure))
+                receiver(wire.failure_from_proto(failure))
 
     def disconnect(self) -> None:
         super().disconnect()
@@ -124,4 +124,6 @@ class DecodeWorker(Worker):
 
     def _send_adapter_records(self, records: Sequence[AdapterRecord]) -> None:
         """Sends adapter loads and unloads to the worker, which passes them on to other routers."""
-        self._send_queue.edit(sum(record.ByteSize() for record in records)).namings.extend(records)
+        self._send_queue.pending_message(adding_bytes=sum(record.ByteSize() for record in records)).namings.extend(
+            records
+        )

@@ -34,11 +34,11 @@ class BeamSearch:
         self._request = request
         self._beams = beams
         self._group_for = group_for
-        self._stop_tokens = frozenset(request.start.stop_tokens)
+        self._stop_tokens = frozenset(request.start_template.stop_tokens)
         # Each step needs enough candidates that `width` of them can go on, even if every stop token is among them.
         candidates = beams.width + len(self._stop_tokens)
-        self._shared_fields = copy.copy(request.start)
-        self._shared_fields.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start.logprobs))
+        self._start_template = copy.copy(request.start_template)
+        self._start_template.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start_template.logprobs))
         self._ended: set[int] = set()  # the indices of the choices that need no more tokens
 
     async def tokens(self) -> AsyncGenerator[ChoiceTokens, None]:
@@ -111,7 +111,7 @@ class BeamSearch:
         events: asyncio.Queue[SequenceToken | RequestError] = asyncio.Queue()
         continuation = Continuation(
             group.prompt,
-            self._shared_fields,
+            self._start_template,
             events.put_nowait,
             max_tokens=len(generated) + 1,
             generated=generated,
@@ -132,7 +132,7 @@ class BeamSearch:
 
     def _as_sampled(self, beam: _Beam) -> list[SequenceToken]:
         """Returns the tokens that a worker would have sent, had it sampled this beam."""
-        top = range(1, 1 + self._request.start.logprobs)
+        top = range(1, 1 + self._request.start_template.logprobs)
         tokens = [
             SequenceToken(
                 position=answer.position,

@@ -19,10 +19,12 @@ class ChoiceWriter:
         self._request = request
         self._vocabulary = vocabulary
         prompt = request.prompts[index // request.n]
-        continues_prompt = not request.new_turn and not request.skipped_tokens.issuperset(prompt.tokens)
-        # A grammar has matched every byte, so under one even a leading space must be kept.
-        opens_text = not continues_prompt and not request.start.grammar
-        self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, opens_text)
+        prompt_has_visible_text = not request.skipped_tokens.issuperset(prompt.tokens)
+        continues_prompt = prompt_has_visible_text and not request.new_turn
+        # SentencePiece puts a space before a text's first word. It is kept where the answer continues the prompt's
+        # text, and under a grammar, which has matched every byte.
+        strip_leading_space = not continues_prompt and not request.start_template.grammar
+        self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, strip_leading_space)
         self._stops = StopStrings(request.stop_strings, request.include_stop)
         key = b"%b %d" % (request.tool_call_key, index)
         self._parser = OutputParser(request.syntax, key, pb.Choice()) if request.syntax else None
@@ -36,7 +38,7 @@ class ChoiceWriter:
             return
         self.tokens += 1
         piece.token_ids.append(token.token)
-        if request.start.HasField("logprobs"):
+        if request.start_template.HasField("logprobs"):
             piece.logprobs.append(describe_logprobs(token, self._vocabulary))
 
         reason = token.finish_reason
@@ -44,7 +46,7 @@ class ChoiceWriter:
         text = "" if hides_stop_token else self._detokenizer.add(token.token)
         if reason:
             text += self._detokenizer.flush()
-        text = self._stops.add(text, may_stop=self.tokens > request.start.min_tokens)
+        text = self._stops.add(text, may_stop=self.tokens > request.start_template.min_tokens)
         if self._stops.matched is not None:
             reason = pb.FINISH_REASON_STOP
             piece.stop_string = self._stops.matched
@@ -67,7 +69,7 @@ class ChoiceWriter:
         parser.feed(text)
         if was_thinking or parser.thinking:
             self.reasoning_tokens += 1
-        if parser.done:
+        if parser.done:  # It ends before the text does only after a tool call, when no second one is allowed.
             piece.ClearField("stopped_by")
             return pb.FINISH_REASON_TOOL_CALLS
         if not reason:

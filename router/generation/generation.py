@@ -52,11 +52,11 @@ class Generation:
         self._routing = routing
         self._vocabulary = vocabulary
         self._groups = _SequenceGroups(request, routing)
-        self._decoding: BeamSearch | ParallelSampling
+        self._strategy: BeamSearch | ParallelSampling
         if request.beams:
-            self._decoding = BeamSearch(request, request.beams, self._groups.get)
+            self._strategy = BeamSearch(request, request.beams, self._groups.get)
         else:
-            self._decoding = ParallelSampling(request, self._groups.get)
+            self._strategy = ParallelSampling(request, self._groups.get)
         self._writers: dict[int, ChoiceWriter] = {}  # by choice
         self._unfinished = len(request.prompts) * request.n
         # These prompts' echoes have begun, in this call or in the one that it resumes.
@@ -72,7 +72,7 @@ class Generation:
                     # A client that stops reading leaves this generator suspended, so a timer must free the workers.
                     timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._groups.close)
                     self._groups.callback(timer.cancel)
-                async with aclosing(self._decoding.tokens()) as batches:
+                async with aclosing(self._strategy.tokens()) as batches:
                     if not self._unfinished:
                         yield self._respond([])
                     while self._unfinished:
@@ -102,12 +102,12 @@ class Generation:
         if request.prompt_only and not generated:
             generated = [0]  # Such a choice is finished by one token that the client never sees.
         prompt = request.prompts[index // request.n]
-        for token in replay(generated, prompt, frozenset(request.start.stop_tokens)):
+        for token in replay(generated, prompt, frozenset(request.start_template.stop_tokens)):
             if writer.finished:
                 raise invalid("resume.choices", f"has tokens after the end of choice {index}")
             writer.add(token, pb.Choice())
         if writer.finished:
-            self._decoding.end(index)
+            self._strategy.end(index)
             self._unfinished -= 1
         elif request.beams:
             raise invalid("resume.choices", f"has only part of choice {index}, but beams come whole")
@@ -132,7 +132,7 @@ class Generation:
                 pieces[index] = response.choices.add(index=index)
             writer.add(token, pieces[index])
             if writer.finished:
-                self._decoding.end(index)
+                self._strategy.end(index)
                 self._unfinished -= 1
         if not self._unfinished:
             self._add_routes_and_usage(response)

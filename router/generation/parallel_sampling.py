@@ -73,7 +73,7 @@ class ParallelSampling:
         prompt = request.prompts[prompt_index]
         return Continuation(
             prompt,
-            request.start,
+            request.start_template,
             functools.partial(self._receive, index),
             max_tokens=prompt.max_tokens,
             choice=choice,

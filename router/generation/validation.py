@@ -20,7 +20,8 @@ from baton.router.text.prompts import Prompt
 from baton.rpc.keys import Tenant
 from baton.rpc.wire import read_sampling
 from baton.v1 import inference_pb2 as pb
-from baton.v1.kv_transfer_pb2 import AdapterRef, Claim
+from baton.v1.kv_transfer_pb2 import AdapterRef
+from baton.v1.kv_transfer_pb2 import Claim as TenantShare
 from baton.v1.worker_pb2 import StartSequence
 
 
@@ -34,7 +35,7 @@ class BeamSettings:
 class ValidRequest:
     prompts: Sequence[Prompt]
     n: int
-    start: StartSequence  # the fields that all its sequences share
+    start_template: StartSequence  # each sequence's message begins as a copy of this
     beams: BeamSettings | None
     grammar_field: str  # the field that an error names if a worker refuses the grammar without naming a tool
     syntax: OutputSyntax | None  # None if all the text is content
@@ -45,13 +46,16 @@ class ValidRequest:
     skipped_tokens: frozenset[int]  # the tokens that are left out of the text
     new_turn: bool  # whether the answer is a chat message of its own
     echo: bool
-    scores_prompt: bool
-    prompt_only: bool  # whether the request wants its prompt echoed or scored, and nothing generated
+    scores_prompt: bool  # whether prompt logprobs are wanted
+    prompt_only: bool  # whether the request wants only its prompt's echo or logprobs, and nothing generated
     demands: Sequence[Demand]  # by prompt
     resumed: ResumeState
 
     def score_from(self, prompt_index: int) -> int:
-        """Returns a prompt's first position that is still to be scored, or 0. Scores come before any choice's token."""
+        """Returns the first position whose prompt logprobs the client still lacks, or 0 if there is none.
+
+        Prompt logprobs are sent before any generated token, so a client that resumes with a token has them all.
+        """
         if not self.scores_prompt or prompt_index * self.n in self.resumed.choices:
             return 0
         return self.resumed.echoed_tokens.get(prompt_index, 1)
@@ -83,7 +87,7 @@ def validate(
     ignores_eos = stopping.ignore_eos and not grammar  # An answer under a grammar can only end with an EOS token.
     eos_tokens = () if ignores_eos else text.eos_tokens
     stop_tokens = {*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}
-    start = StartSequence(
+    start_template = StartSequence(
         sampling=pb.Sampling(**vars(sampling)),
         stop_tokens=sorted(stop_tokens),
         logprobs=output.logprobs if output.HasField("logprobs") else None,
@@ -94,15 +98,17 @@ def validate(
         cache_salt=_salt(request, tenant) if text.config.enable_prefix_caching else secrets.token_hex(16),
         score_logprobs=output.prompt_logprobs,
         adapter=adapter if adapter.digest else None,
-        claim=Claim(tenant=tenant.name, weight=tenant.weight) if tenant.name else None,
+        claim=TenantShare(tenant=tenant.name, weight=tenant.weight) if tenant.name else None,
     )
-    check_size("stopping.stop_token_ids", len(start.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own")
+    check_size(
+        "stopping.stop_token_ids", len(start_template.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own"
+    )
     constraint_kind = request.constraint.WhichOneof("kind")
     beams = _read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None
     demands = [
         Demand(
             tokens=len(prompt.tokens),
-            keys=prompt_keys(prompt.tokens, start.cache_salt, adapter.digest),
+            keys=prompt_keys(prompt.tokens, start_template.cache_salt, adapter.digest),
             sequences=beams.width if beams else n,
             priority=request.priority,
             adapter=adapter.digest,
@@ -112,7 +118,7 @@ def validate(
     return ValidRequest(
         prompts=prompts,
         n=n,
-        start=start,
+        start_template=start_template,
         beams=beams,
         grammar_field=f"constraint.{constraint_kind}" if constraint_kind else "chat.tools",
         syntax=syntax,

@@ -54,14 +54,15 @@ class ChatTemplate:
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}")
         templates = tokenizer.chat_template or ""
         source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-        name = detect_tool_format(source) if config.tool_call_parser == "auto" else config.tool_call_parser
-        self._tool_format = tool_format_for(name or "hermes", source)
+        format_name = detect_tool_format(source) if config.tool_call_parser == "auto" else config.tool_call_parser
+        self._tool_format = tool_format_for(format_name or "hermes", source)
         if config.reasoning_parser == "auto":
             self._tags = next((tags for tags in THINK_TAGS.values() if tags.end in source), None)
         else:
             self._tags = THINK_TAGS.get(config.reasoning_parser)
+        # Unless the template handles tools in a known format, they are written into the messages as plain text.
         try:
-            self._takes_tools = bool(source) and self._shows_tools() and name is not None
+            self._uses_native_tools = bool(source) and self._template_renders_tools() and format_name is not None
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is not valid, at line {error.lineno}: {error.message}") from error
 
@@ -80,10 +81,11 @@ class ChatTemplate:
             add_generation_prompt = chat.add_generation_prompt
         else:
             add_generation_prompt = not chat.continue_final_message
+        native = self._uses_native_tools
         try:
             text = self._tokenizer.apply_chat_template(
-                messages if self._takes_tools else self._with_tools_as_text(messages, tools),
-                tools=[tool.describe() for tool in tools.offered.values()] if tools and self._takes_tools else None,
+                messages if native else self._with_tools_as_text(messages, tools),
+                tools=[tool.describe() for tool in tools.offered.values()] if tools and native else None,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,
@@ -95,7 +97,7 @@ class ChatTemplate:
         tags = self._tags or THINK_TAGS["think"]
         return RenderedChat(str(text), OutputSyntax(thinking, tags, self._tool_format, tools, constrained))
 
-    def _shows_tools(self) -> bool:
+    def _template_renders_tools(self) -> bool:
         """Whether the template writes the tools that it is given into the prompt."""
         tool = Tool("a_tool_to_look_for", "", None, strict=False)
         try:

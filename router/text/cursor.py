@@ -46,7 +46,7 @@ class Cursor:
         self._mark: int | None = None
         self._earlier: list[str] = []  # what was read since the mark, and is no longer in the text
         self.ended = False
-        self.cut = False
+        self.truncated = False
 
     def feed(self, text: str) -> None:
         if self._mark is not None:
@@ -55,15 +55,15 @@ class Cursor:
         self._text = self._text[self._at :] + text
         self._at = 0
 
-    def end(self, cut: bool) -> None:
-        """Ends the text. If a limit or a stop string `cut` it short, a partial marker at its end is dropped."""
+    def end(self, truncated: bool) -> None:
+        """Ends the text. If it is `truncated`, by a limit or a stop string, a partial marker at its end is dropped."""
         self.ended = True
-        self.cut = cut
+        self.truncated = truncated
 
     @property
-    def at_cut(self) -> bool:
+    def at_truncated_end(self) -> bool:
         """Whether the text was cut short and all of it has been read."""
-        return self.cut and self._at == len(self._text)
+        return self.truncated and self._at == len(self._text)
 
     def mark(self) -> None:
         """Remembers this position for `rewind`."""
@@ -108,7 +108,7 @@ class Cursor:
             if not literal.startswith(ahead):
                 return False
             if self.ended:
-                if self.cut:
+                if self.truncated:
                     self._drop_unread()
                 return False
             yield
@@ -127,7 +127,7 @@ class Cursor:
             if found and (found.start() <= partial_marker_at or self.ended):
                 emit(self.take(found.start() - self._at))
                 return found[0]
-            sure_until = len(self._text) if self.ended and not self.cut else partial_marker_at
+            sure_until = len(self._text) if self.ended and not self.truncated else partial_marker_at
             emit(self.take(sure_until - self._at))
             if self.ended:
                 self._drop_unread()

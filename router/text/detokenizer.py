@@ -9,9 +9,9 @@ from baton.models.vocabulary import Vocabulary
 class Detokenizer:
     """Holds a character back until its last byte has come, so the pieces add up to the whole."""
 
-    def __init__(self, vocabulary: Vocabulary, skipped: Container[int], opens_text: bool) -> None:
-        """With `opens_text`, the tokens begin a new text, so SentencePiece's space before the first one is dropped."""
-        self._bytes_of = vocabulary.opening_bytes_of if opens_text else vocabulary.bytes_of
+    def __init__(self, vocabulary: Vocabulary, skipped: Container[int], strip_leading_space: bool) -> None:
+        """`strip_leading_space` drops the space that SentencePiece puts before the first word of a new text."""
+        self._bytes_of = vocabulary.opening_bytes_of if strip_leading_space else vocabulary.bytes_of
         self._vocabulary = vocabulary
         self._skipped = skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

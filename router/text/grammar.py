@@ -139,7 +139,7 @@ class _LarkWriter:
             arguments = self._refer(f"tool_{index}", _json(schema, lenient=not tool.strict))
             head = tool_format.head.replace("NAME", name)
             # A bare call begins as JSON content does, and the lexer never backtracks, so both need the same lexemes.
-            pieces = re.findall(r'"[^"]*"|.', head) if tool_format.bare and has_content else [head]
+            pieces = re.findall(r'"[^"]*"|.', head) if tool_format.opener_is_optional and has_content else [head]
             options.append(f"{' '.join(map(self._exactly, pieces))} {arguments} {self._exactly(tool_format.tail)}")
         self._rules.append(f"call: {' | '.join(options)}")
 
@@ -150,12 +150,12 @@ class _LarkWriter:
         more = f"({self._exactly(tool_format.separator)} call)*" if tools.parallel else ""
         begin = f'" "? {self._exactly(tool_format.begin)}' if tool_format.begin else ""
         calls = f"{begin} call {more} {self._exactly(tool_format.end)}"
-        opener = "" if tool_format.bare else self._exactly(tool_format.openers[0])
+        opener = "" if tool_format.opener_is_optional else self._exactly(tool_format.openers[0])
         if tools.required:
             return f"{opener} {calls}"
         if content:
             return f"{opener} {calls} | {self._refer('content', content)}"
-        if tool_format.bare:
+        if tool_format.opener_is_optional:
             self._rules.append(rf"CONTENT: /[^{{\s](?s:.*)/ & {_text_without(tool_format.openers)}")
             return f"({self._exactly(tool_format.openers[0])})? {calls} | CONTENT"
         self._rules.append(f"CONTENT: {_text_without(tool_format.openers)}")

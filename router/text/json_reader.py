@@ -45,7 +45,7 @@ def _string_goes_on(cursor: Cursor) -> Reader[bool]:
     ahead = yield from cursor.peek(_LOOKAHEAD)
     if _BROKEN_STRING.match(ahead):
         return False
-    answer_is_complete = len(ahead) < _LOOKAHEAD and not cursor.cut
+    answer_is_complete = len(ahead) < _LOOKAHEAD and not cursor.truncated
     return not (answer_is_complete and _ENDLESS_STRING.match(ahead))
 
 

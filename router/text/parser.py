@@ -90,8 +90,8 @@ class OutputParser:
         self._cursor.feed(text)
         self._resume()
 
-    def end(self, cut: bool) -> None:
-        self._cursor.end(cut)
+    def end(self, truncated: bool) -> None:
+        self._cursor.end(truncated)
         self._resume()
 
     def _resume(self) -> None:
@@ -136,10 +136,10 @@ class OutputParser:
         cursor = self._cursor
         tool_format = self._syntax.tool_format
         content = self._text_around_calls
-        if tool_format.bare or self._syntax.constrained:
+        if tool_format.opener_is_optional or self._syntax.constrained:
             cursor.mark()
             yield from cursor.skip()
-            if tool_format.bare or (yield from cursor.sees(tool_format.openers[0])):
+            if tool_format.opener_is_optional or (yield from cursor.sees(tool_format.openers[0])):
                 yield from self._try_calls(sink)
             else:
                 cursor.rewind()
@@ -150,7 +150,7 @@ class OutputParser:
                 break
             cursor.mark()
             found_call = yield from self._try_calls(sink)
-            if not found_call and not cursor.at_cut:
+            if not found_call and not cursor.at_truncated_end:
                 content.add(cursor.take(len(opener)))  # The opener began no call, so it is ordinary text.
         if not self.calls:
             self._content.append(content.held)
@@ -160,7 +160,7 @@ class OutputParser:
         cursor = self._cursor
         before = self.calls
         yield from self._syntax.tool_format.read(cursor, sink)
-        if not cursor.at_cut:
+        if not cursor.at_truncated_end:
             cursor.rewind()
         return self.calls > before
 

@@ -42,25 +42,25 @@ class ToolFormat:
     separator: str
     begin: str = ""
     end: str = ""
-    bare: bool = False  # whether calls at the start of an answer need no opener
+    opener_is_optional: bool = False  # whether calls at the start of an answer need no opener
     short_ids: bool = False  # whether the template requires call ids of nine letters and digits
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         written = (self.head.replace("NAME", name) + arguments + self.tail for name, arguments in calls)
-        opener = "" if self.bare else self.openers[0]
+        opener = "" if self.opener_is_optional else self.openers[0]
         return opener + self.begin + self.separator.join(written) + self.end
 
 
-def _read_json_call(cursor: Cursor, sink: CallSink, bare: bool = False) -> Reader[bool]:
+def _read_json_call(cursor: Cursor, sink: CallSink, untagged: bool = False) -> Reader[bool]:
     """Reads {"name": ..., "arguments": {...}}. Returns False if something else comes.
 
-    A `bare` call has no marker, so only an offered tool's name, ahead of the arguments, tells it from other JSON.
+    Nothing marks an `untagged` call, so only an offered tool's name, ahead of the arguments, tells it from other JSON.
     """
     early_arguments: list[str] = []  # arguments that come before the name
     if not (yield from cursor.accept("{")):
         return False
     while (yield from _has_key(cursor)):
-        key = yield from _read_value(cursor, sink, ("name", "type") if bare else None)
+        key = yield from _read_value(cursor, sink, ("name", "type") if untagged else None)
         if key not in ("name", "type", "id", *_ARGUMENT_KEYS):
             break
         yield from cursor.skip(SPACE + ":")
@@ -68,9 +68,9 @@ def _read_json_call(cursor: Cursor, sink: CallSink, bare: bool = False) -> Reade
             yield from _read_arguments(cursor, sink, early_arguments.append)
             continue
         expected = sink.tools.offered if key == "name" else ("function",)
-        value = yield from _read_value(cursor, sink, expected if bare else None)
+        value = yield from _read_value(cursor, sink, expected if untagged else None)
         is_name = isinstance(value, str) and TOOL_NAME.fullmatch(value)
-        if (bare or key == "name") and not is_name:
+        if (untagged or key == "name") and not is_name:
             break
         if key == "name":
             sink.begin(value)
@@ -96,7 +96,7 @@ def _read_after_name(cursor: Cursor, sink: CallSink, has_arguments: bool) -> Rea
         value, text = yield from read_json(cursor, sink.tool_format.markers)
         if value is None and text.strip() != "null":
             malformed_text = text
-    if cursor.at_cut:
+    if cursor.at_truncated_end:
         return
     if has_arguments:
         sink.text(malformed_text)
@@ -128,7 +128,7 @@ def _read_arguments(cursor: Cursor, sink: CallSink, emit: Emit) -> Reader[None]:
     value, text = yield from read_json(cursor, sink.tool_format.markers)
     if isinstance(value, str):  # The model wrote the arguments' JSON within a string.
         emit(value.encode(errors="replace").decode() or "{}")
-    elif not cursor.at_cut:
+    elif not cursor.at_truncated_end:
         emit("{}" if text.strip() in ("", "null") else text)
 
 
@@ -141,7 +141,7 @@ def _read_tagged(cursor: Cursor, sink: CallSink) -> Reader[None]:
         return
     cursor.mark()
     yield from cursor.skip(SPACE + "}")  # Models often close one brace too many.
-    if not (yield from cursor.sees("</tool_call>")) and not cursor.at_cut:
+    if not (yield from cursor.sees("</tool_call>")) and not cursor.at_truncated_end:
         cursor.rewind()
         if tagged and sink.tools.parallel:
             yield from cursor.until(("</tool_call>", *sink.tool_format.openers), sink.text)
@@ -174,7 +174,7 @@ def _read_function(cursor: Cursor, sink: CallSink) -> Reader[bool]:
         yield from cursor.accept("\n")
         yield from cursor.accept("</parameter>")
         comma = ", "
-    if not cursor.at_cut:
+    if not cursor.at_truncated_end:
         sink.arguments("}")
     if "".join(stray).strip():
         sink.text("".join(stray))
@@ -189,7 +189,7 @@ def _read_parameter(cursor: Cursor, sink: CallSink, types: set[str]) -> Reader[N
     if types == {"string"}:
         sink.arguments('"')
         yield from cursor.until(ends, lambda piece: sink.arguments(_dump(piece)[1:-1]))
-        sink.arguments("" if cursor.at_cut else '"')
+        sink.arguments("" if cursor.at_truncated_end else '"')
         return
     pieces: list[str] = []
     yield from cursor.until(ends, pieces.append)
@@ -203,7 +203,7 @@ def _read_parameter(cursor: Cursor, sink: CallSink, types: set[str]) -> Reader[N
     else:
         if "string" in types and not types & _JSON_TYPES[type(value)]:
             written = _dump(text)
-    sink.arguments("" if cursor.at_cut else written)
+    sink.arguments("" if cursor.at_truncated_end else written)
 
 
 _JSON_TYPES: Mapping[type, set[str]] = {
@@ -242,7 +242,7 @@ def _dump(value: Any) -> str:
 def _read_llama(cursor: Cursor, sink: CallSink) -> Reader[None]:
     yield from cursor.accept("<|python_tag|>")
     yield from cursor.skip()
-    while (yield from _read_json_call(cursor, sink, bare=True)) and sink.tools.parallel:
+    while (yield from _read_json_call(cursor, sink, untagged=True)) and sink.tools.parallel:
         yield from cursor.skip(SPACE + ";,")
         cursor.mark()
 
@@ -302,7 +302,7 @@ TOOL_FORMATS = {
         head='{"name": "NAME", "parameters": ',
         tail="}",
         separator="; ",
-        bare=True,
+        opener_is_optional=True,
     ),
     "mistral": _MISTRAL,
 }

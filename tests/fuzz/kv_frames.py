@@ -31,7 +31,7 @@ from baton.engine.store import PoolStore
 from baton.kernels.protocol import KvShape
 from baton.kv_transfer.fetcher import Fetcher
 from baton.kv_transfer.frames import TransferError, checksum, plan_frames, tokens_checksum
-from baton.kv_transfer.layouts import decode_box, encode_box, overlap
+from baton.kv_transfer.layouts import box_from_proto, box_to_proto, overlap
 from baton.kv_transfer.nixl_agent import NixlError
 from baton.kv_transfer.parsing import parse_response
 from baton.kv_transfer.shard_fetch import ShardFetch
@@ -82,11 +82,11 @@ class Worker:
 
     def answers(self, address, request):
         rng = random.Random(f"{self._seed} {address} {request.first_block} {request.parcel_bytes}")
-        wanted, own = decode_box(request.box), self._ranks[-1 if address.endswith(":2") else 0]
+        wanted, own = box_from_proto(request.box), self._ranks[-1 if address.endswith(":2") else 0]
         if overlap(wanted, own) == wanted:
             responses = list(self._frames(rng, request, wanted))
         else:
-            ranks = [Rank(address=":2" * index, box=encode_box(box)) for index, box in enumerate(self._ranks)]
+            ranks = [Rank(address=":2" * index, box=box_to_proto(box)) for index, box in enumerate(self._ranks)]
             responses = [TransferResponse(ranks=ranks)]
         messages = [response.SerializeToString() for response in responses]
         for _ in range(rng.choice([1, 1, 2, 4]) if rng.random() < self.harm else 0):

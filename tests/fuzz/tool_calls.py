@@ -108,7 +108,7 @@ def draw_answer(rng, tool_format, words):
     style = {"indent": rng.choice([None, None, 2]), "ensure_ascii": rng.random() < 0.3}
     written = syntax.tool_format.write((name, json.dumps(arguments, **style)) for name, arguments in calls)
     before, after = rng.choice(["", "Before."]), rng.choice(["", "After."])
-    opener = syntax.tool_format.openers[0] if syntax.tool_format.bare and before else ""
+    opener = syntax.tool_format.openers[0] if syntax.tool_format.opener_is_optional and before else ""
     parts = [thought + before + opener, "\n".join(map(in_xml, calls)) if xml else written, after]
     return Answer(syntax, reasoning, [before, after], calls, parts)
 

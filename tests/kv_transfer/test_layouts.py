@@ -18,7 +18,7 @@ from baton.decode_service.rank import DecodeRank
 from baton.kv_transfer import frames
 from baton.kv_transfer import server as transfer_server
 from baton.kv_transfer.frames import Assembler, TransferError
-from baton.kv_transfer.layouts import choose_sources, encode_box, encode_ranks
+from baton.kv_transfer.layouts import box_to_proto, choose_sources, ranks_to_proto
 from baton.kv_transfer.shard_fetch import ShardFetch
 from baton.rpc.channels import open_channel
 from baton.v1.kv_transfer_pb2_grpc import KvTransferServiceStub
@@ -257,7 +257,7 @@ async def endless(request):
     ],
 )
 async def test_a_rank_refuses_a_box_that_it_does_not_have(shard, rank, box):
-    (request := request_for(6)).box.CopyFrom(encode_box(box))
+    (request := request_for(6)).box.CopyFrom(box_to_proto(box))
     async with Prefill(shard) as prefill, open_channel(prefill.ranks[rank].address) as channel:
         with pytest.raises(grpc.RpcError, match="box must be some of layers 0 to 4"):
             await KvTransferServiceStub(channel).Transfer(iter([request])).read()
@@ -266,7 +266,7 @@ async def test_a_rank_refuses_a_box_that_it_does_not_have(shard, rank, box):
 
 @pytest.mark.parametrize("heads", [[range(3)], [range(4), range(3, 6)], [range(4), range(2, 4)], [range(6, 9)]])
 def test_ranks_that_do_not_add_up_are_refused(heads):
-    ranks = encode_ranks([Rank("host:1", replace(WHOLE, heads=span)) for span in heads])
+    ranks = ranks_to_proto([Rank("host:1", replace(WHOLE, heads=span)) for span in heads])
     with pytest.raises(TransferError, match="do not add up"):
         choose_sources(WHOLE, ranks, "host:1")
 
@@ -275,5 +275,5 @@ def test_ranks_that_do_not_add_up_are_refused(heads):
 def test_followers_on_the_leaders_host_are_dialled_as_the_leader_was(host):
     boxes = [shard.box(5, 6) for shard in THIRDS.all_ranks()]
     ranks = [Rank("127.0.0.1:1", boxes[0]), Rank("127.0.0.1:2", boxes[1]), Rank("other.example:3", boxes[2], False)]
-    sources = choose_sources(WHOLE, encode_ranks(ranks), f"{host}:9")
+    sources = choose_sources(WHOLE, ranks_to_proto(ranks), f"{host}:9")
     assert sources == dict(zip(boxes, [f"{host}:9", f"{host}:2", "other.example:3"], strict=True))

@@ -2,13 +2,13 @@
 
 from baton.core.errors import Code
 from baton.gateway.openai.completions import CompletionBody, CompletionReply
-from baton.rpc.wire import decode_failure
+from baton.rpc.wire import failure_from_proto
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceFailure
 
 
 def test_a_workers_unknown_code_is_an_internal_error_with_its_message():
-    known, unknown = (decode_failure(SequenceFailure(code=code, message="why")) for code in (14, 10))
+    known, unknown = (failure_from_proto(SequenceFailure(code=code, message="why")) for code in (14, 10))
     assert (known.code, unknown.code, unknown.message) == (Code.UNAVAILABLE, Code.INTERNAL, "why")
 
 

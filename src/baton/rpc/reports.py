@@ -35,10 +35,10 @@ class Subscriber:
 
     def queue_report(self) -> None:
         """Any message will do, since its report is filled in as it is sent."""
-        self.send_queue.edit()
+        self.send_queue.pending_message()
 
     def queue_namings(self, namings: Sequence[Naming]) -> None:
-        self.send_queue.edit().report.namings.extend(namings)
+        self.send_queue.pending_message().report.namings.extend(namings)
 
 
 class Reporter:
@@ -47,7 +47,9 @@ class Reporter:
     def __init__(self, identity: ModelIdentity, config: SchedulerConfig) -> None:
         self.meter = PaceMeter(config.max_step_tokens)
         self.adapter_registry = AdapterRegistry()
-        self._info = wire.encode_identity(identity, Capacity(config.blocks, config.max_sequences, config.max_adapters))
+        self._info = wire.identity_to_proto(
+            identity, Capacity(config.blocks, config.max_sequences, config.max_adapters)
+        )
         self._load = Load()
         self._cached_keys: set[int] = set()
         self._last_cache_event = 0
@@ -98,7 +100,7 @@ class Reporter:
         if self._draining:
             raise RequestError(Code.UNAVAILABLE, "it is shutting down", reason="SHUTTING_DOWN")
         self.check_alive()
-        subscriber.send_queue.edit().report.worker.CopyFrom(self._info)
+        subscriber.send_queue.pending_message().report.worker.CopyFrom(self._info)
         subscriber.unsent_cache_events.append(CacheEvent(number=self._last_cache_event, stored=self._cached_keys))
         self._subscribers.add(subscriber)
         self.adapter_registry.subscribe(subscriber.queue_namings)

@@ -23,12 +23,12 @@ class SendQueue(Generic[Message]):
     def is_empty(self) -> bool:
         return not self._waiting
 
-    def edit(self, size: int = 0) -> Message:
-        """Returns a queued message, to which the caller adds about `size` bytes before its next `await`."""
+    def pending_message(self, adding_bytes: int = 0) -> Message:
+        """Returns a message that is queued to be sent. The caller adds to it before its next `await`."""
         if not self._waiting or self._last_bytes > _FULL_BYTES:
             self._waiting.append(self._new_message())
             self._last_bytes = 0
-        self._last_bytes += size
+        self._last_bytes += adding_bytes
         self._not_empty.set()
         return self._waiting[-1]
 

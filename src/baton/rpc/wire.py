@@ -31,7 +31,7 @@ _FINISH_REASONS = {
 }
 
 
-def encode_identity(identity: ModelIdentity, capacity: Capacity) -> worker_pb2.WorkerInfo:
+def identity_to_proto(identity: ModelIdentity, capacity: Capacity) -> worker_pb2.WorkerInfo:
     """This draws a new boot id, so a worker calls it only once."""
     sizes: dict[str, Any] = {
         "blocks": capacity.blocks,
@@ -41,31 +41,32 @@ def encode_identity(identity: ModelIdentity, capacity: Capacity) -> worker_pb2.W
     return worker_pb2.WorkerInfo(boot_id=uuid.uuid4().hex, **(asdict(identity) | sizes))
 
 
-def decode_identity(info: worker_pb2.WorkerInfo) -> ModelIdentity:
+def identity_from_proto(info: worker_pb2.WorkerInfo) -> ModelIdentity:
     return ModelIdentity(**{field.name: getattr(info, field.name) for field in fields(ModelIdentity)})
 
 
-def decode_values(kind: type[T], message: Message) -> T:
+def values_from_proto(kind: type[T], message: Message) -> T:
     """Builds a dataclass whose fields have the same names and defaults as the message's."""
     return kind(**{field.name: value for field, value in message.ListFields()})
 
 
-def encode_failure(error: RequestError, sequence_id: int) -> worker_pb2.SequenceFailure:
+def failure_to_proto(error: RequestError, sequence_id: int) -> worker_pb2.SequenceFailure:
     parts: dict[str, Any] = vars(error) | {"code": error.code.value}
     return worker_pb2.SequenceFailure(id=sequence_id, **parts)
 
 
-def decode_failure(failure: worker_pb2.SequenceFailure) -> RequestError:
+def failure_from_proto(failure: worker_pb2.SequenceFailure) -> RequestError:
     """A code that is unknown here, from a worker of a later version, becomes INTERNAL."""
     code = next((code for code in Code if code.value == failure.code), Code.INTERNAL)
     return RequestError(code, failure.message, failure.field, failure.reason, failure.retry_after_s)
 
 
-def decode_adapter(ref: kv_transfer_pb2.AdapterRef) -> AdapterRef:
+def adapter_from_proto(ref: kv_transfer_pb2.AdapterRef) -> AdapterRef:
     return AdapterRef(ref.digest, ref.source, ref.revision)
 
 
-def decode_weight(claim: kv_transfer_pb2.Claim) -> float:
+def check_tenant_weight(claim: kv_transfer_pb2.Claim) -> float:
+    """Returns the tenant's weight for fair queueing, or raises if it is out of range."""
     weight = claim.weight or 1
     check_range("claim.weight", weight, MIN_WEIGHT, MAX_WEIGHT)
     return weight
@@ -79,8 +80,8 @@ def read_sampling(message: inference_pb2.Sampling, defaults: Sampling) -> Sampli
     return replace(defaults, **given)
 
 
-def decode_request(start: worker_pb2.StartSequence, request_id: int, identity: ModelIdentity) -> Request:
-    """Decodes a request, and repeats the router's checks so that no caller can make a worker corrupt its memory.
+def request_from_proto(start: worker_pb2.StartSequence, request_id: int, identity: ModelIdentity) -> Request:
+    """Builds a request, and repeats the router's checks so that no caller can make a worker corrupt its memory.
 
     The grammar is left for the caller to compile.
     """
@@ -109,7 +110,7 @@ def decode_request(start: worker_pb2.StartSequence, request_id: int, identity: M
         score_from=start.score_from,
         score_logprobs=start.score_logprobs,
         tenant=start.claim.tenant,
-        weight=decode_weight(start.claim),
+        weight=check_tenant_weight(start.claim),
     )
 
 

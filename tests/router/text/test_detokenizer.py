@@ -21,8 +21,8 @@ def gemma_style():
     return GemmaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "t")])
 
 
-def pieces_of(vocabulary, token_ids, opens_text):
-    detokenizer = Detokenizer(vocabulary, vocabulary.special, opens_text)
+def pieces_of(vocabulary, token_ids, strip_leading_space):
+    detokenizer = Detokenizer(vocabulary, vocabulary.special, strip_leading_space)
     return "".join([*map(detokenizer.add, token_ids), detokenizer.flush()])
 
 
@@ -33,8 +33,8 @@ def check_against_its_own_decoding(tokenizer):
     for _ in range(500):
         answer = tokenizer.encode("".join(rng.choices(WORDS, k=rng.randrange(8))), add_special_tokens=False)
         alone, continued = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (answer, prompt + answer))
-        assert pieces_of(vocabulary, answer, opens_text=True) == alone
-        assert "the" + pieces_of(vocabulary, answer, opens_text=False) == continued
+        assert pieces_of(vocabulary, answer, strip_leading_space=True) == alone
+        assert "the" + pieces_of(vocabulary, answer, strip_leading_space=False) == continued
 
 
 @pytest.mark.parametrize("name", [REAL_MODEL, "openai-community/gpt2"])
@@ -60,7 +60,7 @@ def test_a_tokenizer_that_sentencepiece_itself_saved(tiny_model, tmp_path):
     text = "Licensed to 你🙂"
     token_ids = sentencepiece.SentencePieceProcessor(f"{prefix}.model").encode(text)
     assert tokenizer.encode(text, add_special_tokens=False) == token_ids
-    assert pieces_of(Vocabulary(tokenizer), token_ids, opens_text=True) == text
+    assert pieces_of(Vocabulary(tokenizer), token_ids, strip_leading_space=True) == text
     check_against_its_own_decoding(tokenizer)
 
 
