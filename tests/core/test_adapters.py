@@ -129,9 +129,11 @@ def simulate(seed):
     worker = SlottedWorker(blocks=rng.choice([6, 30]), max_sequences=rng.choice([2, 8]), max_adapters=rng.randint(1, 3))
     requests, cancelled = [], set()
     for _ in range(20_000):
-        load, roll = worker.scheduler.load(), rng.random()
-        if len(requests) == 16 and not (load.running or load.waiting or load.held_blocks):
-            break
+        roll = rng.random()
+        if len(worker.ended | cancelled) == 16:
+            load = worker.scheduler.load()
+            if not (load.running or load.waiting or load.held_blocks):
+                break
         if roll < 0.1 and len(requests) < 16:
             more = {"priority": rng.choice([0, 0, 1]), "source": rng.choice([None, PrefillSource("prefill")])}
             adapter = rng.choice(["", *"abcde"])
@@ -140,13 +142,13 @@ def simulate(seed):
         elif 0.1 < roll < 0.11 and requests:
             cancelled.add(victim := rng.choice(requests).id)
             worker.scheduler.cancel(victim)
+            worker.collect()
         elif 0.2 < roll < 0.3 and worker.hand_offs:
             (worker.end_transfer if roll < 0.22 else worker.transfer_block)(rng.choice(sorted(worker.hand_offs)))
         elif 0.3 < roll < 0.7 and len(worker.steps) < 3:
             worker.plan()
         elif roll > 0.7 and worker.steps:
             worker.commit()
-        worker.collect()
     else:
         raise AssertionError(f"seed {seed} never drains")
     assert all(worker.output(each.id) == solo_output(each) for each in requests if each.id not in cancelled), seed

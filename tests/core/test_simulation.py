@@ -7,7 +7,7 @@ from baton.core.blocks import BLOCK_TOKENS, blocks_for
 from baton.core.request import Goal, PrefillSource, Request, Sampling
 from tests.core.simulation import VOCABULARY, Worker, solo_output, true_kv
 
-CLAIMS = [{"tenant": "a"}, {"tenant": "b"}, {"tenant": "c", "weight": 3}]
+TENANTS = [{"tenant": "a"}, {"tenant": "b"}, {"tenant": "c", "weight": 3}]
 
 
 def random_request(rng, request_id, stems, kv_only):
@@ -32,7 +32,7 @@ def simulate(seed):
     pool, depth, kv_only = rng.choice([5, 9, 12, 40]), rng.randint(1, 3), seed % 5 == 0
     worker = Worker(pool, max_sequences=rng.choice([1, 3, 8]), max_step_tokens=rng.choice([1, 7, 16, 64]))
     stems = [rng.choices(range(VOCABULARY), k=80) for _ in range(3)]
-    requests, cancelled, reserved = [], {}, None
+    requests, cancelled, isolated = [], {}, None
 
     prompt_kv = functools.cache(lambda request: true_kv(request.tokens))
 
@@ -40,6 +40,7 @@ def simulate(seed):
         worker.scheduler.cancel(request.id)
         cancelled.setdefault(request.id, len(worker.tokens[request.id]))
         worker.ended.add(request.id)
+        worker.collect()
 
     def live():
         return [request for request in requests if request.id not in worker.ended]
@@ -49,25 +50,29 @@ def simulate(seed):
             break
         roll = rng.random()
         if roll < 0.1 and len(requests) < 16:
-            claim = rng.choice(CLAIMS) if seed % 2 else {}
-            requests.append(replace(random_request(rng, len(requests), stems, kv_only), **claim))
+            tenant = rng.choice(TENANTS) if seed % 2 else {}
+            requests.append(replace(random_request(rng, len(requests), stems, kv_only), **tenant))
             worker.scheduler.add(requests[-1])
+            worker.collect()
         elif 0.1 < roll < 0.103 and requests:
             cancel(rng.choice(requests))
-        elif 0.11 < roll < 0.113 and requests and reserved is None and not kv_only:
-            worker.scheduler.isolate(reserved := rng.choice(requests).id)
-        elif 0.12 < roll < 0.15 and reserved is not None:
-            worker.scheduler.isolate(reserved := None)
+        elif 0.11 < roll < 0.113 and requests and isolated is None and not kv_only:
+            isolated = rng.choice(requests).id
+            worker.scheduler.isolate(isolated)
+            worker.collect()
+        elif 0.12 < roll < 0.15 and isolated is not None:
+            isolated = None
+            worker.scheduler.isolate(None)
+            worker.collect()
         elif 0.2 < roll < 0.3 and worker.hand_offs:
             request_id = rng.choice(sorted(worker.hand_offs))
             stop = rng.random() < (0.5 if request_id in worker.aborted else 0.1)
             worker.end_transfer(request_id) if stop else worker.transfer_block(request_id)
         elif 0.3 < roll < 0.7 and len(worker.steps) < depth:
             step = worker.plan()
-            assert reserved is None or not step or {request.id for request in step.sample_requests} <= {reserved}
+            assert isolated is None or not step or {request.id for request in step.sample_requests} <= {isolated}
         elif roll > 0.7 and worker.steps:
             worker.commit()
-        worker.collect()
         for request in live() if kv_only and roll > 0.9 else ():  # a reader takes the blocks, however late, and leaves
             kv = [slot for block in worker.filled[request.id] for slot in worker.memory[block]]
             assert kv == prompt_kv(request)[: len(kv)]

@@ -1,6 +1,5 @@
-"""Guessing changes no answer. How much to guess is drawn by lot here, since the real choice depends on timing."""
+"""Guessing changes no answer."""
 
-import itertools
 import random
 from collections import Counter
 from dataclasses import replace
@@ -16,55 +15,38 @@ from baton.engine.speculation.cost_model import CostModel
 from baton.engine.speculation.ngram import NgramProposer
 from baton.kernels.cpu import CpuKernels
 from benchmarks.driver import Driver
-from tests.engine.test_runner import SIZES, LikeAGpu, blueprint, expected, requests  # noqa: F401
-
-NGRAM, DRAFT = {"method": "ngram", "num_speculative_tokens": 6}, {"model": "itself", "num_speculative_tokens": 5}
+from tests.engine.engines import DRAFT, NGRAM, SIZES, LikeAGpu, requests, speculating, tiny_builder
 
 
-@pytest.fixture
-def by_lot(monkeypatch):
-    rng, steps = random.Random(0), itertools.count()
-
-    def choose(_self, odds, spare_rows, _pass_share=0):
-        lengths = Counter()
-        for index, chances in enumerate(odds if next(steps) % 30 < 20 else ()):
-            lengths[index] = min(rng.randint(0, len(list(chances))), spare_rows - lengths.total())
-        return +lengths
-
-    monkeypatch.setattr(CostModel, "choose", choose)
+def long_requests():
+    held_back = [replace(r, max_tokens=70, min_tokens=40, stop_tokens=frozenset(range(4))) for r in requests()]
+    return [*held_back, *(replace(r, stop_tokens=frozenset([7]), max_tokens=70) for r in requests()[:12])]
 
 
-def speculating(settings, kind=CpuKernels, graphs=True, **flags):
-    """The draft is the target itself, so it is right unless a penalty or a grammar steps in."""
-    plain = blueprint(kind, graphs, **flags)
-    config = replace(plain.config, speculative_config=settings)
-    return replace(plain, config=config, draft=plain if "model" in settings else None)
+@pytest.fixture(scope="module")
+def plain():
+    with Driver(tiny_builder(CpuKernels), SIZES) as engine:
+        return engine.run(long_requests())
 
 
 @pytest.mark.parametrize("settings", [NGRAM, DRAFT], ids=["ngram", "draft"])
 @pytest.mark.parametrize(("kind", "blocks"), [(CpuKernels, 400), (CpuKernels, 42), (LikeAGpu, 400), (LikeAGpu, 42)])
-def test_answers_are_those_of_plain_decoding(by_lot, settings, kind, blocks):
-    def longer():
-        steered = [replace(r, max_tokens=70, min_tokens=40, stop_tokens=frozenset(range(4))) for r in requests()]
-        return [*steered, *(replace(r, stop_tokens=frozenset([7]), max_tokens=70) for r in requests()[:12])]
-
-    with Driver(blueprint(CpuKernels), SIZES) as engine:
-        plain = engine.run(longer())
+def test_answers_are_those_of_plain_decoding(random_guessing, plain, settings, kind, blocks):
     with Driver(speculating(settings, kind), replace(SIZES, blocks=blocks + 2)) as engine:
-        assert engine.run(longer()) == plain
+        assert engine.run(long_requests()) == plain
         assert 20 < engine.load.accepted_tokens < engine.load.guessed_tokens
         assert bool(engine.load.preemptions) == (blocks < 400) and not engine.load.held_blocks
 
 
-def test_guesses_survive_a_step_being_halved(by_lot, expected):  # noqa: F811
-    with Driver(plan := speculating(DRAFT, LikeAGpu, graphs=False), SIZES) as engine:
-        plan.kernels.most_rows = 8
+def test_guesses_survive_a_step_being_halved(random_guessing, expected):
+    with Driver(builder := speculating(DRAFT, LikeAGpu, graphs=False), SIZES) as engine:
+        builder.kernels.most_rows = 8
         assert engine.run(requests()) == expected
         assert engine.load.memory_retries and engine.load.accepted_tokens
 
 
 @pytest.mark.parametrize("kind", [CpuKernels, LikeAGpu])
-def test_a_draft_that_is_the_target_is_always_right(by_lot, kind):
+def test_a_draft_that_is_the_target_is_always_right(random_guessing, kind):
     """So it has the target's noise, and never trusts KV that a pause, a cache hit or a recycled block left stale."""
     rng = random.Random(1)
     with Driver(speculating(DRAFT, kind, max_num_batched_tokens=64), replace(SIZES, blocks=30)) as engine:
@@ -81,7 +63,7 @@ def test_a_prompt_without_the_drafts_kv_is_caught_up_with_in_small_parts_or_not_
 ):
     rows, submit = [], LocalRunner.submit
     monkeypatch.setattr(CostModel, "choose", lambda _self, odds, *_: +Counter({0: len(list(odds[0]))}))
-    with Driver(blueprint(CpuKernels), SIZES) as prefill, Driver(speculating(DRAFT), SIZES) as decode:
+    with Driver(tiny_builder(CpuKernels), SIZES) as prefill, Driver(speculating(DRAFT), SIZES) as decode:
 
         def note_the_drafts(runner, step):
             rows.extend([] if step.chunks else [len(step.token_ids)])

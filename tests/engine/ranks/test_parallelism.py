@@ -26,7 +26,12 @@ from tests.models.ready_made.write import HERE
 
 pytestmark = pytest.mark.fleet
 
-# Sums in another order, through a 16-bit cache.
+# Ranks are forked from a process that has imported everything. A test process has only one fork server, so this
+# preloads the same module as tests/system/forked.py does.
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["tests.system.preloaded"])
+
+# The ranks add in another order, and the 16-bit cache rounds the difference.
 TOLERANCE, REAL_TOLERANCE = 0.002, 0.02
 EVEN = {"intermediate_size": 102}
 WIDE = {"hidden_size": 96, "head_dim": 32, "intermediate_size": 192}  # in whole groups of 32, on two or three ranks
@@ -84,7 +89,7 @@ def be_a_rank(shard, meeting, cases):
 
 def on_ranks(shard, folder, cases):
     """The leader's answers. If any rank fails, the rest are ended."""
-    with multiprocessing.get_context("forkserver").Pool(shard.ranks) as processes:
+    with FORK_SERVER.Pool(shard.ranks) as processes:
         work = functools.partial(be_a_rank, meeting=folder / "meeting", cases=cases)
         return next(answers for answers in list(processes.imap_unordered(work, shard.all_ranks())) if any(answers))
 
@@ -129,15 +134,26 @@ def test_the_native_kernels_give_a_single_ranks_bits(cases, expected, shard, mod
         assert result == expected[name], name
 
 
+@pytest.fixture(scope="module")
+def on_reference(cases):
+    """Returns a model's answers from one rank on the torch reference."""
+
+    @functools.cache
+    def answer_once(name):
+        config, adapters = cases[name]
+        return answer(replace(config, kernels="reference"), adapters)
+
+    return answer_once
+
+
 @pytest.mark.parametrize("shard", [Shard(2, 1), Shard(2, 2)])
-def test_inexact_kernels_add_up_partial_sums(cases, shard, tmp_path):
+def test_inexact_kernels_add_up_partial_sums(cases, on_reference, shard, tmp_path):
     cases = {name: cases[name] for name in dividing(cases, shard)}
     plain = [(replace(config, kernels="reference"), adapters) for config, adapters in cases.values()]
     numerics = {}
-    for name, case, (fingerprint, numerics[name], answers) in zip(
-        cases, plain, on_ranks(shard, tmp_path, plain), strict=True
-    ):
-        alone = answer(*case)
+    for name, result in zip(cases, on_ranks(shard, tmp_path, plain), strict=True):
+        fingerprint, numerics[name], answers = result
+        alone = on_reference(name)
         assert fingerprint == alone[0]
         assert largest_error(answers, alone[2]) < TOLERANCE, name
     assert {numerics[name] for name in ("biases", "experts", "int4", "int8 experts")} == {"reference-tp2"}
@@ -152,6 +168,7 @@ def test_the_gpus_kernels_give_a_single_ranks_bits_when_deterministic(cases, tmp
     assert on_ranks(Shard(2, 2), tmp_path, [case]) == [answer(*case)]
 
 
+@pytest.mark.real
 def test_a_real_model_on_three_ranks(tmp_path):
     real = EngineConfig(REAL_MODEL, **SMALL | {"kv_cache_memory_bytes": 8 << 20})
     native, reference = ((replace(real, kernels=kernels), [], (40, 3)) for kernels in ("auto", "reference"))
