@@ -162,7 +162,7 @@ class SpeedChecks:
         moments = []
         for _ in range(1 + repeats):
             work()
-            fence.set()
+            fence.record()
             fence.wait()
             moments.append(time.perf_counter())
         return statistics.median(end - start for start, end in itertools.pairwise(moments))

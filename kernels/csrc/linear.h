@@ -1,4 +1,5 @@
 // Kernels over a weight matrix, which is stored as panels: [columns / 16][depth][16].
+// `columns` counts the product's outputs, and `depth` its inputs.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +11,7 @@ namespace baton {
 
 // out = x W^T, plus the bias and the residual where there are any.
 struct Linear {
-  const int32_t* rows;
+  const int32_t* rows;  // points at one number, the row count, so that each replay of a recording reads it anew
   const float* x;  // [rows, depth]
   WeightTensor panels;
   int64_t depth;
@@ -25,6 +26,8 @@ struct Linear {
   int64_t tasks() const { return partition().count(*rows); }
 
   void run(int64_t task) const { run_within(0, *rows, task); }
+
+  // This and `run_within` let ExpertLinear run the kernel once for each expert, on that expert's weights and rows.
   void use_weights(void* data) { panels.data = data; }
 
   // Runs one of the tasks that make up the rows from `begin` to `end`.
@@ -80,7 +83,7 @@ struct Linear {
 
 // out[row] = W[token_ids[row]] * scale, plus any residual. It reads panels, so a tied output head costs no second copy.
 struct Embed {
-  const int32_t* rows;
+  const int32_t* rows;  // points at the row count
   const int32_t* token_ids;
   WeightTensor panels;
   int64_t depth;

@@ -103,7 +103,7 @@ struct Sample {
   const int32_t* top_ks;
   const uint64_t* seeds;
   const int32_t* choices;
-  const int32_t* logprob_counts;  // how many runners-up to report; -1 for no logprobs at all
+  const int32_t* logprob_counts;  // how many of the likeliest tokens to report; -1 for no logprobs at all
   const int32_t* targets;         // the token to report instead of choosing one, or -1
   Edits edits;
   int64_t width;

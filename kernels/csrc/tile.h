@@ -11,8 +11,9 @@
 
 namespace baton {
 
-// 6 rows of 2 registers, 2 of weights and 1 of input fill 15 of AVX2's 16. With 4 to a row, they fill 29 of the 32 that
-// NEON and AVX-512 have.
+// A tile of this many rows nearly fills the vector registers:
+//   AVX2:             6 x 2 sums + 2 weights + 1 input = 15 of 16
+//   NEON and AVX-512: 6 x 4 sums + 4 weights + 1 input = 29 of 32
 constexpr int kTileRows = 6;
 
 // The prefetch distance within a panel of weights, in numbers.
@@ -65,10 +66,13 @@ struct Tile {
 // 10 KB does, so a product of few rows, which only streams the weights, gets larger tasks. When tasks are few, their
 // number is a multiple of the number of threads.
 struct Partition {
-  static constexpr int64_t kRows = 48;
-  static constexpr int64_t kPanels = 4;
-  static constexpr int64_t kFewRows = 8;
-  static constexpr int64_t kStreamBytes = 1 << 20;
+  static constexpr int64_t kRows = 48;              // the most rows in a task
+  static constexpr int64_t kPanels = 4;             // the usual number of panels in a task
+  static constexpr int64_t kFewRows = 8;            // up to this many rows, a product only streams the weights
+  static constexpr int64_t kStreamBytes = 1 << 20;  // about the most bytes of weights in a task of such a product
+  // Tasks begin at multiples of this many panels, so that only the last can have an odd panel, which needs a
+  // narrow tile.
+  static constexpr int64_t kGrain = 2;
 
   int64_t panels;
   int64_t across;  // how many tasks divide the panels among them
@@ -87,7 +91,6 @@ struct Partition {
 
  private:
   int64_t boundary(int64_t index) const { return std::min(panels, ceil_div(panels, kGrain) * index / across * kGrain); }
-  static constexpr int64_t kGrain = 2;
 };
 
 // Calls body with min(count, Most) as a compile-time constant.

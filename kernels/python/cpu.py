@@ -1,4 +1,10 @@
-"""The native CPU back end: lays out weights and the cache for the C++ kernels, and records calls to them."""
+"""The native CPU back end: lays out weights and the cache for the C++ kernels, and records calls to them.
+
+A weight of PyTorch's shape [out_features, in_features] is called [columns, depth] here, since each of its rows yields
+one column of the product. It is stored as panels, and a panel is the interleaved weights of 16 columns.
+
+In a name, "packed" and "packing" mean quantized. The kernel "pack" is unrelated: it lays a plain matrix out as panels.
+"""
 
 import math
 import mmap
@@ -50,6 +56,7 @@ class CpuKernels:
     cache_dtype = staticmethod(cache_for_float32)
 
     def __init__(self, build: str, threads: int, shared: SharedMemory) -> None:
+        """`build` names the instruction set that the library was compiled for: avx512, avx2, neon or portable."""
         self._build = build
         self._threads = threads
         self._shared = shared
@@ -61,15 +68,15 @@ class CpuKernels:
     def matrix(
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
     ) -> Matrix:
-        panels = -(-columns // _LANES)
+        panel_count = -(-columns // _LANES)
 
-        def pack(region: memoryview) -> None:
+        def write_panels(region: memoryview) -> None:
             weight = load().to(dtype).contiguous()
             self._call(
                 "pack", matrix=weight, depth=depth, columns=columns, panels=torch.frombuffer(region, dtype=dtype)
             )
 
-        region = self._shared.place(panels * _LANES * depth * dtype.itemsize, pack)
+        region = self._shared.place(panel_count * _LANES * depth * dtype.itemsize, write_panels)
         return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth, dtype, bias)
 
     def packed_matrix(

@@ -162,7 +162,7 @@ class Rows:
     positions: Tensor  # [rows]
     table_starts: Tensor  # [rows], where the row's sequence begins in block_tables
     block_tables: Tensor  # the block ids of the step's sequences, end to end
-    groups: Groups | None = None  # None if no row has an adapter
+    adapter_groups: Groups | None = None  # None if no row has an adapter
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The pool of KV blocks: their reference counts, and a prefix cache made of the blocks that no sequence holds."""
+"""The pool of KV blocks: their reference counts, and the prefix cache.
+
+Completely written blocks are in the prefix cache, in use or not. Only those that no sequence holds can be evicted.
+"""
 
 import bisect
 import hashlib

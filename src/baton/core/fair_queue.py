@@ -22,14 +22,14 @@ from baton.core.blocks import BlockPool, blocks_for
 from baton.core.request import Goal
 from baton.core.sequence import Sequence, by_order
 
-_UNIT_COST = 1 << 20  # the cost for a weight of 1. It is large so that all costs can be integers
+_FIXED_POINT_ONE = 1 << 20  # inverse weights are in fixed point, so that all shares and times are integers
 
 
 @dataclass(eq=False)
 class _Tenant:
     name: str
-    virtual_time: int  # the tokens that it has been served, times its cost, from an arbitrary origin
-    cost: int = _UNIT_COST  # inversely proportional to its weight
+    virtual_time: int  # the tokens that it has been served, times its inverse weight, from an arbitrary origin
+    inverse_weight: int = _FIXED_POINT_ONE
     sequences: int = 0  # in any state
     waiting: list[Sequence] = field(default_factory=list)  # sorted by `Sequence.order`
 
@@ -61,7 +61,7 @@ class FairQueue:
             earliest = min((tenant.virtual_time for tenant in self._tenants.values()), default=0)
             self._tenants[name] = _Tenant(name, earliest)
         tenant = self._tenants[name]
-        tenant.cost = round(_UNIT_COST / sequence.request.weight)
+        tenant.inverse_weight = round(_FIXED_POINT_ONE / sequence.request.weight)
         tenant.sequences += 1
         self.enqueue(sequence)
 
@@ -91,7 +91,7 @@ class FairQueue:
 
         def weighted_length(last: Sequence) -> tuple[int, int]:
             tenant = self._tenant_of(last)
-            return len(tenant.waiting) * tenant.cost, last.order.arrival
+            return len(tenant.waiting) * tenant.inverse_weight, last.order.arrival
 
         return max(self.last_of_each_tenant(), key=weighted_length)
 
@@ -190,7 +190,7 @@ class FairQueue:
         Both fractions are multiplied by both denominators, to keep them integers.
         """
         blocks = self._pool.held[tenant.name] + extra_blocks
-        return max(sequences * self._pool.size, blocks * self._max_sequences) * tenant.cost
+        return max(sequences * self._pool.size, blocks * self._max_sequences) * tenant.inverse_weight
 
     # Sharing a step's tokens
 
@@ -208,7 +208,7 @@ class FairQueue:
             return
         for name, tokens in Counter([sequence.request.tenant for sequence in decodes]).items():
             tenant = self._tenants[name]
-            tenant.virtual_time = self._start_time(tenant) + tokens * tenant.cost
+            tenant.virtual_time = self._start_time(tenant) + tokens * tenant.inverse_weight
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         """Charges a tenant for a chunk of a prompt."""
@@ -216,7 +216,7 @@ class FairQueue:
             return
         tenant = self._tenant_of(sequence)
         start_time = self._start_time(tenant)
-        tenant.virtual_time = start_time + tokens * tenant.cost
+        tenant.virtual_time = start_time + tokens * tenant.inverse_weight
         if tokens > 1:
             self._virtual_time = start_time
 

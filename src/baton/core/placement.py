@@ -76,10 +76,11 @@ class Placement(Generic[D, P]):
 class _PrefillOption(Generic[P]):
     worker: P
     cached_blocks: int
-    cost_s: float  # the time until the blocks are ready, plus a penalty for redoing what a decode worker has
+    split_cost_s: float  # the time until the blocks are ready, plus a penalty for redoing what a decode worker has
 
 
-# A worker, how many of the prompt's blocks it has, and its `affinity`. A plain tuple is quick to make for each worker.
+# A worker, how many of the prompt's blocks it has cached, and its affinity. That is how many of those count in its
+# favour: all, or 0 for a prefix that has attracted too many prompts. A plain tuple is quick to make for each worker.
 _Match = tuple[D, int, int]
 
 
@@ -98,19 +99,21 @@ def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P
         decode_affinity = max(affinity for _, _, affinity in matches)
         options = _best_prefill_options(keys, demand.adapter, prefill, _typical_pace(prefill, decode), decode_affinity)
 
-    def score(match: _Match[D]) -> tuple[bool, float]:
+    # The worker is chosen by its affinity, but the split is then decided by the blocks that it really has.
+    def ranking(match: _Match[D]) -> tuple[bool, float]:
         worker, cached, affinity = match
         cost_s, _ = _route(demand, split, worker, affinity, options.get(worker.fingerprint), typical)
         return _is_full(demand, worker, cached), cost_s
 
-    worker, cached, _ = min(_shortlist(demand, matches, typical), key=score)
+    worker, cached, _ = min(_shortlist(demand, matches, typical), key=ranking)
     option = options.get(worker.fingerprint)
     _, reason = _route(demand, split, worker, cached, option, typical)
 
     wait_s = _wait_s(worker, demand.adapter)
     if option and reason is Reason.SPLIT:
         wait_s = max(wait_s, _wait_s(option.worker))
-    if worker.load.last_priority is not None and demand.priority < worker.load.last_priority:
+    worst_queued_priority = worker.load.last_priority
+    if worst_queued_priority is not None and demand.priority < worst_queued_priority:
         wait_s = 0  # Its priority takes it past the queue.
 
     # A cached prompt is given a prefill worker too, since its blocks may be evicted before it is admitted.
@@ -177,7 +180,7 @@ def _match_prefixes(keys: "array[int]", workers: Sequence[D]) -> list[_Match[D]]
 
 
 def _shortlist(demand: Demand, matches: list[_Match[D]], typical: Pace) -> Iterator[_Match[D]]:
-    """Leaves out workers that cannot win, which saves scoring most of a large fleet.
+    """Leaves out workers that cannot win, which saves ranking most of a large fleet.
 
     A worker cannot beat an earlier one of its kind that has room, is not slow, and has no more load.
     """
@@ -200,20 +203,25 @@ def _shortlist(demand: Demand, matches: list[_Match[D]], typical: Pace) -> Itera
 def _best_prefill_options(
     keys: "array[int]", adapter: str, prefill: Sequence[P], typical: Pace, decode_affinity: int
 ) -> dict[str, _PrefillOption[P]]:
-    """Returns the best prefill worker for each fingerprint, since KV moves only between workers that share one."""
+    """Returns the best prefill worker for each fingerprint, since KV moves only between workers that share one.
+
+    `ranking_s` compares prefill workers with each other, by their affinity. `split_cost_s` is weighed against computing
+    the prompt on a decode worker, so it counts the blocks that the prefill worker really has.
+    """
     options: dict[str, _PrefillOption[P]] = {}
-    best_scores: dict[str, float] = {}
+    best_ranking_s: dict[str, float] = {}
     for worker, cached, affinity in _match_prefixes(keys, prefill):
         block_s = BLOCK_TOKENS * _unless_slow(worker.pace.token_s, typical.token_s)
         queue_s = worker.backlog.value * (worker.pace.token_s or typical.token_s)
-        score = queue_s + (len(keys) - affinity) * block_s * (1 + _LATER_REQUESTS)
+        ranking_s = queue_s + (len(keys) - affinity) * block_s * (1 + _LATER_REQUESTS)
         if adapter and worker.lacks_adapter(adapter):
-            score += _ADAPTER_TOKENS * typical.token_s
-        if worker.fingerprint not in options or score < best_scores[worker.fingerprint]:
+            ranking_s += _ADAPTER_TOKENS * typical.token_s
+        if worker.fingerprint not in options or ranking_s < best_ranking_s[worker.fingerprint]:
             redone_blocks = max(0, decode_affinity - cached)
             blocks = len(keys) - cached + redone_blocks * _LATER_REQUESTS
-            options[worker.fingerprint] = _PrefillOption(worker, cached, queue_s + blocks * block_s)
-            best_scores[worker.fingerprint] = score
+            split_cost_s = queue_s + blocks * block_s
+            options[worker.fingerprint] = _PrefillOption(worker, cached, split_cost_s)
+            best_ranking_s[worker.fingerprint] = ranking_s
     return options
 
 
@@ -242,7 +250,7 @@ def _route(
 
     transfer_token_s = _unless_slow(worker.pace.transfer_token_s, typical.transfer_token_s)
     transfer_token_s = max(transfer_token_s, token_s * _LEAST_TRANSFER_SHARE)
-    split_s = load_s + option.cost_s + uncached_tokens * transfer_token_s + typical.step_s
+    split_s = load_s + option.split_cost_s + uncached_tokens * transfer_token_s + typical.step_s
     if split_s <= local_s or split is Split.ALWAYS:
         return split_s, Reason.SPLIT
     return local_s, Reason.LOCAL_IS_FASTER
@@ -282,11 +290,15 @@ def _is_full(demand: Demand, worker: WorkerView, cached: int) -> bool:
 
 
 def _admission_wait_s(worker: WorkerView, adapter: str) -> float:
-    """Predicts the wait for room. Each sequence that ends admits about one, so a full batch ahead takes `stay_s`."""
-    batches_reported = worker.load.waiting / max(1, worker.load.running) if worker.load.crowded else 0
-    batches_for_slot = worker.slot_shortfall(adapter) / max(1, worker.capacity.adapters) if adapter else 0
-    batches_placed = worker.sequences.value / worker.capacity.sequences - 1
-    return max(batches_reported, batches_for_slot, batches_placed) * worker.pace.stay_s
+    """Predicts the wait for room, by the largest of three estimates of how many sequence lifetimes must pass.
+
+    Each sequence that ends admits about one, so one lifetime admits as many sequences as are running.
+    """
+    lifetime_s = worker.pace.stay_s
+    by_reported_queue = worker.load.waiting / max(1, worker.load.running) if worker.load.crowded else 0
+    by_adapter_slots = worker.slot_shortfall(adapter) / max(1, worker.capacity.adapters) if adapter else 0
+    by_placed_sequences = worker.sequences.value / worker.capacity.sequences - 1
+    return max(by_reported_queue, by_adapter_slots, by_placed_sequences) * lifetime_s
 
 
 def _wait_s(worker: WorkerView, adapter: str = "") -> float:

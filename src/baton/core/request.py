@@ -80,7 +80,9 @@ class Goal(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    id: int
+    """What one sequence on a worker is asked to do. A client's request has one of these for each choice."""
+
+    id: int  # known only within this worker
     tokens: Sequence[int]
     max_tokens: int = 0  # at least 1 if the goal is to generate
     sampling: Sampling = field(default_factory=Sampling)
@@ -212,7 +214,7 @@ class Load:
     memory_retries: int = 0
     crowded: bool = False  # whether sequences wait for room, and not just for a prefix that another is filling
     backlog_tokens: int = 0  # the tokens of admitted prompts that this worker has yet to compute
-    last_priority: int | None = None  # the worst among the sequences that wait, or whose prompts are not yet filled
+    last_priority: int | None = None  # the last in line among the sequences that wait or have unfilled prompts
     adapters: Sequence[str] = ()  # the digests of the adapters that have a slot
     short_of_slots: bool = False  # whether sequences with adapters must wait
     guessed_tokens: int = 0  # how many guesses speculation has put into steps

@@ -160,7 +160,8 @@ class Scheduler:
     def end_hand_off(self, request_id: int, received: int) -> None:
         """Records that a hand-off has stopped writing, and that its first `received` blocks are whole."""
         sequence = self._hand_offs.pop(request_id)
-        broken = received < sequence.incoming_blocks and sequence not in self._releasing
+        aborted = sequence in self._releasing  # This worker stopped the hand-off, so it does not count as broken.
+        broken = received < sequence.incoming_blocks and not aborted
         sequence.incoming_blocks = 0
         self._mark_computed(sequence, sequence.num_computed + received * BLOCK_TOKENS)
         sequence.num_planned = sequence.num_computed
@@ -258,7 +259,9 @@ class Scheduler:
         wants_hand_off = sequence.source is not None and len(missing) >= max(1, sequence.source.min_blocks)
         if wants_hand_off and (self._hand_offs_blocked or not self._hand_off_fits(len(missing))):
             self._hand_offs_blocked = True
-            if adapter:  # Otherwise it could lose the slot while it waits for a hand-off, and so on by turns.
+            if adapter:
+                # Later sequences must not take the adapter slot that is free now. Otherwise this one could wait
+                # alternately for a slot and for room for its hand-off, for ever.
                 self._adapters_blocked = True
             return _Admission.SKIPPED
 
@@ -341,9 +344,9 @@ class Scheduler:
 
     def _report_samples(self, sequence: Sequence, samples: range, result: StepResult) -> None:
         for sample in samples:
-            if sequence.num_reported > sequence.num_computed:
+            if sequence.next_output_position > sequence.num_computed:
                 # The previous token was a right guess, so this step has computed its KV as well.
-                self._mark_computed(sequence, sequence.num_reported)
+                self._mark_computed(sequence, sequence.next_output_position)
                 sequence.num_planned = sequence.num_computed
                 self._accepted_tokens += 1
             if sample in result.errors:

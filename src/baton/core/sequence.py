@@ -31,8 +31,10 @@ class Sequence:
     source: PrefillSource | None
     max_kv_tokens: int  # how many tokens have KV if the answer runs to `max_tokens`
 
+    # The position of the next `Token` event. It starts at the prompt's length, or for prompt logprobs at `score_from`.
+    next_output_position: int
+
     # Each of these counts tokens from the start of `tokens`.
-    num_reported: int  # tokens that have been reported or need not be, so the position of the next `Token` event
     num_computed: int = 0  # tokens whose KV is written
     num_planned: int = 0  # tokens whose KV will be written when the steps in flight are done
 
@@ -58,14 +60,14 @@ class Sequence:
             tokens=list(request.tokens),
             source=request.source,
             max_kv_tokens=len(request.tokens) + max(0, request.max_tokens - 1),  # The last token drawn needs no KV.
-            num_reported=request.score_from or len(request.tokens),
+            next_output_position=request.score_from or len(request.tokens),
         )
 
     @property
     def reusable_blocks(self) -> int:
         """How many blocks may come from a cache or a hand-off. A token whose logits are needed is computed here."""
         needs_logits = self.request.goal is Goal.GENERATE
-        reusable_tokens = self.num_reported - 1 if needs_logits else self.num_reported
+        reusable_tokens = self.next_output_position - 1 if needs_logits else self.next_output_position
         return reusable_tokens // BLOCK_TOKENS
 
     def hash_blocks(self) -> None:
@@ -74,8 +76,8 @@ class Sequence:
     def report(self, token: int, logprobs: Logprobs) -> Token:
         """Takes in the next sample, which is a prompt token that was scored or a new token, and returns its event."""
         request = self.request
-        position = self.num_reported
-        self.num_reported += 1
+        position = self.next_output_position
+        self.next_output_position += 1
         if position < len(self.tokens):
             return Token(request.id, position, token, logprobs)
 

@@ -105,8 +105,10 @@ class StepPlanner:
 
         # These are positions in the sequence. A row's logits predict the token at the next position.
         start = sequence.num_planned
-        needs_logits = request.goal is Goal.GENERATE
-        sampled_from = max(start, sequence.num_reported - 1) if needs_logits else sequence.max_kv_tokens
+        if request.goal is Goal.GENERATE:
+            sampled_from = max(start, sequence.next_output_position - 1)
+        else:
+            sampled_from = sequence.max_kv_tokens  # FILL_KV samples nothing, and this is past its last row.
         end = min(len(sequence.tokens), start + rows_left, sampled_from + samples_left)
         sequence.num_planned = end
         sequence.writers += 1

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from baton.core.pace import Pace
 from baton.core.request import Load
 
-# A cached prefix stops attracting prompts to a worker once they have brought this many times its length. Computing it
-# again on the next worker then adds at most an eighth to their work.
+# A cached prefix stops attracting prompts to a worker once the blocks that they added after it total this many times
+# its length. Computing it again on the next worker then adds at most an eighth to their work.
 _AFFINITY_LIMIT = 8
 
 

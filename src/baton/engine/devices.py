@@ -13,12 +13,13 @@ class Fence:
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
 
-    def set(self) -> None:
+    def record(self) -> None:
+        """Puts the fence after the work that has been queued so far, without waiting for it."""
         if self._event is not None:
             self._event.record()
 
     def wait(self) -> None:
-        """Waits for the work that was queued before the latest `set`, and for no later work."""
+        """Waits for the work that was queued before the latest `record`, and for no later work."""
         if self._event is not None:
             self._event.synchronize()
 

@@ -1,6 +1,7 @@
 """The model's computation for a step of any size.
 
-A small step is padded to a captured size and replayed, as a CUDA graph or a CPU recording. A larger one runs eagerly.
+On a GPU, a small step is padded to a captured size and replayed as a CUDA graph, and a larger one runs eagerly.
+On a CPU nothing is padded: steps of every size replay the same recording, whose kernels skip the unused rows.
 """
 
 from array import array

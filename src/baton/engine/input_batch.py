@@ -101,7 +101,7 @@ class InputBatch:
         if self._memory is not self._staging:
             used = self._byte_ranges["block_tables"].start + 4 * len(step.block_tables)
             self._memory[:used].copy_(self._staging[:used], non_blocking=True)
-            self._uploaded.set()
+            self._uploaded.record()
         if min(step.token_ids, default=0) < 0:  # The previous step's tokens are filled in on the device.
             ids = self._buffers["token_ids"][:rows]
             ids.copy_(torch.where(ids < 0, self._previous_tokens.index_select(0, (~ids).clamp(min=0)), ids))

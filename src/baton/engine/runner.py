@@ -41,7 +41,10 @@ class LocalRunner:
     """
 
     def __init__(self, passes: ForwardPasses, processor: LogitsProcessor, depth: int, retries: bool = True) -> None:
-        """With `retries`, a step that runs out of memory is run again in halves. One rank cannot do that alone."""
+        """With `retries`, a step that runs out of memory is run again in halves.
+
+        A worker of several ranks turns that off, since its ranks would all have to retry together.
+        """
         self.depth = depth
         self._retries = retries
         self._passes = passes
@@ -49,6 +52,7 @@ class LocalRunner:
         self._processor = processor
 
         kernels = passes.decoder.kernels
+        # Only the GPU back end pads its steps, and only its results have to be copied to the host.
         self._results_are_on_host = not kernels.pads
         # A GPU's results are copied into these. Each is [sample, the chosen token and then the likeliest ones].
         shape = (passes.batch.max_samples, SAMPLE_WIDTH)
@@ -56,7 +60,7 @@ class LocalRunner:
         self._host_tokens = torch.zeros(shape, dtype=torch.int32, pin_memory=pinned)
         self._host_logprobs = torch.zeros(shape, dtype=torch.float32, pin_memory=pinned)
         self._host_arrays = (self._host_tokens.numpy(), self._host_logprobs.numpy())
-        self._step_done = Fence(kernels.device)
+        self._step_fence = Fence(kernels.device)
 
         self._latest: Future[StepResult] = Future()
         self._latest.set_result(StepResult(()))
@@ -131,10 +135,10 @@ class LocalRunner:
         previous.result()
         errors = self._processor.load(step)
         tokens, logprobs = self._sample(forward_pass, samples) if samples else self._host_arrays
-        self._step_done.set()
+        self._step_fence.record()
 
         def collect() -> StepResult:
-            self._step_done.wait()
+            self._step_fence.wait()
             chosen = tokens[:samples, 0].tolist()
             reported = _requested_logprobs(step, tokens, logprobs)
             not_finite = np.isnan(logprobs[:samples, 0]).nonzero()[0].tolist()

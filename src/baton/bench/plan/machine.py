@@ -49,7 +49,7 @@ def _product_s(kernels: Kernels, rows: int, columns: int) -> float:
     for _ in range(_TRIES):
         began = time.perf_counter()
         kernels.linear(x, weight, count)
-        fence.set()
+        fence.record()
         fence.wait()
         times.append(time.perf_counter() - began)
     return min(times)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.engine.ranks.world import World
 from baton.kernels.protocol import Kernels, KvCache
-from baton.models.decoder import Decoder, Inputs, LastStep
+from baton.models.decoder import Decoder, DeferredProjection, Inputs
 from baton.models.sharding import Sharding
 from baton.models.weights import Weights
 
@@ -23,7 +23,7 @@ class RankDecoder(Decoder):
         self._shard = world.shard
         self._sums = sharding.sums
         self._gathers = world.shard.tensor > 1 and not sharding.sums
-        self._yields_logits = world.shard.is_last
+        self._is_last_stage = world.shard.is_last
 
     def forward(self, inputs: Inputs, cache: KvCache) -> Tensor:
         x = super().forward(inputs, cache)
@@ -56,23 +56,25 @@ class RankDecoder(Decoder):
         x = super()._look_up(self.kernels.exchange(ids[:, None], 1, count, localise)[:, 0], count)
         return self.kernels.exchange(x, x.shape[1], count, pick)
 
-    def _score(self, x: Tensor, count: Tensor) -> Tensor:
-        scores = super()._score(x, count)
-        return self._gather_columns(scores, count, self._spec.vocab_size) if self._shard.tensor > 1 else scores
+    def _output_head(self, x: Tensor, count: Tensor) -> Tensor:
+        logits = super()._output_head(x, count)
+        return self._gather_columns(logits, count, self._spec.vocab_size) if self._shard.tensor > 1 else logits
 
-    def _joined(self, x: Tensor, count: Tensor) -> Tensor:
+    def _gather_across_ranks(self, x: Tensor, count: Tensor) -> Tensor:
         return self._gather_columns(x, count, x.shape[1] * self._shard.tensor) if self._gathers else x
 
-    def _finish(self, last_step: LastStep, count: Tensor, residual: Tensor | None) -> Tensor:
+    def _run_projection(self, projection: DeferredProjection, count: Tensor, residual: Tensor | None) -> Tensor:
         hidden = self._spec.hidden_size
         if self._sums:
-            return self.kernels.exchange(last_step(count, None), hidden, count, partial(self._reduce_and_add, residual))
+            return self.kernels.exchange(
+                projection(count, None), hidden, count, partial(self._reduce_and_add, residual)
+            )
         if not self._gathers:
-            return last_step(count, residual)
+            return projection(count, residual)
         own = self._shard.share(hidden)
         if residual is not None:
             residual = self.kernels.exchange(residual, len(own), count, partial(_copy_columns, own.start))
-        return self._gather_columns(last_step(count, residual), count, hidden)
+        return self._gather_columns(projection(count, residual), count, hidden)
 
     def _reduce_and_add(self, residual: Tensor | None, part: Tensor, out: Tensor) -> None:
         """The residual is added last. Otherwise every hop of the all-reduce would round at its much larger scale."""
