@@ -45,7 +45,7 @@ class Driver:
         """Runs the requests all at once. It replaces their ids and their prefill sources."""
         answers = {next(self._ids): Answer() for _ in requests}
         for number, request in zip(answers, requests, strict=True):
-            self._engine.add(replace(request, id=number, source=PrefillSource("prefill") if prefill else None))
+            self._engine.add(replace(request, id=number, prefill_source=PrefillSource("prefill") if prefill else None))
         unfinished = len(answers)
         while unfinished:
             moment, events = self._next_events()

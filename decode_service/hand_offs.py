@@ -43,7 +43,7 @@ class HandOffs:
         ranks: Sequence[Rank],
     ) -> None:
         # This fails when a follower may be writing blocks and cannot be stopped. The worker must then exit.
-        self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.fatal_error: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._loaded = loaded
         self._meter = meter
         self._metrics = metrics
@@ -75,7 +75,7 @@ class HandOffs:
             task.cancel()
 
     async def close(self) -> None:
-        self.broken.cancel()
+        self.fatal_error.cancel()
         await asyncio.gather(self._fetcher.close(), *(channel.close() for channel in self._followers))
 
     async def _run(self, job: Job, hand_off: HandOff, shards: Sequence[_Shard], span: Span) -> None:
@@ -84,10 +84,10 @@ class HandOffs:
             fetches = [group.create_task(_fetch(shard, job, hand_off)) for shard in shards]
             if self._loaded.draft:
                 group.create_task(self._fetch_draft(job, hand_off, self._loaded.draft, span))
-        added_ms = max(fetch.result() for fetch in fetches)
-        job.transfer_ms += added_ms
-        self._metrics.transfer_s.observe(added_ms / 1000)
-        self._meter.transfer(time.monotonic(), added_ms / 1000, len(hand_off.blocks) * BLOCK_TOKENS)
+        ms_beyond_compute = max(fetch.result() for fetch in fetches)
+        job.transfer_ms += ms_beyond_compute
+        self._metrics.transfer_s.observe(ms_beyond_compute / 1000)
+        self._meter.transfer(time.monotonic(), ms_beyond_compute / 1000, len(hand_off.blocks) * BLOCK_TOKENS)
 
     async def _fetch_draft(self, job: Job, hand_off: HandOff, draft: DraftPool, span: Span) -> None:
         """Fetches the draft model's KV, which only leaders hold. A failure is only logged, as it is not essential."""
@@ -141,8 +141,8 @@ class HandOffs:
             f"rank {rank} stopped answering during a KV transfer and may still write its blocks, so the worker"
             " cannot go on; if the rank was only slow, raise --peer-timeout"
         )
-        if not self.broken.done():
-            self.broken.set_exception(StartupError(message))
+        if not self.fatal_error.done():
+            self.fatal_error.set_exception(StartupError(message))
 
 
 def _transfer_request(job: Job, hand_off: HandOff, fingerprint: str, span: Span) -> TransferRequest:
@@ -152,13 +152,14 @@ def _transfer_request(job: Job, hand_off: HandOff, fingerprint: str, span: Span)
         first_block=hand_off.first_block,
         cache_salt=job.request.cache_salt,
         priority=job.request.priority,
-        claim=job.claim,
+        claim=job.tenant_share,
         tracing=span.outgoing_headers.tracing(),
         adapter=vars(job.request.adapter.ref) if job.request.adapter else None,
     )
 
 
 async def _fetch(shard: _Shard, job: Job, hand_off: HandOff) -> float:
+    """Returns the milliseconds that moving the blocks took, beyond the time to compute them."""
     timeout_s = None if job.deadline is None else job.deadline - time.monotonic()
     return await shard.fetch(hand_off.address, timeout_s, job.prefill_authority)
 

@@ -36,7 +36,7 @@ class Job:
     sequence_id: int
     deadline: float | None
     span: Span
-    claim: TenantShare
+    tenant_share: TenantShare
     prefill_authority: str
     pending: list[asyncio.Task[None] | asyncio.TimerHandle] = field(default_factory=list)  # cancelled with the job
     arrived_at: float = field(default_factory=time.monotonic)

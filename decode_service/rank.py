@@ -16,7 +16,7 @@ from baton.v1.ranks_pb2_grpc import add_FillServiceServicer_to_server
 
 
 class DecodeRank:
-    names = ("baton.v1.FillService",)
+    grpc_service_names = ("baton.v1.FillService",)
 
     def __init__(self, loaded: LoadedRank, server: grpc.aio.Server, config: WorkerConfig) -> None:
         self._loaded = loaded

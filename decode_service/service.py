@@ -35,7 +35,7 @@ _LOGPROB_BYTES = 8
 
 
 class DecodeService:
-    names = ("baton.v1.DecodeService",)
+    grpc_service_names = ("baton.v1.DecodeService",)
     generates_tokens = True
 
     def __init__(
@@ -49,16 +49,18 @@ class DecodeService:
         self._isolation = Isolation(loaded.engine)
         self.metrics = DecodeMetrics()
         self._hand_offs = HandOffs(loaded, config, self.reporter.meter, self.metrics, ranks)
-        self.fatal_errors = (self._hand_offs.broken,)  # the worker exits if one of these futures fails
+        self.fatal_errors = (self._hand_offs.fatal_error,)  # the worker exits if one of these futures fails
         add_DecodeServiceServicer_to_server(self, server)
 
     @property
     def in_use(self) -> bool:
+        """Whether a drain must still wait."""
         return self.reporter.has_subscribers
 
     async def Decode(self, requests: AsyncIterable[DecodeRequest], context: Context) -> None:
         stream = RouterStream()
         subscriber = Subscriber(stream.send_queue)
+        # The reporter writes the whole response stream, and adds the worker's report to the messages with tokens.
         writer = asyncio.create_task(self.reporter.serve(subscriber, context))
         reader = asyncio.create_task(self._read(requests, stream, subscriber))
         async with reporting_errors(context):
@@ -92,7 +94,7 @@ class DecodeService:
                     self._hand_offs.abort(event.request_id)
                 case Isolated():
                     self._isolation.on_event(event)
-        # The reporter goes last, so that it knows which routers are about to get tokens.
+        # The reporter goes last, so that its reports can ride on the messages that the tokens above have queued.
         self.reporter.on_events(events, load)
 
     def set_stuck(self, stuck: bool) -> None:
@@ -178,7 +180,7 @@ class DecodeService:
             job.pending.pop().cancel()
         if job.admitted_at:
             now = time.monotonic()
-            self.reporter.meter.stay(now, now - job.admitted_at)
+            self.reporter.meter.record_lifetime(now, now - job.admitted_at)
         self._loaded.engine.cancel(job.request.id)
 
     def _fail(self, job: Job, error: RequestError) -> None:

@@ -33,6 +33,7 @@ class RankRedirect(TransferError):
     """The rank that was called lacks some of the box, and has answered with the list of its worker's ranks."""
 
     def __init__(self, ranks: Sequence[Rank]) -> None:
+        # `ShardFetch` catches a first redirect, which is normal. So this message shows only after a second one.
         super().__init__("a rank lacks the layers or heads that it was said to have")
         self.ranks = ranks
 
@@ -45,7 +46,7 @@ class Fetcher:
         self._nixl = open_nixl(store, config)
         self._cluster = Cluster(config)
         self._peers = PeerCache(self._cluster)
-        raise_malloc_thresholds()
+        raise_malloc_thresholds()  # so that frame-sized buffers are reused, and not mapped afresh for each frame
 
     async def fetch(
         self, address: str, request: TransferRequest, assembler: Assembler, timeout_s: float | None, authority: str = ""

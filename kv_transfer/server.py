@@ -33,7 +33,7 @@ class TransferServer:
     def __init__(self, store: BlockStore, config: WorkerConfig) -> None:
         self._peer_timeout_s = config.peer_timeout
         self._nixl = open_nixl(store, config)
-        raise_malloc_thresholds()
+        raise_malloc_thresholds()  # so that frame-sized buffers are reused, and not mapped afresh for each frame
 
     def sender(self, context: Context) -> "Sender":
         return Sender(context, self._nixl, self._peer_timeout_s)
@@ -110,7 +110,8 @@ class Sender:
         staging = nixl.staging
         try:
             for response, blocks in frames:
-                # A call never waits for a slot while it holds one, so no payload follows an unconfirmed parcel.
+                # If a wait for a slot times out, the call falls back to payloads, and the caller refuses a payload that
+                # follows an unconfirmed parcel. So a call gives back all its slots before it waits for one.
                 while self._slots_in_flight and (
                     len(self._slots_in_flight) == _MAX_PARCELS_IN_FLIGHT or staging.exhausted
                 ):

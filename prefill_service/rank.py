@@ -13,7 +13,7 @@ from baton.v1.kv_transfer_pb2_grpc import add_KvTransferServiceServicer_to_serve
 
 
 class PrefillRank:
-    names = ("baton.v1.KvTransferService",)
+    grpc_service_names = ("baton.v1.KvTransferService",)
 
     def __init__(self, loaded: LoadedRank, server: grpc.aio.Server, config: WorkerConfig, leader_address: str) -> None:
         self._identity = loaded.identity

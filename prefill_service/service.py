@@ -26,7 +26,7 @@ from baton.v1.worker_pb2_grpc import add_PrefillServiceServicer_to_server
 
 
 class PrefillService:
-    names: tuple[str, ...] = ("baton.v1.PrefillService", "baton.v1.KvTransferService")
+    grpc_service_names: tuple[str, ...] = ("baton.v1.PrefillService", "baton.v1.KvTransferService")
     generates_tokens = False
     fatal_errors = ()
 
@@ -43,11 +43,12 @@ class PrefillService:
         add_KvTransferServiceServicer_to_server(self, server)
         self._ranks = ranks_to_proto(ranks) if ranks else []
         if ranks:
-            self.names += ("baton.v1.LeaseService",)
+            self.grpc_service_names += ("baton.v1.LeaseService",)
             add_LeaseServiceServicer_to_server(LeaseService(self._pins, self._check, config.peer_timeout), server)
 
     @property
     def in_use(self) -> bool:
+        """Whether a drain must still wait."""
         return self.reporter.has_subscribers or bool(self._pins)
 
     async def Transfer(self, _requests: object, context: Context) -> None:

@@ -102,7 +102,7 @@ class AdapterCatalog:
 
     def _publish(self, record: AdapterRecord) -> None:
         """Stamps a record later than the one that it replaces, even if that came from a router whose clock is ahead."""
-        previous = self.registry.namings.get(record.name, AdapterRecord())
+        previous = self.registry.records.get(record.name, AdapterRecord())
         record.stamp_ns = max(time.time_ns(), previous.stamp_ns + 1)
         self.registry.merge([record])
 

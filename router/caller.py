@@ -21,7 +21,7 @@ from baton.v1 import inference_pb2 as pb
 
 @dataclass(frozen=True)
 class CallerApi:
-    """The `Api` of a router in this process, for calls with these `headers`."""
+    """Implements `baton.rpc.api.Api` for one caller's `headers`: this process's router, behind key and quota checks."""
 
     router: Router
     access: AccessControl

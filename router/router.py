@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 from baton.core.errors import Code, RequestError, check_range, expired
-from baton.core.placement import Demand
+from baton.core.placement import PromptNeeds
 from baton.router.access.admission import AdmissionControl
 from baton.router.adapter_catalog import AdapterCatalog
 from baton.router.config import FleetConfig
@@ -41,12 +41,13 @@ class Router:
         `charge` is called with the number of input tokens, and raises if the tenant's quota refuses them.
         """
         model = self._find_model(request.model)
-        identity = self.fleet.model_identity(allow_stale=True)
-        routing = self._admit(request, model, tenant)
+        # The identity has the limits to validate against, such as the context length and the vocabulary's size.
+        identity = self.fleet.model_identity(even_if_workers_just_lost=True)
+        routing = self._check_and_begin_routing(request, model, tenant)
 
         def prepare() -> tuple[Generation, ValidRequest]:
             valid = validate(request, self.text, identity, model.adapter, tenant)
-            valid.start_template.tracing.update(call.headers.tracing())
+            valid.shared_start_message.tracing.update(call.headers.tracing())
             return Generation(valid, routing, self.text.vocabulary), valid
 
         with self._admission.counting_request(tenant):
@@ -57,8 +58,9 @@ class Router:
             call.model = model.name
             call.prompt_tokens = prompt_tokens
             call.max_tokens = max(prompt.max_tokens for prompt in valid.prompts)
-            routing.queue_fraction = self._queue_fraction(tenant)  # The load may have changed during tokenizing.
-            sequences = sum(demand.sequences for demand in valid.demands)
+            # The load may have changed during tokenizing.
+            routing.fraction_of_queue_ahead = self._fraction_of_queue_ahead(tenant)
+            sequences = sum(needs.sequences for needs in valid.prompt_needs)
             is_first = True
             with self._admission.counting_work(tenant, prompt_tokens, sequences):
                 async with aclosing(generation.stream()) as responses:
@@ -66,7 +68,7 @@ class Router:
                         if is_first:
                             response.request_id = call.headers.request_id
                             response.model = model.name
-                            response.seed = valid.start_template.sampling.seed
+                            response.seed = valid.shared_start_message.sampling.seed
                             response.fingerprint = routing.client_fingerprint
                             is_first = False
                         yield response
@@ -77,7 +79,7 @@ class Router:
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         self._find_model(request.model)
-        identity = self.fleet.model_identity(allow_stale=True)
+        identity = self.fleet.model_identity(even_if_workers_just_lost=True)
 
         def decode() -> pb.DetokenizeResponse:
             identity.check_ids("token_ids", request.token_ids)
@@ -119,8 +121,13 @@ class Router:
             raise RequestError(Code.NOT_FOUND, message, reason="ADAPTER_LOADING_OFF")
         self.fleet.check_ready()  # Routers share their changes through decode workers, so one must be connected.
 
-    def _admit(self, request: pb.GenerateRequest, model: ServedModel, tenant: Tenant) -> RoutingContext:
-        """Refuses what it can before the prompt is tokenized, which is most of what a request costs a router."""
+    def _check_and_begin_routing(
+        self, request: pb.GenerateRequest, model: ServedModel, tenant: Tenant
+    ) -> RoutingContext:
+        """Refuses what it can before the prompt is tokenized, which is most of what a request costs a router.
+
+        Returns the context in which the request's prompts will be placed. Nothing is counted or held yet.
+        """
         deadline = None
         if request.HasField("timeout_s"):
             check_range("timeout_s", request.timeout_s, 0, MAX_TIMEOUT_S)
@@ -130,18 +137,18 @@ class Router:
         self._admission.check_capacity(tenant)
         self.fleet.check_lora_rank(model.name, model.lora_rank, "model")
         routing = RoutingContext(self.fleet, deadline, request.resume, model)
-        if not routing.answer_started:
+        if not routing.answer_started:  # A resumed answer has started already, and is never refused for its wait.
             # If even a prompt of one token would wait too long, so would the real one.
-            smallest = Demand(1, priority=request.priority, adapter=model.adapter.digest)
-            routing.queue_fraction = self._queue_fraction(tenant)
+            smallest = PromptNeeds(tokens=1, priority=request.priority, adapter=model.adapter.digest)
+            routing.fraction_of_queue_ahead = self._fraction_of_queue_ahead(tenant)
             if placement := self.fleet.place(smallest, WorkerRequirements(lora_rank=model.lora_rank)):
                 routing.check_queue(placement)
         return routing
 
-    def _queue_fraction(self, tenant: Tenant) -> float:
+    def _fraction_of_queue_ahead(self, tenant: Tenant) -> float:
         if not tenant.has_other_tenants:
             return 1
-        return self._admission.queue_fraction(tenant, self.fleet.sequences_elsewhere())
+        return self._admission.fraction_of_queue_ahead(tenant, self.fleet.sequences_elsewhere())
 
     def _find_model(self, name: str) -> ServedModel:
         """Looks up the base model or an adapter by name."""
@@ -151,7 +158,7 @@ class Router:
             return ServedModel(record.name, record.adapter, record.rank)
         if self._catalog.folder:
             # A router that has no worker yet cannot know what was loaded, so it answers UNAVAILABLE instead.
-            self.fleet.check_ready(allow_stale=True)
+            self.fleet.check_ready(even_if_workers_just_lost=True)
         others = ", and the adapters that it lists" if self._catalog.adapters else ""
         message = f"The model {name[:200]!r} does not exist; this server has {self.text.names[0]!r}{others}."
         raise RequestError(Code.NOT_FOUND, message, "model", "MODEL_NOT_FOUND")

@@ -17,7 +17,7 @@ from baton.v1.inference_pb2_grpc import add_AdapterServiceServicer_to_server, ad
 
 
 class RouterService:
-    names = ("baton.v1.InferenceService", "baton.v1.FleetService", "baton.v1.AdapterService")
+    grpc_service_names = ("baton.v1.InferenceService", "baton.v1.FleetService", "baton.v1.AdapterService")
 
     def __init__(self, api: CallerApi, server: grpc.aio.Server, heartbeat_s: float) -> None:
         self._api = api

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from baton.bench.traces import Arrival, read_trace
-from baton.core.blocks import BLOCK_TOKENS, prompt_keys
+from baton.core.blocks import BLOCK_TOKENS, prompt_block_keys
 from baton.core.errors import RequestError
-from baton.core.placement import Demand, Placement, Reason, Reservation, Split, min_transfer_blocks, place
+from baton.core.placement import ExpectedLoad, Placement, PromptNeeds, Reason, Split, min_transfer_blocks, place
 from baton.core.request import Filled, PrefillSource, Request, Token
 from baton.core.scheduler import SchedulerConfig
 from baton.core.worker_view import Capacity, WorkerView
@@ -87,7 +87,7 @@ class _Router:
         """`seen` is the shared cache."""
         tokens = arrival.tokens()
         began = time.perf_counter()
-        keys = prompt_keys(tokens, "")
+        keys = prompt_block_keys(tokens, "")
         hashing_s = time.perf_counter() - began
         shared = 0
         if self._policy is Policy.SHARED_CACHE:
@@ -95,9 +95,9 @@ class _Router:
             seen.update(keys)
 
         began = time.perf_counter()
-        demand = Demand(len(tokens) - shared * BLOCK_TOKENS, keys[shared:])
-        placement = self._place(demand)
-        reservation = Reservation(demand, placement)
+        needs = PromptNeeds(len(tokens) - shared * BLOCK_TOKENS, keys[shared:])
+        placement = self._place(needs)
+        expected_load = ExpectedLoad(needs, placement)
         record = RequestRecord(hashing_s, time.perf_counter() - began, placement.reason, placement.wait_s)
 
         source = SHARED_CACHE if shared else None
@@ -107,26 +107,26 @@ class _Router:
             self._prefill.remove(placement.prefill)
             self._prefill.append(placement.prefill)
             source = PrefillSource(placement.prefill.address, min_transfer_blocks(Split.AUTO))
-        request = Request(request_id, tokens, arrival.answer_tokens, source=source)
-        job = Job(request, partial(self._on_token, record, reservation, self._clock.now), shared)
+        request = Request(request_id, tokens, arrival.answer_tokens, prefill_source=source)
+        job = Job(request, partial(self._on_token, record, expected_load, self._clock.now), shared)
         self._clock.after(MESSAGE_S, partial(placement.decode.worker.add, job))
         return record
 
-    def _place(self, demand: Demand) -> Placement[_Link, _Link]:
+    def _place(self, needs: PromptNeeds) -> Placement[_Link, _Link]:
         if self._policy is Policy.ROUND_ROBIN:
-            return place(demand, Split.ALWAYS, self._decode[:1], self._prefill[:1])
-        return place(demand, Split.AUTO, self._decode, self._prefill)
+            return place(needs, Split.ALWAYS, self._decode[:1], self._prefill[:1])
+        return place(needs, Split.AUTO, self._decode, self._prefill)
 
     def _on_token(
-        self, record: RequestRecord, reservation: Reservation, arrived_at: float, token: Token | Filled
+        self, record: RequestRecord, expected_load: ExpectedLoad, arrived_at: float, token: Token | Filled
     ) -> None:
         assert isinstance(token, Token)
         if token.provenance:
             record.first_token_s = self._clock.now - arrived_at
-            reservation.filled()
+            expected_load.mark_prompt_computed()
         if token.finish:
             record.last_token_s = self._clock.now - arrived_at
-            reservation.end()
+            expected_load.end()
 
 
 def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Outcome:

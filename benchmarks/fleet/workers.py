@@ -163,7 +163,7 @@ class Worker:
     def _forget(self, request_id: int) -> None:
         del self._jobs[request_id]
         if (admitted_at := self._admitted_at.pop(request_id, None)) is not None:
-            self.meter.stay(self.clock.now, self.clock.now - admitted_at)
+            self.meter.record_lifetime(self.clock.now, self.clock.now - admitted_at)
 
 
 class _Transfer:
@@ -177,7 +177,10 @@ class _Transfer:
         self._filled = self._sent = self._received = 0
         self._ended = False
         request = Request(
-            hand_off.request_id, hand_off.tokens, goal=Goal.FILL_KV, source=SHARED_CACHE if shared_blocks else None
+            hand_off.request_id,
+            hand_off.tokens,
+            goal=Goal.FILL_KV,
+            prefill_source=SHARED_CACHE if shared_blocks else None,
         )
         self._clock.after(MESSAGE_S, partial(sender.add, Job(request, self._send, shared_blocks)))
 

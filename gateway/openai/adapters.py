@@ -7,7 +7,7 @@ from baton.v1 import inference_pb2 as pb
 
 
 class LoadAdapterBody(Body):
-    unsupported_unless: ClassVar = {"is_3d_lora_weight": (False,)}
+    unsupported_unless_one_of: ClassVar = {"is_3d_lora_weight": (False,)}
 
     lora_name: str
     lora_path: str

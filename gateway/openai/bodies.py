@@ -63,7 +63,7 @@ class Body(BaseModel):
 
     # Baton lacks these options, and ignoring them would change the answer. Each is refused unless it has one of
     # the listed values, which have no effect.
-    unsupported_unless: ClassVar[dict[str, tuple[object, ...]]] = {}
+    unsupported_unless_one_of: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -71,8 +71,8 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {key: value for key, value in data.items() if value is not None}
-        for name in given.keys() & cls.unsupported_unless:
-            if given[name] not in cls.unsupported_unless[name]:
+        for name in given.keys() & cls.unsupported_unless_one_of:
+            if given[name] not in cls.unsupported_unless_one_of[name]:
                 raise invalid(name, "is not supported; remove it from the request")
         return given
 
@@ -97,7 +97,7 @@ def format_constraint(kind: str, schema: Json | None, schema_field: str) -> pb.C
 
 
 class StructuredOutputs(Body):
-    unsupported_unless: ClassVar = {
+    unsupported_unless_one_of: ClassVar = {
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),
@@ -119,7 +119,7 @@ class StreamOptions(Body):
 class GenerationBody(Body):
     """The fields that every generation route takes."""
 
-    unsupported_unless: ClassVar = {
+    unsupported_unless_one_of: ClassVar = {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "logits_processors": ([],),

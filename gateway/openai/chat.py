@@ -10,9 +10,10 @@ from baton.v1 import inference_pb2 as pb
 
 
 class ChatBody(ChoicesBody, Conversation):
-    unsupported_unless: ClassVar = (
-        ChoicesBody.unsupported_unless
-        | Conversation.unsupported_unless
+    # Each of these fields is refused unless it has one of the listed values, which have no effect.
+    unsupported_unless_one_of: ClassVar = (
+        ChoicesBody.unsupported_unless_one_of
+        | Conversation.unsupported_unless_one_of
         | {
             "echo": (False,),
             "return_prompt_text": (False,),

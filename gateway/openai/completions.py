@@ -23,7 +23,7 @@ def _prompt_kind(prompt: Any) -> str:
 
 
 class CompletionBody(ChoicesBody):
-    unsupported_unless: ClassVar = ChoicesBody.unsupported_unless | {"suffix": ("",)}
+    unsupported_unless_one_of: ClassVar = ChoicesBody.unsupported_unless_one_of | {"suffix": ("",)}
 
     prompt: Annotated[
         Annotated[str, Tag("<text>")]

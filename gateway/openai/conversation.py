@@ -41,7 +41,7 @@ def text_of(content: str | list[Part]) -> str:
 
 
 class Function(Body):
-    unsupported_unless: ClassVar = {"defer_loading": (False,)}
+    unsupported_unless_one_of: ClassVar = {"defer_loading": (False,)}
 
     name: str
     description: str = ""
@@ -107,7 +107,7 @@ def _tool_choice(choice: str | Function | AllowedTools) -> Json:
 class TemplateBody(Body):
     """The fields that steer a chat template, on every route that has one."""
 
-    unsupported_unless: ClassVar = {"chat_template": (), "documents": ([],)}
+    unsupported_unless_one_of: ClassVar = {"chat_template": (), "documents": ([],)}
 
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json = {}
@@ -134,7 +134,7 @@ class TemplateBody(Body):
 
 
 class Tool(FunctionOnly):
-    unsupported_unless: ClassVar = Function.unsupported_unless
+    unsupported_unless_one_of: ClassVar = Function.unsupported_unless_one_of
 
     function: Function
 
@@ -162,7 +162,7 @@ class ToolCall(FunctionOnly):
 
 
 class Message(Body):
-    unsupported_unless: ClassVar = {"function_call": (), "audio": (), "tools": ([],), "task": ()}
+    unsupported_unless_one_of: ClassVar = {"function_call": (), "audio": (), "tools": ([],), "task": ()}
 
     role: str
     content: Content = ""

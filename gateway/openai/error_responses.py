@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from baton.core.errors import Code, RequestError
 from baton.gateway.openai.errors import error_body, status_of
-from baton.gateway.openai.generation import ROUTES
+from baton.gateway.openai.generation import GENERATION_ENDPOINTS
 from baton.gateway.transport import json_response
 
 # The parts of OpenAI's API that Baton lacks, by the first segment of their path after any /v1.
@@ -48,7 +48,7 @@ def _explain(request: Request, error: HTTPException) -> RequestError:
     message = f"There is no route for {request.method} {path}"
     if error.status_code == 405:
         return RequestError(Code.INVALID_ARGUMENT, message)
-    if f"/v1{path}" in (*ROUTES, "/v1/models"):
+    if f"/v1{path}" in (*GENERATION_ENDPOINTS, "/v1/models"):
         return RequestError(Code.INVALID_ARGUMENT, f"{message}; the base URL must end in /v1")
     first_segment = path.removeprefix("/v1").strip("/").split("/")[0]
     if first_segment in _NOT_SERVED:

@@ -19,8 +19,8 @@ from baton.rpc.api import Api
 from baton.rpc.off_loop import run_off_loop
 from baton.v1 import inference_pb2 as pb
 
-# For each generation route: the model of its body, and the class that formats its answer.
-ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
+# For each generation endpoint's path: the model of its body, and the class that formats its answer.
+GENERATION_ENDPOINTS: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
     "/v1/chat/completions": (ChatBody, ChatReply),
     "/v1/completions": (CompletionBody, CompletionReply),
     "/v1/responses": (ResponsesBody, ResponsesReply),
@@ -30,8 +30,8 @@ ROUTES: dict[str, tuple[type[GenerationBody], Callable[[Any], Reply]]] = {
 class GenerationHandler:
     """Translates a body to a gRPC request, makes the call, and translates the answer whole or as events."""
 
-    def __init__(self, route: str, data: Any) -> None:
-        body_class, reply_class = ROUTES[route]
+    def __init__(self, path: str, data: Any) -> None:
+        body_class, reply_class = GENERATION_ENDPOINTS[path]
         self.body = parse_body(body_class, data)
         self._request = self.body.to_request()
         self._reply = reply_class(self.body)

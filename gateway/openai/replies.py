@@ -1,4 +1,4 @@
-"""Formats the parts that the generation routes' answers share: choices, logprobs, usage and routes."""
+"""Formats the parts that the generation endpoints' answers share: choices, logprobs, usage and each prompt's route."""
 
 import time
 from collections import Counter, defaultdict

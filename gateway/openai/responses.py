@@ -84,9 +84,9 @@ class Reasoning(Body):
 
 
 class ResponsesBody(GenerationBody, TemplateBody):
-    unsupported_unless: ClassVar = (
-        GenerationBody.unsupported_unless
-        | TemplateBody.unsupported_unless
+    unsupported_unless_one_of: ClassVar = (
+        GenerationBody.unsupported_unless_one_of
+        | TemplateBody.unsupported_unless_one_of
         | {"previous_response_id": (), "conversation": (), "prompt": (), "background": (False,)}
         | {"previous_input_messages": ([],), "enable_response_messages": (False,)}
     )

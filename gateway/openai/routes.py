@@ -1,4 +1,4 @@
-"""Adds the OpenAI API's routes to the HTTP application."""
+"""Adds the OpenAI API's endpoints to the HTTP application."""
 
 import functools
 import time
@@ -12,16 +12,16 @@ from baton.gateway.middleware import api_of
 from baton.gateway.openai.adapters import LoadAdapterBody, UnloadAdapterBody
 from baton.gateway.openai.bodies import Json, param_for
 from baton.gateway.openai.errors import errors_with_rest_field_names
-from baton.gateway.openai.generation import ROUTES, GenerationHandler
+from baton.gateway.openai.generation import GENERATION_ENDPOINTS, GenerationHandler
 from baton.gateway.openai.tokenization import DetokenizeBody, TokenizeBody
 from baton.gateway.parsing import parse_body
 from baton.gateway.transport import DeferredJson, EventStream, json_response, read_body
 from baton.rpc.config import PortConfig
 from baton.rpc.off_loop import run_off_loop
 
-# The body that each POST route takes.
+# The body that each POST endpoint takes.
 BODIES: dict[str, type[BaseModel]] = {
-    **{route: body for route, (body, _) in ROUTES.items()},
+    **{path: body for path, (body, _) in GENERATION_ENDPOINTS.items()},
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
     "/v1/load_lora_adapter": LoadAdapterBody,
@@ -30,24 +30,24 @@ BODIES: dict[str, type[BaseModel]] = {
 
 
 def add_routes(app: FastAPI, config: PortConfig) -> None:
-    for route in ROUTES:
-        _add_generation_route(app, route, config.heartbeat_interval)
-    _add_tokenizer_routes(app)
-    _add_adapter_routes(app)
-    _add_model_routes(app)
+    for path in GENERATION_ENDPOINTS:
+        _add_generation_endpoint(app, path, config.heartbeat_interval)
+    _add_tokenizer_endpoints(app)
+    _add_adapter_endpoints(app)
+    _add_model_endpoints(app)
 
 
-def _add_generation_route(app: FastAPI, route: str, heartbeat_s: float) -> None:
-    @app.post(route, name=route.removeprefix("/v1/").replace("/", " "))
+def _add_generation_endpoint(app: FastAPI, path: str, heartbeat_s: float) -> None:
+    @app.post(path, name=path.removeprefix("/v1/").replace("/", " "))
     async def generate(request: Request) -> Response:
         api = api_of(request)
-        handler = await read_body(request, functools.partial(GenerationHandler, route))
+        handler = await read_body(request, functools.partial(GenerationHandler, path))
         if handler.body.stream:
             return EventStream(handler.events(api), handler.error_events, heartbeat_s)
         return DeferredJson(lambda: handler.whole(api))
 
 
-def _add_tokenizer_routes(app: FastAPI) -> None:
+def _add_tokenizer_endpoints(app: FastAPI) -> None:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         rpc_request = await read_body(request, lambda data: parse_body(TokenizeBody, data).to_request())
@@ -74,7 +74,7 @@ def _add_tokenizer_routes(app: FastAPI) -> None:
         return json_response({"prompt": response.text})
 
 
-def _add_adapter_routes(app: FastAPI) -> None:
+def _add_adapter_endpoints(app: FastAPI) -> None:
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: Request) -> Response:
         rpc_request = await read_body(request, lambda data: parse_body(LoadAdapterBody, data).to_request())
@@ -90,7 +90,7 @@ def _add_adapter_routes(app: FastAPI) -> None:
         return PlainTextResponse(f"Success: the adapter {rpc_request.name!r} is unloaded.")
 
 
-def _add_model_routes(app: FastAPI) -> None:
+def _add_model_endpoints(app: FastAPI) -> None:
     started = int(time.time())
 
     @app.get("/v1/models")

@@ -32,13 +32,14 @@ struct Linear {
 
   // Runs one of the tasks that make up the rows from `begin` to `end`.
   void run_within(int64_t begin, int64_t end, int64_t task) const {
-    const Partition tasks = partition();
+    const Partition tasks = partition();  // how the product is cut up; the method tasks() only counts the pieces
     const int64_t first_panel = tasks.first_panel(task);
     const int64_t end_panel = tasks.end_panel(task);
     const int64_t first_row = begin + tasks.first_row(task);
     const int64_t end_row = std::min(first_row + Partition::kRows, end);
     with_storage(panels.storage, [&](auto element) {
       for (int64_t row = first_row; row < end_row; row += kTileRows) {
+        // This takes up to kTileRows rows at a time, with their number as the compile-time constant `height`.
         with_constant<kTileRows>(end_row - row, [&](auto height) {
           strip<decltype(element), decltype(height)::value>(row, first_panel, end_panel);
         });
@@ -46,6 +47,7 @@ struct Linear {
     });
   }
 
+  // Computes one strip of the output: `Rows` rows, across the given panels. `Rows` is a tile's height, not `*rows`.
   template <class T, int Rows>
   void strip(int64_t row, int64_t panel, int64_t end_panel) const {
     across_panels<tile_panels(Rows)>(panel, end_panel, [&](int64_t first, auto count) {
@@ -60,7 +62,7 @@ struct Linear {
     tile.accumulate(x + first_row * depth, depth, weights, depth * kLanes, depth, kAhead);
 
     const int64_t first = panel * kLanes;
-    const int64_t width = columns - first;
+    const int64_t width = columns - first;  // all the columns that are left, which may be more than this tile's
     const int64_t stride = columns;
     const float* biases = bias ? bias + first : nullptr;
     const float* added = residual ? residual + first_row * stride + first : nullptr;

@@ -81,6 +81,8 @@ class Pool {
 
  private:
   static constexpr int64_t kSpinUs = 100;
+  // How long this worker tells the others on its cores that it will stay busy: while it runs an operation, and after
+  // a program ends. These are not timeouts.
   static constexpr int64_t kOperationUs = 500'000;
   static constexpr int64_t kBetweenStepsUs = 3'000;
 

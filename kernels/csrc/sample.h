@@ -102,11 +102,11 @@ struct Sample {
   const float* min_ps;
   const int32_t* top_ks;
   const uint64_t* seeds;
-  const int32_t* choices;
+  const int32_t* choices;         // each row's index among its prompt's choices, which varies the noise
   const int32_t* logprob_counts;  // how many of the likeliest tokens to report; -1 for no logprobs at all
   const int32_t* targets;         // the token to report instead of choosing one, or -1
   Edits edits;
-  int64_t width;
+  int64_t width;    // how many entries a row of `tokens` and of `logprobs` has
   int32_t* tokens;  // [rows, width]: the chosen token, then the likeliest ones
   float* logprobs;  // [rows, width]; a row's first is NaN if any of its logits is not finite
   BATON_FIELDS(rows, logits, vocab, sampleable, positions, temperatures, top_ps, min_ps, top_ks, seeds, choices,

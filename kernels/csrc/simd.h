@@ -25,6 +25,7 @@
 
 namespace baton {
 
+// kWidth is how many floats one SIMD register holds.
 #if defined(BATON_AVX512)
 constexpr int kWidth = 16;
 #elif defined(BATON_AVX2)
@@ -32,6 +33,7 @@ constexpr int kWidth = 8;
 #else
 constexpr int kWidth = 4;
 #endif
+// kLanes is how many columns a panel has. It is the same for every instruction set, whatever its registers hold.
 constexpr int kLanes = 16;
 constexpr int kParts = kLanes / kWidth;  // how many registers hold kLanes numbers
 

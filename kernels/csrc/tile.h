@@ -62,9 +62,9 @@ struct Tile {
 
 // How a product is cut into tasks of whole panels and rows. No result depends on it.
 //
-// A task is small, so that a thread which the system pauses holds up little. But claiming one costs about what reading
-// 10 KB does, so a product of few rows, which only streams the weights, gets larger tasks. When tasks are few, their
-// number is a multiple of the number of threads.
+// A task is small, so that a thread which the system pauses holds up little. But taking a task from the thread pool's
+// shared counter costs about what reading 10 KB does, so a product of few rows, which only streams the weights, gets
+// larger tasks. When tasks are few, their number is a multiple of the number of threads.
 struct Partition {
   static constexpr int64_t kRows = 48;              // the most rows in a task
   static constexpr int64_t kPanels = 4;             // the usual number of panels in a task

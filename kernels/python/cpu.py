@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu_packed import input_order, pack_panels, packed_fields
+from baton.kernels.cpu_packed import input_order, packed_fields, write_quantized_panels
 from baton.kernels.native import Program, ThreadPool, run_inline
 from baton.kernels.protocol import (
     Activation,
@@ -34,8 +34,8 @@ from baton.kernels.protocol import (
     Routes,
     Rows,
     SamplingRows,
-    cache_for_float32,
-    padded,
+    kv_dtype_under_float32_activations,
+    pad_for_lora,
 )
 from baton.kernels.quantized import SUBGROUP, Packing, Quantized
 from baton.kernels.shared_memory import SharedMemory
@@ -51,9 +51,9 @@ class CpuKernels:
 
     numerics = "cpu-1"  # raise it with any change to a result's bits
     exact = True
-    pads = False
+    pads_steps = False
     device = torch.device("cpu")
-    cache_dtype = staticmethod(cache_for_float32)
+    cache_dtype = staticmethod(kv_dtype_under_float32_activations)
 
     def __init__(self, build: str, threads: int, shared: SharedMemory) -> None:
         """`build` names the instruction set that the library was compiled for: avx512, avx2, neon or portable."""
@@ -76,7 +76,7 @@ class CpuKernels:
                 "pack", matrix=weight, depth=depth, columns=columns, panels=torch.frombuffer(region, dtype=dtype)
             )
 
-        region = self._shared.place(panel_count * _LANES * depth * dtype.itemsize, write_panels)
+        region = self._shared.get_or_fill_region(panel_count * _LANES * depth * dtype.itemsize, write_panels)
         return Matrix(torch.frombuffer(region, dtype=dtype), columns, depth, dtype, bias)
 
     def packed_matrix(
@@ -88,11 +88,13 @@ class CpuKernels:
         load: Callable[[], Quantized],
         bias: Tensor | None = None,
     ) -> Matrix:
-        region = self._shared.place(packing.size(columns, depth), lambda region: pack_panels(load(), packing, region))
+        region = self._shared.get_or_fill_region(
+            packing.size(columns, depth), lambda region: write_quantized_panels(load(), packing, region)
+        )
         return Matrix(torch.frombuffer(region, dtype=torch.uint8), columns, depth, dtype, bias, packing)
 
     def write_factors(self, a: Tensor, b: Tensor, entry: Tensor) -> None:
-        b_start = padded(len(a)) * a.shape[1]
+        b_start = pad_for_lora(len(a)) * a.shape[1]
         for factor, panels in ((a, entry), (b, entry[b_start:])):
             self._call("pack", matrix=factor.contiguous(), depth=factor.shape[1], columns=len(factor), panels=panels)
 
@@ -135,7 +137,8 @@ class CpuKernels:
 
     def exchange(self, x: Tensor, width: int, count: Tensor, fill: Callable[[Tensor, Tensor], object]) -> Tensor:
         out = self._activations(len(x), width) if x.is_floating_point() else x.new_empty(len(x), width)
-        # `run` holds aliases, so that `_activations` can reuse both buffers.
+        # `_activations` recycles a buffer when the tensor object that it returned dies. `run` lives as long as the
+        # recording, so it keeps other views of the two buffers, which do not delay that.
         source = x.detach()
         target = out.detach()
 
@@ -339,6 +342,8 @@ class CpuKernels:
         }
         if not weight.packing:
             return {"x": x, "panels": weight.data, "depth": weight.depth, "columns": weight.columns, **common}
+        # A quantized weight needs quantized activations. The kernel "round" turns x into int16 values, called levels,
+        # and a scale for each subgroup.
         subgroups = -(-weight.depth // SUBGROUP)
         level_pairs = self._activations(len(x), subgroups * SUBGROUP // 2)  # two int16 levels fill each float32
         levels = level_pairs.view(torch.int16)
@@ -364,6 +369,7 @@ class CpuKernels:
             return torch.empty(rows, width)
         spare = self._spare[rows, width]
         buffer = spare.pop() if spare else torch.empty(rows, width)
+        # The buffer becomes spare again when the tensor object that is returned here dies.
         alias = buffer.detach()
         weakref.finalize(alias, spare.append, buffer)
         return alias

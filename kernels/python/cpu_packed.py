@@ -8,7 +8,7 @@ from baton.kernels.quantized import PANEL, SUBGROUP, Packing, Quantized
 from baton.kernels.signature import Arguments
 
 
-def pack_panels(weight: Quantized, packing: Packing, region: memoryview) -> None:
+def write_quantized_panels(weight: Quantized, packing: Packing, region: memoryview) -> None:
     words, scales, zeros, _ = packing.pack(weight, torch.frombuffer(region, dtype=torch.uint8))
     for part in (words, scales, zeros):
         if part is not None:

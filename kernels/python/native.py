@@ -70,8 +70,8 @@ def _signature(build: str, kernel: str) -> Signature:
 
 def run_inline(build: str, kernel: str, /, **arguments: Argument) -> None:
     """Run a kernel now, on this thread. It needs no pool, so it may run during a step."""
-    packed = _signature(build, kernel).pack(arguments, Tensor.data_ptr)
-    accepted = _library(build).baton_run_inline(kernel.encode(), packed, len(packed))
+    struct_bytes = _signature(build, kernel).pack(arguments, Tensor.data_ptr)
+    accepted = _library(build).baton_run_inline(kernel.encode(), struct_bytes, len(struct_bytes))
     assert accepted
 
 
@@ -87,8 +87,8 @@ class Program:
 
     def append(self, kernel: str, /, **arguments: Argument) -> None:
         """Add a call, with an argument for each field of the kernel's struct. They are checked now, not on each run."""
-        packed = _signature(self._build, kernel).pack(arguments, self._address_of)
-        accepted = self._library.baton_program_append(self.handle, kernel.encode(), packed, len(packed))
+        struct_bytes = _signature(self._build, kernel).pack(arguments, self._address_of)
+        accepted = self._library.baton_program_append(self.handle, kernel.encode(), struct_bytes, len(struct_bytes))
         assert accepted
 
     def _address_of(self, buffer: Buffer) -> int:

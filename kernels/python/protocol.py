@@ -19,7 +19,7 @@ from baton.kernels.quantized import Packing, Quantized
 
 T = TypeVar("T")
 Activation = Literal["silu", "gelu"]  # gelu in its tanh form
-RANK_ALIGNMENT = 16  # a back end may pad both sides of a LoRA factor to a multiple of this
+LORA_ALIGNMENT = 16  # a back end may pad an adapter's LoRA rank, and its outputs, to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class LowRank:
     scales: Tensor  # [slots, parts] float32
     bounds: Tensor  # [parts + 1] int32: where each part's outputs begin
     widths: tuple[int, ...]  # how many outputs each part has
-    depth: int
-    max_rank: int  # a multiple of RANK_ALIGNMENT
+    depth: int  # the weight's in_features
+    max_rank: int  # a multiple of LORA_ALIGNMENT
 
     @staticmethod
     def entry_size(max_rank: int, widths: Sequence[int], depth: int) -> int:
         """Return how many numbers an entry needs for its two factors."""
-        return padded(max_rank) * (depth + padded(max(widths)))
+        return pad_for_lora(max_rank) * (depth + pad_for_lora(max(widths)))
 
     @classmethod
     def allocate(
@@ -55,7 +55,7 @@ class LowRank:
             bounds=torch.tensor([0, *itertools.accumulate(widths)], dtype=torch.int32, device=device),
             widths=tuple(widths),
             depth=depth,
-            max_rank=padded(max_rank),
+            max_rank=pad_for_lora(max_rank),
         )
 
 
@@ -204,11 +204,11 @@ class LogitEdits:
         )
 
 
-def padded(size: int) -> int:
-    return -(-size // RANK_ALIGNMENT) * RANK_ALIGNMENT
+def pad_for_lora(size: int) -> int:
+    return -(-size // LORA_ALIGNMENT) * LORA_ALIGNMENT
 
 
-def cache_for_float32(weights: torch.dtype) -> torch.dtype:
+def kv_dtype_under_float32_activations(weights: torch.dtype) -> torch.dtype:
     """Under float32 activations, float16 serves the cache better than bfloat16: its rounding is 8 times finer."""
     return torch.float32 if weights == torch.float32 else torch.float16
 
@@ -219,7 +219,7 @@ class Kernels(Protocol):
     device: torch.device  # holds every tensor except weights being loaded, blocks being transferred and LogitEdits
     numerics: str  # back ends that agree on this give the same bits, if they are exact
     exact: bool  # whether a row's result is independent of the rest of its step
-    pads: bool  # whether padding rows, which are not live, cost time
+    pads_steps: bool  # whether padding rows, which are not live, cost time
 
     def matrix(
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None
@@ -258,8 +258,9 @@ class Kernels(Protocol):
         """Return an equivalent of `compute`, which may do nothing but call the operations below."""
 
     def exchange(self, x: Tensor, width: int, count: Tensor, fill: Callable[[Tensor, Tensor], object]) -> Tensor:
-        """Have `fill(x, out)` compute [rows, width] of x's type, with torch and collectives, on at least the live rows.
+        """Run a collective across ranks. It is one of the kernels so that a captured pass can include it.
 
+        `fill(x, out)` uses torch and collectives to compute at least the live rows of out, [rows, width] of x's type.
         Every rank that has the same back end gives `fill` the same number of rows.
         """
 

@@ -24,7 +24,7 @@ from baton.kernels.protocol import (
     Routes,
     Rows,
     SamplingRows,
-    cache_for_float32,
+    kv_dtype_under_float32_activations,
 )
 from baton.kernels.quantized import Packing, Quantized
 
@@ -36,9 +36,9 @@ class ReferenceKernels:
 
     numerics = "reference"
     exact = False
-    pads = False
+    pads_steps = False
     device = torch.device("cpu")
-    cache_dtype = staticmethod(cache_for_float32)
+    cache_dtype = staticmethod(kv_dtype_under_float32_activations)
 
     def matrix(
         self, columns: int, depth: int, dtype: torch.dtype, load: Callable[[], Tensor], bias: Tensor | None = None

@@ -44,9 +44,9 @@ class SharedMemory:
         def fill(region: memoryview) -> None:
             region[:] = compute()
 
-        return bytes(self.place(16, fill))
+        return bytes(self.get_or_fill_region(16, fill))
 
-    def place(self, size: int, fill: Callable[[memoryview], None]) -> memoryview:
+    def get_or_fill_region(self, size: int, fill: Callable[[memoryview], None]) -> memoryview:
         """Return the next region. All workers ask for regions in one order, and the first to arrive fills each."""
         start = _HEADER_BYTES + self._placed
         region = self._memory[start : start + size]

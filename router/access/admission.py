@@ -34,7 +34,7 @@ class AdmissionControl:
         if own.requests >= self._max_requests * own.weight / total_weight:
             raise overloaded(f"the router already has its limit of {self._max_requests} requests")
 
-    def queue_fraction(self, tenant: Tenant, sequences_elsewhere: int) -> float:
+    def fraction_of_queue_ahead(self, tenant: Tenant, sequences_elsewhere: int) -> float:
         """Returns the fraction of the workers' queued work that comes before the tenant's next request, from 0 to 1.
 
         Before that request is served, fair queueing does all of this tenant's queued work, and at most as much per unit

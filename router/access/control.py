@@ -31,7 +31,7 @@ class AccessControl:
         return self.keys.is_open
 
     async def run(self) -> None:
-        """Reloads the keys and renews the quotas' slots until it is cancelled."""
+        """Reloads the keys and renews the leases on tenants' concurrent requests, until it is cancelled."""
         try:
             await asyncio.gather(self.keys.watch(), self.quotas.run())
         finally:

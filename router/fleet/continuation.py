@@ -25,7 +25,7 @@ class Continuation:
     """
 
     prompt: Prompt
-    start_template: StartSequence  # has the fields that all of the request's sequences share
+    shared_start_message: StartSequence  # has the fields that all of the request's sequences share
     receiver: Callable[[SequenceToken | RequestError], None]
     max_tokens: int  # counts the tokens in `generated` too
     choice: int = 0
@@ -45,7 +45,7 @@ class Continuation:
 
     def start_message(self) -> StartSequence:
         start = StartSequence()
-        start.CopyFrom(self.start_template)
+        start.CopyFrom(self.shared_start_message)
         start.tokens.extend(self.prompt.tokens)
         start.tokens.extend(self.generated)
         start.generated = len(self.generated)
@@ -55,10 +55,10 @@ class Continuation:
         start.alone_tokens = self._tokens_to_isolate()
         return start
 
-    def record_sent(self, worker_is_overdue: bool) -> None:
+    def record_sent(self, worker_missed_heartbeats: bool) -> None:
         self._isolated_until = 0
         self._sent_at = time.monotonic()
-        self._sent_to_overdue_worker = worker_is_overdue
+        self._sent_to_overdue_worker = worker_missed_heartbeats
 
     def record_isolation(self) -> None:
         self._isolated_until = len(self.generated) + self._tokens_to_isolate()

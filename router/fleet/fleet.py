@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from baton.core.errors import Code, RequestError
 from baton.core.identity import ModelIdentity
-from baton.core.placement import Demand, Placement, place
+from baton.core.placement import Placement, PromptNeeds, place
 from baton.router.config import FleetConfig
 from baton.router.fleet.links import Link
 from baton.router.fleet.membership import Membership
@@ -72,21 +72,21 @@ class Fleet:
         """Waits until a worker connects, starts to drain or is lost, or a name resolves differently."""
         await self._changed.wait()
 
-    def model_identity(self, allow_stale: bool = False) -> ModelIdentity:
+    def model_identity(self, even_if_workers_just_lost: bool = False) -> ModelIdentity:
         """Returns the model of the decode worker with the shortest context, so that what fits it fits them all.
 
-        With `allow_stale`, a fleet that has lost all its decode workers still answers for --failover-timeout, so that
-        a request can be validated and then wait for one.
+        With `even_if_workers_just_lost`, a fleet that has lost all its decode workers still answers for
+        --failover-timeout, so that a request can be validated and then wait for one.
         """
         self._check_open()
         lost_recently = time.monotonic() - self._decode_lost_at < self.config.failover_timeout
-        if self._identity and (self._decode or (allow_stale and lost_recently)):
+        if self._identity and (self._decode or (even_if_workers_just_lost and lost_recently)):
             return self._identity
         raise RequestError(Code.UNAVAILABLE, "no decode worker is connected; try again shortly", reason="NO_WORKER")
 
-    def check_ready(self, allow_stale: bool = False) -> None:
+    def check_ready(self, even_if_workers_just_lost: bool = False) -> None:
         """Raises UNAVAILABLE whenever `model_identity` does, as when no decode worker is connected."""
-        self.model_identity(allow_stale)
+        self.model_identity(even_if_workers_just_lost)
 
     def exact(self) -> bool:
         """Whether every worker gives the same bits, which needs the same weights and numerics on them all."""
@@ -119,7 +119,7 @@ class Fleet:
             raise RequestError(Code.UNAVAILABLE, f"{message}; some have yet to answer", field, "NO_WORKER")
         raise RequestError(Code.FAILED_PRECONDITION, message, field, "ADAPTER_UNSUPPORTED")
 
-    def place(self, demand: Demand, requirements: WorkerRequirements) -> FleetPlacement | None:
+    def place(self, needs: PromptNeeds, requirements: WorkerRequirements) -> FleetPlacement | None:
         """Returns None if no decode worker meets the requirements."""
         self._check_open()
         decode = self._decode_candidates(requirements)
@@ -129,12 +129,13 @@ class Fleet:
             worker
             for worker in self._prefill
             if not worker.leaving
-            and worker.identity.max_model_len >= demand.tokens
+            and worker.identity.max_model_len >= needs.tokens
             and worker.identity.max_lora_rank >= requirements.lora_rank
         ]
-        return place(demand, self.config.split, decode, prefill)
+        split_policy = self.config.split  # auto, always or never
+        return place(needs, split_policy, decode, prefill)
 
-    def is_overdue(self, worker: Worker) -> bool:
+    def has_missed_heartbeats(self, worker: Worker) -> bool:
         """Whether the worker has missed two heartbeats, so that its link may be about to drop it."""
         return time.monotonic() - worker.heard_at > self.config.peer_timeout / 2
 
@@ -158,7 +159,7 @@ class Fleet:
             candidates = eligible
         same_numerics = [worker for worker in candidates if worker.identity.numerics == requirements.numerics]
         candidates = same_numerics or candidates
-        responsive = [worker for worker in candidates if not self.is_overdue(worker)]
+        responsive = [worker for worker in candidates if not self.has_missed_heartbeats(worker)]
         return responsive or candidates
 
     def _check_open(self) -> None:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from baton.core.errors import Code, RequestError, overloaded
-from baton.core.placement import Demand
+from baton.core.placement import PromptNeeds
 from baton.router.fleet.fleet import Fleet, FleetPlacement, WorkerRequirements
 from baton.router.fleet.workers import DecodeWorker
 from baton.v1.inference_pb2 import Resume
@@ -37,7 +37,7 @@ class RoutingContext:
         self.fleet = fleet
         self.deadline = deadline  # on the clock of time.monotonic
         self.answer_started = bool(resume.choices or resume.echoed_tokens)
-        self.queue_fraction = 1.0  # see AdmissionControl.queue_fraction
+        self.fraction_of_queue_ahead = 1.0  # see AdmissionControl.fraction_of_queue_ahead
         self._model = model
         self._fingerprint = fingerprint  # of the workers' weights, or empty until the first token
         self._numerics = ""  # of the latest token's worker; a failover prefers the same, which gives the same bits
@@ -53,20 +53,20 @@ class RoutingContext:
 
     def check_queue(self, placement: FleetPlacement) -> None:
         """Refuses the request if its estimated wait is longer than --max-queue-time."""
-        wait_s = placement.wait_s * self.queue_fraction
+        wait_s = placement.wait_s * self.fraction_of_queue_ahead
         limit_s = self.fleet.config.max_queue_time
         if 0 < limit_s < wait_s:
             cause = f"the request would wait about {wait_s:.1f} s, and the limit is {limit_s:g} s"
             raise overloaded(cause, wait_s - limit_s)
 
-    def place(self, demand: Demand, context_length: int) -> FleetPlacement | None:
+    def place(self, needs: PromptNeeds, context_length: int) -> FleetPlacement | None:
         """Places one prompt, or returns None if no worker can take it now. Only the first prompt can be refused."""
         if self._refusal:
             raise self._refusal
         requirements = WorkerRequirements(
             context_length, self._required_fingerprint(), self._numerics, self._model.lora_rank
         )
-        placement = self.fleet.place(demand, requirements)
+        placement = self.fleet.place(needs, requirements)
         if not placement:
             return None
         if not self._workers and not self.answer_started:
@@ -79,12 +79,12 @@ class RoutingContext:
         self.fleet.record_placement(placement)
         return placement
 
-    async def wait_to_place(self, demand: Demand, context_length: int) -> FleetPlacement:
+    async def wait_to_place(self, needs: PromptNeeds, context_length: int) -> FleetPlacement:
         """Waits up to --failover-timeout for a worker that can take the prompt."""
         timeout_s = self.fleet.config.failover_timeout
         try:
             async with asyncio.timeout(timeout_s):
-                while not (placement := self.place(demand, context_length)):
+                while not (placement := self.place(needs, context_length)):
                     await self.fleet.changed()
                 return placement
         except TimeoutError:
@@ -108,7 +108,10 @@ class RoutingContext:
         self._numerics = worker.identity.numerics
 
     def _required_fingerprint(self) -> str:
-        """Before the first token the weights may still change, but only once no prompt is left on the old ones."""
+        """Returns the fingerprint that a worker must have to serve this request, or "" if any will do.
+
+        Until the answer fixes it, it is that of a connected worker which was given one of the request's prompts.
+        """
         if self._fingerprint:
             return self._fingerprint
         return next((worker.fingerprint for worker in self._workers if worker.connected), "")

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from baton.core.blocks import prompt_keys
+from baton.core.blocks import prompt_block_keys
 from baton.core.errors import Code, RequestError
-from baton.core.placement import Demand, Reservation, min_transfer_blocks
+from baton.core.placement import ExpectedLoad, PromptNeeds, min_transfer_blocks
 from baton.router.fleet.continuation import Continuation
 from baton.router.fleet.fleet import FleetPlacement
 from baton.router.fleet.route_recorder import RouteRecorder
@@ -26,23 +26,23 @@ _FULL_QUEUE_RETRY_S = 1
 class _ActivePlacement:
     """One placement of a group. It counts toward its workers' load, and keeps them from finishing a drain."""
 
-    def __init__(self, demand: Demand, placement: FleetPlacement) -> None:
+    def __init__(self, needs: PromptNeeds, placement: FleetPlacement) -> None:
         self.placement = placement
-        self.reservation = Reservation(demand, placement)
+        self.expected_load = ExpectedLoad(needs, placement)
         self._prefill = placement.prefill
         placement.decode.active_placements += 1
         if self._prefill:
             self._prefill.active_placements += 1
 
     def finish_prefill(self) -> None:
-        self.reservation.filled()
+        self.expected_load.mark_prompt_computed()
         if self._prefill:
             self._prefill.active_placements -= 1
             self._prefill = None
 
     def end(self) -> None:
         self.finish_prefill()
-        self.reservation.end()
+        self.expected_load.end()
         self.placement.decode.active_placements -= 1
 
 
@@ -52,11 +52,11 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
     After a failover, each continuation's `receiver` callback just goes on getting tokens.
     """
 
-    def __init__(self, routing: RoutingContext, prompt: Prompt, demand: Demand) -> None:
+    def __init__(self, routing: RoutingContext, prompt: Prompt, needs: PromptNeeds) -> None:
         self.prompt = prompt
         self.recorder = RouteRecorder(len(prompt.tokens))
         self._routing = routing
-        self._demand = demand
+        self._needs = needs
         self._context_length = len(prompt.tokens) + prompt.max_tokens - 1  # The last token's KV is never stored.
         self._active: _ActivePlacement | None = None
         self._unsent: dict[Continuation, None] = {}
@@ -79,16 +79,16 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
             self.recorder.failovers += 1
             self._end_placement()
         if not self._active:
-            demand = self._demand_of(continuation)
+            needs = self._needs_of(continuation)
             try:
-                placement = self._routing.place(demand, self._context_length)
+                placement = self._routing.place(needs, self._context_length)
             except RequestError as error:
                 self._fail_unsent(error)
                 return
             if not placement:
-                self._retry = asyncio.create_task(self._wait_for_worker(demand))
+                self._retry = asyncio.create_task(self._wait_for_worker(needs))
                 return
-            self._active = _ActivePlacement(demand, placement)
+            self._active = _ActivePlacement(needs, placement)
         self._send_unsent(self._active)
 
     def cancel(self, continuation: Continuation) -> None:
@@ -96,31 +96,31 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         if cancel := self._sent.pop(continuation, None):
             cancel()
         if self._active:
-            self._active.reservation.shrink(len(self._sent) + len(self._unsent))
+            self._active.expected_load.shrink(len(self._sent) + len(self._unsent))
 
-    def _demand_of(self, continuation: Continuation) -> Demand:
+    def _needs_of(self, continuation: Continuation) -> PromptNeeds:
         if continuation.generated:
             tokens = [*self.prompt.tokens, *continuation.generated]
-            keys = prompt_keys(tokens, continuation.start_template.cache_salt, self._demand.adapter)
-            return replace(self._demand, tokens=len(tokens), keys=keys)
+            keys = prompt_block_keys(tokens, continuation.shared_start_message.cache_salt, self._needs.adapter)
+            return replace(self._needs, tokens=len(tokens), block_keys=keys)
         if continuation.score_from:  # Cached KV yields no logits, so no cache helps with prompt logprobs.
-            return replace(self._demand, keys=(), scored=True)
-        return self._demand
+            return replace(self._needs, block_keys=(), scored=True)
+        return self._needs
 
     def _end_placement(self) -> None:
         if self._active:
             self._active.end()
             self._active = None
 
-    async def _wait_for_worker(self, demand: Demand) -> None:
+    async def _wait_for_worker(self, needs: PromptNeeds) -> None:
         try:
-            placement = await self._routing.wait_to_place(demand, self._context_length)
+            placement = await self._routing.wait_to_place(needs, self._context_length)
         except RequestError as error:
             self._retry = None
             self._fail_unsent(error)
         else:
             self._retry = None
-            self._active = _ActivePlacement(demand, placement)
+            self._active = _ActivePlacement(needs, placement)
             self._send_unsent(self._active)
 
     async def _retry_full_queue(self) -> None:
@@ -137,13 +137,14 @@ class SequenceGroup(AbstractContextManager["SequenceGroup"]):
         for continuation in unsent:
             start = continuation.start_message()
             self._routing.set_timeouts(start)
-            # A sequence that must be isolated is not split, since it could crash the prefill worker too.
+            # `alone_tokens` is for how many tokens the sequence is isolated. Such a sequence is not split, since it
+            # could crash the prefill worker too.
             must_be_isolated = start.alone_tokens > 0
             if prefill and prefill.connected and not must_be_isolated:
                 start.prefill_address = prefill.kv_address
-                start.prefill_authority = prefill.kv_authority
+                start.prefill_authority = prefill.kv_authority  # the gRPC :authority to call it by
                 start.min_transfer_blocks = min_transfer_blocks(fleet.config.split)
-            continuation.record_sent(worker_is_overdue=fleet.is_overdue(decode))
+            continuation.record_sent(worker_missed_heartbeats=fleet.has_missed_heartbeats(decode))
             sequence_id = decode.start(start, functools.partial(self._handle_event, active, continuation))
             self._sent[continuation] = functools.partial(decode.cancel, sequence_id)
 

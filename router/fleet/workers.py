@@ -44,7 +44,7 @@ class Worker(WorkerView):
     def __init__(self, address: str, info: WorkerInfo) -> None:
         super().__init__(info.fingerprint, Capacity(info.blocks, info.max_sequences, info.max_adapters))
         self.address = address
-        # Other workers call it by this address and authority.
+        # Other workers call it at this address, and with this gRPC :authority, which is the name that TLS checks.
         self.kv_address = info.advertised_address or address
         self.kv_authority = info.authority
         self.boot_id = info.boot_id
@@ -104,7 +104,7 @@ class DecodeWorker(Worker):
         if records := response.report.namings:
             self._registry.merge(records)
         receivers = self._receivers
-        for sequence_id in response.alone:
+        for sequence_id in response.alone:  # These are about to run in isolation.
             if receiver := receivers.get(sequence_id):
                 receiver(IsolationStarted())
         for token in response.tokens:
@@ -124,6 +124,5 @@ class DecodeWorker(Worker):
 
     def _send_adapter_records(self, records: Sequence[AdapterRecord]) -> None:
         """Sends adapter loads and unloads to the worker, which passes them on to other routers."""
-        self._send_queue.pending_message(adding_bytes=sum(record.ByteSize() for record in records)).namings.extend(
-            records
-        )
+        message = self._send_queue.pending_message(adding_bytes=sum(record.ByteSize() for record in records))
+        message.namings.extend(records)

@@ -9,7 +9,7 @@ from baton.core.errors import RequestError
 from baton.core.request import MAX_TOP_LOGPROBS
 from baton.router.fleet.continuation import Continuation
 from baton.router.fleet.sequence_group import SequenceGroup
-from baton.router.generation.parallel_sampling import ChoiceTokens
+from baton.router.generation.independent_choices import ChoiceTokens
 from baton.router.generation.validation import BeamSettings, ValidRequest
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import SequenceToken
@@ -34,11 +34,13 @@ class BeamSearch:
         self._request = request
         self._beams = beams
         self._group_for = group_for
-        self._stop_tokens = frozenset(request.start_template.stop_tokens)
+        self._stop_tokens = frozenset(request.shared_start_message.stop_tokens)
         # Each step needs enough candidates that `width` of them can go on, even if every stop token is among them.
         candidates = beams.width + len(self._stop_tokens)
-        self._start_template = copy.copy(request.start_template)
-        self._start_template.logprobs = min(MAX_TOP_LOGPROBS, max(candidates, request.start_template.logprobs))
+        self._shared_start_message = copy.copy(request.shared_start_message)
+        self._shared_start_message.logprobs = min(
+            MAX_TOP_LOGPROBS, max(candidates, request.shared_start_message.logprobs)
+        )
         self._ended: set[int] = set()  # the indices of the choices that need no more tokens
 
     async def tokens(self) -> AsyncGenerator[ChoiceTokens, None]:
@@ -111,7 +113,7 @@ class BeamSearch:
         events: asyncio.Queue[SequenceToken | RequestError] = asyncio.Queue()
         continuation = Continuation(
             group.prompt,
-            self._start_template,
+            self._shared_start_message,
             events.put_nowait,
             max_tokens=len(generated) + 1,
             generated=generated,
@@ -132,7 +134,7 @@ class BeamSearch:
 
     def _as_sampled(self, beam: _Beam) -> list[SequenceToken]:
         """Returns the tokens that a worker would have sent, had it sampled this beam."""
-        top = range(1, 1 + self._request.start_template.logprobs)
+        top = range(1, 1 + self._request.shared_start_message.logprobs)
         tokens = [
             SequenceToken(
                 position=answer.position,

@@ -23,11 +23,11 @@ class ChoiceWriter:
         continues_prompt = prompt_has_visible_text and not request.new_turn
         # SentencePiece puts a space before a text's first word. It is kept where the answer continues the prompt's
         # text, and under a grammar, which has matched every byte.
-        strip_leading_space = not continues_prompt and not request.start_template.grammar
+        strip_leading_space = not continues_prompt and not request.shared_start_message.grammar
         self._detokenizer = Detokenizer(vocabulary, request.skipped_tokens, strip_leading_space)
         self._stops = StopStrings(request.stop_strings, request.include_stop)
-        key = b"%b %d" % (request.tool_call_key, index)
-        self._parser = OutputParser(request.syntax, key, pb.Choice()) if request.syntax else None
+        call_id_seed = b"%b %d" % (request.call_id_seed, index)
+        self._parser = OutputParser(request.syntax, call_id_seed, pb.Choice()) if request.syntax else None
 
     def add(self, token: SequenceToken, piece: pb.Choice) -> None:
         """Appends a token to `piece`, which is this choice's part of the next response."""
@@ -38,7 +38,7 @@ class ChoiceWriter:
             return
         self.tokens += 1
         piece.token_ids.append(token.token)
-        if request.start_template.HasField("logprobs"):
+        if request.shared_start_message.HasField("logprobs"):
             piece.logprobs.append(describe_logprobs(token, self._vocabulary))
 
         reason = token.finish_reason
@@ -46,7 +46,7 @@ class ChoiceWriter:
         text = "" if hides_stop_token else self._detokenizer.add(token.token)
         if reason:
             text += self._detokenizer.flush()
-        text = self._stops.add(text, may_stop=self.tokens > request.start_template.min_tokens)
+        text = self._stops.add(text, may_stop=self.tokens > request.shared_start_message.min_tokens)
         if self._stops.matched is not None:
             reason = pb.FINISH_REASON_STOP
             piece.stop_string = self._stops.matched
@@ -69,7 +69,7 @@ class ChoiceWriter:
         parser.feed(text)
         if was_thinking or parser.thinking:
             self.reasoning_tokens += 1
-        if parser.done:  # It ends before the text does only after a tool call, when no second one is allowed.
+        if parser.done:  # The parser finishes early only if parallel tool calls are off and one call is complete.
             piece.ClearField("stopped_by")
             return pb.FINISH_REASON_TOOL_CALLS
         if not reason:

@@ -11,7 +11,7 @@ from baton.router.fleet.routing_context import RoutingContext
 from baton.router.fleet.sequence_group import SequenceGroup
 from baton.router.generation.beam_search import BeamSearch
 from baton.router.generation.choice import ChoiceWriter, describe_logprobs
-from baton.router.generation.parallel_sampling import ChoiceTokens, ParallelSampling
+from baton.router.generation.independent_choices import ChoiceTokens, IndependentChoices
 from baton.router.generation.resumption import replay
 from baton.router.generation.validation import ValidRequest
 from baton.router.text.grammar import attribute_grammar_error
@@ -32,7 +32,7 @@ class _SequenceGroups(ExitStack):
     def get(self, prompt_index: int) -> SequenceGroup:
         if prompt_index not in self._groups:
             group = SequenceGroup(
-                self._routing, self._request.prompts[prompt_index], self._request.demands[prompt_index]
+                self._routing, self._request.prompts[prompt_index], self._request.prompt_needs[prompt_index]
             )
             self._groups[prompt_index] = self.enter_context(group)
         return self._groups[prompt_index]
@@ -52,11 +52,11 @@ class Generation:
         self._routing = routing
         self._vocabulary = vocabulary
         self._groups = _SequenceGroups(request, routing)
-        self._strategy: BeamSearch | ParallelSampling
+        self._strategy: BeamSearch | IndependentChoices
         if request.beams:
             self._strategy = BeamSearch(request, request.beams, self._groups.get)
         else:
-            self._strategy = ParallelSampling(request, self._groups.get)
+            self._strategy = IndependentChoices(request, self._groups.get)
         self._writers: dict[int, ChoiceWriter] = {}  # by choice
         self._unfinished = len(request.prompts) * request.n
         # These prompts' echoes have begun, in this call or in the one that it resumes.
@@ -87,7 +87,7 @@ class Generation:
         if not deadline:
             return await anext(batches)
         left_s = deadline - time.monotonic()
-        # The timer may fire slightly early, and no group may be started once it has closed them.
+        # The deadline timer in `stream` closes the groups and may fire early, so nothing starts close to the deadline.
         if left_s > TIMER_SLACK_S:
             with suppress(TimeoutError):
                 async with asyncio.timeout(left_s):
@@ -102,7 +102,7 @@ class Generation:
         if request.prompt_only and not generated:
             generated = [0]  # Such a choice is finished by one token that the client never sees.
         prompt = request.prompts[index // request.n]
-        for token in replay(generated, prompt, frozenset(request.start_template.stop_tokens)):
+        for token in replay(generated, prompt, frozenset(request.shared_start_message.stop_tokens)):
             if writer.finished:
                 raise invalid("resume.choices", f"has tokens after the end of choice {index}")
             writer.add(token, pb.Choice())

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from baton.core.blocks import prompt_keys
+from baton.core.blocks import prompt_block_keys
 from baton.core.errors import check_range, check_size, invalid
 from baton.core.identity import ModelIdentity
-from baton.core.placement import Demand
+from baton.core.placement import PromptNeeds
 from baton.core.request import MAX_STOP_TOKENS
 from baton.models.vocabulary import Vocabulary
 from baton.router import limits
@@ -35,11 +35,11 @@ class BeamSettings:
 class ValidRequest:
     prompts: Sequence[Prompt]
     n: int
-    start_template: StartSequence  # each sequence's message begins as a copy of this
+    shared_start_message: StartSequence  # each sequence's message begins as a copy of this
     beams: BeamSettings | None
     grammar_field: str  # the field that an error names if a worker refuses the grammar without naming a tool
     syntax: OutputSyntax | None  # None if all the text is content
-    tool_call_key: bytes  # the seed of its tool calls' ids
+    call_id_seed: bytes  # the seed of its tool calls' ids
     stop_strings: Sequence[str]
     client_stop_tokens: frozenset[int]  # the client's stop tokens, without the model's
     include_stop: bool
@@ -48,7 +48,7 @@ class ValidRequest:
     echo: bool
     scores_prompt: bool  # whether prompt logprobs are wanted
     prompt_only: bool  # whether the request wants only its prompt's echo or logprobs, and nothing generated
-    demands: Sequence[Demand]  # by prompt
+    prompt_needs: Sequence[PromptNeeds]  # by prompt
     resumed: ResumeState
 
     def score_from(self, prompt_index: int) -> int:
@@ -87,7 +87,7 @@ def validate(
     ignores_eos = stopping.ignore_eos and not grammar  # An answer under a grammar can only end with an EOS token.
     eos_tokens = () if ignores_eos else text.eos_tokens
     stop_tokens = {*stopping.stop_token_ids, *(token for token in eos_tokens if token < identity.vocab_size)}
-    start_template = StartSequence(
+    shared_start_message = StartSequence(
         sampling=pb.Sampling(**vars(sampling)),
         stop_tokens=sorted(stop_tokens),
         logprobs=output.logprobs if output.HasField("logprobs") else None,
@@ -101,14 +101,17 @@ def validate(
         claim=TenantShare(tenant=tenant.name, weight=tenant.weight) if tenant.name else None,
     )
     check_size(
-        "stopping.stop_token_ids", len(start_template.stop_tokens), MAX_STOP_TOKENS, "tokens, with the model's own"
+        "stopping.stop_token_ids",
+        len(shared_start_message.stop_tokens),
+        MAX_STOP_TOKENS,
+        "tokens, with the model's own",
     )
     constraint_kind = request.constraint.WhichOneof("kind")
     beams = _read_beams(request, n, bool(grammar)) if request.HasField("beam_search") else None
-    demands = [
-        Demand(
+    prompt_needs = [
+        PromptNeeds(
             tokens=len(prompt.tokens),
-            keys=prompt_keys(prompt.tokens, start_template.cache_salt, adapter.digest),
+            block_keys=prompt_block_keys(prompt.tokens, shared_start_message.cache_salt, adapter.digest),
             sequences=beams.width if beams else n,
             priority=request.priority,
             adapter=adapter.digest,
@@ -118,11 +121,11 @@ def validate(
     return ValidRequest(
         prompts=prompts,
         n=n,
-        start_template=start_template,
+        shared_start_message=shared_start_message,
         beams=beams,
         grammar_field=f"constraint.{constraint_kind}" if constraint_kind else "chat.tools",
         syntax=syntax,
-        tool_call_key=_tool_call_key(prompts[0], sampling.seed) if syntax else b"",
+        call_id_seed=_call_id_seed(prompts[0], sampling.seed) if syntax else b"",
         stop_strings=list(stopping.stop),
         client_stop_tokens=frozenset(stopping.stop_token_ids) - frozenset(eos_tokens),
         include_stop=output.include_stop_str_in_output,
@@ -131,12 +134,12 @@ def validate(
         echo=output.echo or scores_prompt,
         scores_prompt=scores_prompt,
         prompt_only=prompt_only,
-        demands=demands,
+        prompt_needs=prompt_needs,
         resumed=read_resume(request, prompts, n, identity),
     )
 
 
-def _tool_call_key(prompt: Prompt, seed: int) -> bytes:
+def _call_id_seed(prompt: Prompt, seed: int) -> bytes:
     """Ids depend on the prompt and seed, so a resumed answer repeats them and the conversation's next turn does not."""
     return hashlib.sha256(repr((prompt.tokens, seed)).encode()).digest()
 

@@ -167,6 +167,7 @@ class ChatTemplate:
         return turns
 
     def _thinking(self, prompt: str, chat: pb.Chat) -> Thinking:
+        """Returns whether the answer begins inside a think block (OPEN), may open one (POSSIBLE), or cannot (OFF)."""
         tags = self._tags
         if not tags or prompt.rstrip().endswith(tags.end):
             return Thinking.OFF

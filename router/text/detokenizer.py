@@ -11,7 +11,7 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, skipped: Container[int], strip_leading_space: bool) -> None:
         """`strip_leading_space` drops the space that SentencePiece puts before the first word of a new text."""
-        self._bytes_of = vocabulary.opening_bytes_of if strip_leading_space else vocabulary.bytes_of
+        self._bytes_of = vocabulary.bytes_at_start_of_text if strip_leading_space else vocabulary.bytes_of
         self._vocabulary = vocabulary
         self._skipped = skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

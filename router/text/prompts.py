@@ -57,6 +57,7 @@ class PromptReader:
                 constrained = request.constraint.json_object if kind == "json_object" else bool(kind)
                 rendered = self._template.render(request.chat, constrained=constrained)
                 sources = [rendered.text]
+                # The answer needs parsing only if it may hold markers, which are think tags and tool-call tags.
                 syntax = rendered.syntax if rendered.syntax.markers else None
             case "prompts" if bool(request.prompts.texts) != bool(request.prompts.tokens):
                 sources = request.prompts.texts or request.prompts.tokens

@@ -135,7 +135,7 @@ def simulate(seed):
             if not (load.running or load.waiting or load.held_blocks):
                 break
         if roll < 0.1 and len(requests) < 16:
-            more = {"priority": rng.choice([0, 0, 1]), "source": rng.choice([None, PrefillSource("prefill")])}
+            more = {"priority": rng.choice([0, 0, 1]), "prefill_source": rng.choice([None, PrefillSource("prefill")])}
             adapter = rng.choice(["", *"abcde"])
             requests.append(request(len(requests), adapter, rng.choice([1, 5, 40]), rng.randint(1, 50), **more))
             worker.add(requests[-1])
@@ -174,7 +174,7 @@ def test_a_sequence_that_needs_a_slot_and_a_share_is_not_passed_for_each_in_turn
     worker, source = SlottedWorker(max_adapters=1, blocks=16), PrefillSource("prefill")
 
     def split(request_id, adapter):
-        return request(request_id, adapter, 1, 81, source=source, cache_salt=str(request_id))
+        return request(request_id, adapter, 1, 81, prefill_source=source, cache_salt=str(request_id))
 
     worker.add(split(0, ""), split(1, "rare"))
     for turn in range(2, 40, 2):

@@ -124,11 +124,11 @@ def test_a_tenant_that_holds_less_cannot_keep_an_adapters_slot_for_ever(names):
 def test_a_tenant_that_holds_less_cannot_keep_the_share_for_hand_offs_for_ever():
     worker, source = Worker(blocks=40, max_sequences=40, hand_off_share=0.1), PrefillSource("prefill")
     add(worker, "rich", 12, max_tokens=14)
-    add(worker, "poor", length=17, max_tokens=1, source=source)
+    add(worker, "poor", length=17, max_tokens=1, prefill_source=source)
     steps(worker, 1)
-    (long,) = add(worker, "rich", length=65, source=source)
+    (long,) = add(worker, "rich", length=65, prefill_source=source)
     for _ in range(4):
-        add(worker, "poor", length=17, max_tokens=1, source=source)
+        add(worker, "poor", length=17, max_tokens=1, prefill_source=source)
         steps(worker, 1)
         worker.transfer_block(min(worker.hand_offs))
     assert long.id in worker.hand_offs
@@ -136,7 +136,7 @@ def test_a_tenant_that_holds_less_cannot_keep_the_share_for_hand_offs_for_ever()
 
 def test_a_flood_that_has_kept_a_turn_still_gives_up_room():
     worker, source = Worker(max_sequences=4, hand_off_share=0.01), PrefillSource("prefill")
-    first, _ = add(worker, "flood", 2, length=17, max_tokens=60, source=source)
+    first, _ = add(worker, "flood", 2, length=17, max_tokens=60, prefill_source=source)
     add(worker, "flood", 3, max_tokens=60)
     add(worker, "brief", max_tokens=1)
     steps(worker, 2)

@@ -20,10 +20,10 @@ def test_a_short_prompt_says_nothing_of_either():
     assert meter.pace(1) == Pace()
 
 
-def test_stays_are_averaged_by_sequence_and_transfers_by_token():
+def test_lifetimes_are_averaged_by_sequence_and_transfers_by_token():
     meter = PaceMeter(256)
     for seconds, tokens in (1, 100), (3, 900):
-        meter.stay(0, seconds)
+        meter.record_lifetime(0, seconds)
         meter.transfer(0, seconds, tokens)
     assert meter.pace(0) == Pace(stay_s=2, transfer_token_s=0.004)
 

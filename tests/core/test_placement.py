@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from baton.core.blocks import BLOCK_TOKENS, prompt_keys
+from baton.core.blocks import BLOCK_TOKENS, prompt_block_keys
 from baton.core.pace import Pace
-from baton.core.placement import Demand, Reason, Reservation, Split, place
+from baton.core.placement import ExpectedLoad, PromptNeeds, Reason, Split, place
 from baton.core.request import Load
 from baton.core.worker_view import Capacity, WorkerView
 
@@ -16,29 +16,29 @@ PACE = Pace(token_s=0.001, step_s=0.01, stay_s=5)
 def worker(cached=None, *, fingerprint="a", pace=PACE, blocks=10_000, sequences=64, **load):
     view = WorkerView(fingerprint, Capacity(blocks, sequences, adapters=2))
     view.report(Load(**load), pace)
-    view.change_cache(cached.keys if cached else (), ())
+    view.change_cache(cached.block_keys if cached else (), ())
     return view
 
 
 def prompt(*runs, **settings):
     """Each run is a token and how many blocks of it."""
     tokens = [token for token, blocks in runs for _ in range(blocks * BLOCK_TOKENS)] + [0]
-    return Demand(len(tokens), prompt_keys(tokens, ""), **settings)
+    return PromptNeeds(len(tokens), prompt_block_keys(tokens, ""), **settings)
 
 
-def reserve(demand, decode, prefill=()):
-    placement = place(demand, Split.AUTO, decode, prefill)
-    return placement, Reservation(demand, placement)
+def reserve(needs, decode, prefill=()):
+    placement = place(needs, Split.AUTO, decode, prefill)
+    return placement, ExpectedLoad(needs, placement)
 
 
-def serve(demand, decode, prefill=()):
+def serve(needs, decode, prefill=()):
     """To the end, leaving the blocks cached and the chosen workers last in their lists."""
-    placement, reservation = reserve(demand, decode, prefill)
+    placement, expected_load = reserve(needs, decode, prefill)
     for chosen, peers in (placement.decode, decode), (placement.prefill, prefill):
         if chosen:
-            chosen.change_cache(demand.keys, ())
+            chosen.change_cache(needs.block_keys, ())
             peers.append(peers.pop(peers.index(chosen)))
-    reservation.end()
+    expected_load.end()
     return placement
 
 
@@ -46,7 +46,7 @@ LONG = prompt((1, 128))
 
 
 @pytest.mark.parametrize(
-    ("demand", "split", "cached", "prefill_workers", "reason", "offered"),
+    ("needs", "split", "cached", "prefill_workers", "reason", "offered"),
     [
         (LONG, Split.AUTO, None, 1, Reason.SPLIT, True),
         (LONG, Split.AUTO, LONG, 1, Reason.CACHED, True),
@@ -59,8 +59,8 @@ LONG = prompt((1, 128))
         (prompt((1, 128), (2, 8)), Split.AUTO, LONG, 1, Reason.LOCAL_IS_FASTER, False),
     ],
 )
-def test_the_reason_is_given(demand, split, cached, prefill_workers, reason, offered):
-    placement = place(demand, split, [worker(cached)], [worker() for _ in range(prefill_workers)])
+def test_the_reason_is_given(needs, split, cached, prefill_workers, reason, offered):
+    placement = place(needs, split, [worker(cached)], [worker() for _ in range(prefill_workers)])
     assert (placement.reason, placement.prefill is not None) == (reason, offered)
 
 
@@ -187,8 +187,8 @@ def test_a_better_priority_passes_the_queue():
 
 
 def test_placing_changes_nothing():
-    decode, prefill, demand = [worker(), worker(LONG)], [worker(), worker(LONG)], prompt((1, 128), (2, 2000))
-    assert len({place(demand, Split.AUTO, decode, prefill) for _ in range(3)}) == 1
+    decode, prefill, needs = [worker(), worker(LONG)], [worker(), worker(LONG)], prompt((1, 128), (2, 2000))
+    assert len({place(needs, Split.AUTO, decode, prefill) for _ in range(3)}) == 1
 
 
 def test_the_shortlist_of_a_large_fleet_holds_its_best_worker(monkeypatch):
@@ -201,22 +201,22 @@ def test_the_shortlist_of_a_large_fleet_holds_its_best_worker(monkeypatch):
 
     fleets = [([any_worker() for _ in range(20)], [any_worker() for _ in range(rng.randrange(3))]) for _ in range(200)]
     shortlisted = [place(LONG, Split.AUTO, *fleet) for fleet in fleets]
-    monkeypatch.setattr("baton.core.placement._shortlist", lambda demand, matches, typical: matches)
+    monkeypatch.setattr("baton.core.placement._shortlist", lambda needs, matches, typical: matches)
     assert shortlisted == [place(LONG, Split.AUTO, *fleet) for fleet in fleets]
 
 
 def test_a_reservation_counts_the_prompt_until_it_is_filled_and_the_sequences_until_they_end():
-    decode, prefill, demand = worker(), worker(), prompt((1, 128), sequences=3)
+    decode, prefill, needs = worker(), worker(), prompt((1, 128), sequences=3)
 
     def counts():
-        return prefill.backlog.value, prefill.match_prefix(demand.keys), decode.sequences.value
+        return prefill.backlog.value, prefill.match_prefix(needs.block_keys), decode.sequences.value
 
-    _, reservation = reserve(demand, [decode], [prefill])
+    _, expected_load = reserve(needs, [decode], [prefill])
     assert counts() == (2048, 128, 3)
-    reservation.filled()
+    expected_load.mark_prompt_computed()
     assert counts() == (0, 0, 3)
-    reservation.end()
-    reservation.end()
+    expected_load.end()
+    expected_load.end()
     assert counts() == (0, 0, 0)
 
 
@@ -224,9 +224,9 @@ def test_a_prefix_is_expected_until_the_last_of_its_prompts_leaves():
     view = worker()
     (_, first), (_, second) = reserve(LONG, [view]), reserve(LONG, [view])
     first.end()
-    assert view.match_prefix(LONG.keys) == 128
+    assert view.match_prefix(LONG.block_keys) == 128
     second.end()
-    assert view.match_prefix(LONG.keys) == 0
+    assert view.match_prefix(LONG.block_keys) == 0
 
 
 def test_a_view_counts_its_own_work_once_and_other_routers_work_too():
@@ -243,7 +243,7 @@ def test_a_view_finds_the_longest_prefix_whatever_the_guess():
     rng = random.Random(0)
 
     def keys():
-        return prompt(*((rng.randint(1, 2), rng.randint(0, 3)) for _ in range(4))).keys
+        return prompt(*((rng.randint(1, 2), rng.randint(0, 3)) for _ in range(4))).block_keys
 
     for _ in range(300):
         view, wanted, cached, expected = worker(), keys(), keys(), [keys() for _ in range(rng.randint(0, 5))]
@@ -266,20 +266,20 @@ def test_an_adapter_draws_prompts_to_where_it_is_resident_until_that_worker_is_b
 
 def test_a_worker_whose_slots_are_all_in_use_makes_another_adapter_wait():
     taken, busy = worker(), worker(running=40)
-    reservations = [reserve(prompt((1, 1), adapter=adapter), [taken])[1] for adapter in "xy"]
-    for reservation in reservations:
-        reservation.filled()
+    expected_loads = [reserve(prompt((1, 1), adapter=adapter), [taken])[1] for adapter in "xy"]
+    for expected_load in expected_loads:
+        expected_load.mark_prompt_computed()
     chosen = [
         place(prompt((2, 1), adapter=adapter), Split.AUTO, [taken, busy], []).decode for adapter in ("z", "x", "")
     ]
     assert chosen == [busy, taken, taken]
     assert place(third := prompt((2, 1), adapter="z"), Split.AUTO, [taken], []).wait_s == PACE.stay_s / 2
-    reservations[0].end()
+    expected_loads[0].end()
     assert place(third, Split.AUTO, [taken, busy], []).decode is taken
 
 
 def test_a_prefill_worker_needs_an_adapter_only_until_the_prompt_is_filled():
-    _, reservation = reserve(prompt((1, 128), adapter="x"), [decode := worker()], [prefill := worker()])
-    assert decode.in_use == prefill.in_use == {"x": 1}
-    reservation.filled()
-    assert decode.in_use and not prefill.in_use
+    _, expected_load = reserve(prompt((1, 128), adapter="x"), [decode := worker()], [prefill := worker()])
+    assert decode.adapters_in_use == prefill.adapters_in_use == {"x": 1}
+    expected_load.mark_prompt_computed()
+    assert decode.adapters_in_use and not prefill.adapters_in_use

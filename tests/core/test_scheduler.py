@@ -62,7 +62,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
 def test_a_stream_gets_a_token_in_every_step_of_an_older_prompt():
     worker = Worker(max_step_tokens=16)
-    worker.scheduler.add(Request(0, prompt(200), 1, source=SOURCE))
+    worker.scheduler.add(Request(0, prompt(200), 1, prefill_source=SOURCE))
     worker.scheduler.add(Request(1, prompt(4, 1), 50))
     worker.plan()
     worker.commit()
@@ -111,7 +111,7 @@ def test_a_burst_that_comes_before_then_passes_it_whole_and_nothing_later_does()
 def test_a_hand_off_asks_only_for_what_the_cache_lacks_and_a_broken_one_keeps_its_blocks():
     worker = Worker()
     serve(worker, Request(0, prompt(33), 1))
-    serve(worker, request := Request(1, prompt(100), 2, source=SOURCE))
+    serve(worker, request := Request(1, prompt(100), 2, prefill_source=SOURCE))
     hand_off, _ = worker.hand_offs[1]
     assert (hand_off.first_block, len(hand_off.blocks), len(hand_off.tokens)) == (2, 4, 96)
     worker.transfer_block(1)
@@ -122,12 +122,14 @@ def test_a_hand_off_asks_only_for_what_the_cache_lacks_and_a_broken_one_keeps_it
 
 
 def test_a_short_remainder_is_not_worth_a_hand_off():
-    assert serve(Worker(), Request(0, prompt(64), 1, source=PrefillSource("prefill", 4))) == [Provenance(computed=64)]
+    assert serve(Worker(), Request(0, prompt(64), 1, prefill_source=PrefillSource("prefill", 4))) == [
+        Provenance(computed=64)
+    ]
 
 
 def test_a_hand_off_gives_way_to_a_running_sequence_but_only_once_its_copy_has_stopped():
     worker, running = Worker(blocks=5), Request(1, prompt(10, 1), 30)
-    serve(worker, Request(0, prompt(50), 1, source=SOURCE), running)
+    serve(worker, Request(0, prompt(50), 1, prefill_source=SOURCE), running)
     assert worker.aborted == {0} and len(worker.output(1)) == 7
     worker.end_transfer(0)
     worker.run()
@@ -137,9 +139,9 @@ def test_a_hand_off_gives_way_to_a_running_sequence_but_only_once_its_copy_has_s
 
 def test_hand_offs_hold_at_most_half_the_pool():
     worker = Worker(blocks=20)
-    serve(worker, *(Request(i, prompt(65, i), 1, source=SOURCE) for i in range(4)))
+    serve(worker, *(Request(i, prompt(65, i), 1, prefill_source=SOURCE) for i in range(4)))
     assert sorted(worker.hand_offs) == [0, 1]
-    serve(worker, Request(4, prompt(17, 4), 1, source=SOURCE), Request(5, prompt(3, 5), 1))
+    serve(worker, Request(4, prompt(17, 4), 1, prefill_source=SOURCE), Request(5, prompt(3, 5), 1))
     assert sorted(worker.hand_offs) == [0, 1] and worker.tokens[5]
 
 

@@ -20,7 +20,7 @@ def random_request(rng, request_id, stems, kv_only):
         max_tokens=rng.choice([1, 2, 20, 50]),
         sampling=Sampling(seed=rng.randrange(3)),
         stop_tokens=frozenset(rng.choice([[], [], [0]])),
-        source=rng.choice([None, PrefillSource("prefill", rng.randint(1, 2))]),
+        prefill_source=rng.choice([None, PrefillSource("prefill", rng.randint(1, 2))]),
         priority=rng.choice([0, 0, -1, 1]),
         cache_salt=rng.choice(["", "", "salt"]),
         score_from=rng.choice([0, 0, 0, 1, rng.randint(1, len(tokens))]),

@@ -25,7 +25,7 @@ DRAFT = {"model": "itself", "num_speculative_tokens": 5}
 class LikeAGpu(CpuKernels):
     """Is given padded steps, two at a time, and runs out of memory on those of over `most_rows` rows."""
 
-    pads, most_rows = True, None
+    pads_steps, most_rows = True, None
     device = torch.device("cpu", 0)  # to which torch copies, as if it had memory of its own
 
     def capture(self, compute):

@@ -112,5 +112,6 @@ def test_the_pool_gets_what_the_largest_step_leaves(monkeypatch):
 
 
 def test_buckets_end_at_the_largest_step():
-    assert buckets_for(20, pads=True) == [1, 2, 4, 8, 16, 20] and buckets_for(16, pads=True) == [1, 2, 4, 8, 16]
-    assert buckets_for(8192, pads=True)[-1] == 512 and buckets_for(8192, pads=False) == [8192]
+    assert buckets_for(20, pads_steps=True) == [1, 2, 4, 8, 16, 20]
+    assert buckets_for(16, pads_steps=True) == [1, 2, 4, 8, 16]
+    assert buckets_for(8192, pads_steps=True)[-1] == 512 and buckets_for(8192, pads_steps=False) == [8192]

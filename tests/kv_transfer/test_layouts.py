@@ -142,7 +142,7 @@ async def test_a_hand_off_that_ends_early_keeps_its_blocks_and_writes_no_more(
         assert await ended == 2
         prefill.compute()
         await until(lambda: not prefill.pinned, "the blocks to be let go")
-        assert decode.has(prefill, 2) and logged in caplog.text and not decode.leader.broken.done()
+        assert decode.has(prefill, 2) and logged in caplog.text and not decode.leader.fatal_error.done()
 
 
 async def test_the_requests_deadline_ends_every_ranks_share():
@@ -150,7 +150,7 @@ async def test_the_requests_deadline_ends_every_ranks_share():
         prefill.ready = 2
         assert await decode.hand_off(prefill.address, deadline=time.monotonic() + 0.3) <= 2
         await until(lambda: not prefill.pinned, "the blocks to be let go")
-        assert not decode.leader.broken.done()
+        assert not decode.leader.fatal_error.done()
 
 
 @pytest.mark.parametrize(("source", "target"), [(Shard(1, 2), Shard()), (Shard(), Shard(1, 2))], ids=["sent", "taken"])
@@ -213,7 +213,7 @@ async def test_a_follower_that_may_still_write_takes_its_worker_down(fate, monke
             await until(lambda: decode.has(prefill, 2), "the first chunk")
             await decode.servers[1].grpc.stop(0)
         with pytest.raises(StartupError, match="rank 1 stopped answering"):
-            await asyncio.wait_for(decode.leader.broken, 30)
+            await asyncio.wait_for(decode.leader.fatal_error, 30)
         assert not ended.done()
 
 

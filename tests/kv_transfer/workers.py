@@ -24,7 +24,7 @@ from baton.rpc.config import WorkerConfig
 from baton.rpc.headers import Headers
 from baton.rpc.server import Server
 from baton.telemetry.spans import Span
-from baton.v1.kv_transfer_pb2 import Claim
+from baton.v1.kv_transfer_pb2 import Claim as TenantShare
 from tests.kernels.backends import backend
 
 SHAPE = KvShape(layers=5, heads=6, block_tokens=16, head_dim=22, dtype=torch.float16)
@@ -114,7 +114,7 @@ class Decode(Worker):
         self._first_block, self.ended = first_block, asyncio.get_running_loop().create_future()
         tokens, caller = list(range(len(SOURCES) * 16)), RouterStream()
         caller.jobs[0] = job = Job(
-            Request(0, tokens, max_tokens=1), caller, 0, deadline, Span("decode", Headers()), Claim(), ""
+            Request(0, tokens, max_tokens=1), caller, 0, deadline, Span("decode", Headers()), TenantShare(), ""
         )
         self.leader.start(job, HandOff(0, address, tokens, first_block, TARGETS[first_block:]))
         return self.ended

@@ -72,7 +72,7 @@ class Model:
         batch.load(step)
         inputs, _ = batch.views(rows, rows, bool(adapters))
         hidden = self._decoder.forward(inputs, self._cache)
-        return self._decoder.logits(hidden, inputs.outputs.count).cpu() if self._decoder.has_head else None
+        return self._decoder.logits(hidden, inputs.sample_rows.count).cpu() if self._decoder.has_head else None
 
     def logits(self, tokens, adapter=None):
         return self.step((0, tokens, 0, 0), adapters={0: adapter}) if adapter else self.step((0, tokens, 0))

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from transformers import AutoTokenizer
 
-from baton.core.placement import Demand
+from baton.core.placement import PromptNeeds
 from baton.models.tokenizer import vocabulary_digest
 from baton.router.config import FleetConfig
 from baton.router.fleet import fleet as routing
@@ -94,10 +94,10 @@ def test_a_name_is_followed_as_its_addresses_come_and_go(tiny_model, monkeypatch
         await asyncio.to_thread(wait_until, lambda: fleet.membership.problems, "the lookup to fail")
         hosts[:] = ["127.0.0.2"]
         await expect(2)
-        (in_use := fleet.place(Demand(1), routing.WorkerRequirements()).decode).active_placements += 1
+        (in_use := fleet.place(PromptNeeds(1), routing.WorkerRequirements()).decode).active_placements += 1
         hosts[:] = ["127.0.0.3"]
         await expect(3)
-        assert in_use.connected and fleet.place(Demand(1), routing.WorkerRequirements()).decode is not in_use
+        assert in_use.connected and fleet.place(PromptNeeds(1), routing.WorkerRequirements()).decode is not in_use
         in_use.active_placements -= 1
         await asyncio.to_thread(wait_until, lambda: len(fleet.links) == 1, "the old link to end")
         hosts.clear()

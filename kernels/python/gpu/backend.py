@@ -24,7 +24,7 @@ T = TypeVar("T")
 class GpuKernels:
     """Activations have the weights' type. On the CPU this back end needs Triton's interpreter."""
 
-    pads = True
+    pads_steps = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.gpu.matmul import tile_of
-from baton.kernels.protocol import RANK_ALIGNMENT, Groups, LowRank, padded
+from baton.kernels.protocol import LORA_ALIGNMENT, Groups, LowRank, pad_for_lora
 
 _BLOCK_M = 16
 _BLOCK_N = 128
@@ -115,7 +115,7 @@ def _expand(
 
 def lay_out(a: Tensor, b: Tensor, pinned: bool) -> Tensor:
     """Return an entry's numbers: A, padded with rows of zeros, and then B transposed."""
-    start = padded(len(a)) * a.shape[1]
+    start = pad_for_lora(len(a)) * a.shape[1]
     staged = torch.zeros(start + b.numel(), dtype=a.dtype, pin_memory=pinned)
     staged[: a.numel()].view(a.shape).copy_(a)
     staged[start:].view(b.T.shape).copy_(b.T)
@@ -143,9 +143,9 @@ def add(x: Tensor, low_rank: LowRank, groups: Groups, out: Tensor) -> Tensor:
         "MAX_RANK": low_rank.max_rank,
         "SPLITS": splits,
         "BLOCK_M": _BLOCK_M,
-        "BLOCK_RANK": RANK_ALIGNMENT,
+        "BLOCK_RANK": LORA_ALIGNMENT,
     }
-    _shrink[tiles, parts * splits, low_rank.max_rank // RANK_ALIGNMENT](x=x, SPAN=span, BLOCK_K=_BLOCK_K, **common)
+    _shrink[tiles, parts * splits, low_rank.max_rank // LORA_ALIGNMENT](x=x, SPAN=span, BLOCK_K=_BLOCK_K, **common)
     _expand[tiles, parts, triton.cdiv(max(low_rank.widths), _BLOCK_N)](
         scales=low_rank.scales,
         bounds=low_rank.bounds,

@@ -50,7 +50,8 @@ class KvTransferServiceServicer(object):
         """The caller sends one request, reads frames as they are computed, and acknowledges them by closing its side.
         The blocks stay pinned until then, or until the call ends. Another fingerprint is FAILED_PRECONDITION.
         If frames come as parcels, the caller also sends a receipt for each: a request with only parcels_read.
-        A leader that lacks some of the box answers with only its worker's ranks, and the caller asks each for its part.
+        A rank that lacks some of the requested layers or heads returns the addresses of its worker's ranks instead of frames.
+        The caller then asks each rank for its part.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

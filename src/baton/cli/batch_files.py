@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from pydantic_core import to_json
 
 from baton.core.errors import RequestError, StartupError, invalid
-from baton.gateway.openai.generation import ROUTES
+from baton.gateway.openai.generation import GENERATION_ENDPOINTS
 from baton.gateway.parsing import parse_json
 
 _ID_PREFIX = "batch_req_"
@@ -61,8 +61,8 @@ def _read_line(number: int, text: str, first_seen: dict[str, int]) -> RequestLin
             raise invalid("custom_id", f"is already used on line {first_seen[custom_id]}")
         if str(request.get("method") or "POST").upper() != "POST":
             raise invalid("method", "must be POST")
-        if not isinstance(url, str) or url not in ROUTES:
-            raise invalid("url", f"must be one of {', '.join(ROUTES)}")
+        if not isinstance(url, str) or url not in GENERATION_ENDPOINTS:
+            raise invalid("url", f"must be one of {', '.join(GENERATION_ENDPOINTS)}")
     except RequestError as error:
         return RequestLine(number, f"{_ID_PREFIX}line_{number}", custom_id, error=error)
     digest = hashlib.sha256(json.dumps([custom_id, url, body], sort_keys=True).encode()).hexdigest()

@@ -33,7 +33,7 @@ def key_of(block_hash: bytes) -> int:
     return int.from_bytes(block_hash[:8])
 
 
-def prompt_keys(tokens: Sequence[int], salt: str, adapter: str = "") -> Sequence[int]:
+def prompt_block_keys(tokens: Sequence[int], salt: str, adapter: str = "") -> Sequence[int]:
     """Returns the keys of the blocks that a cache could supply, which are the whole ones before the last token."""
     hashes: list[bytes] = []
     extend_hashes(hashes, tokens[:-1], salt, adapter)

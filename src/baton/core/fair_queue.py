@@ -202,16 +202,16 @@ class FairQueue:
         for group in groups:
             group.sort(key=lambda sequence: start_times[sequence.request.tenant])
 
-    def charge_decodes(self, decodes: list[Sequence]) -> None:
-        """Charges each sequence's tenant for one token."""
+    def count_decodes_toward_shares(self, decodes: list[Sequence]) -> None:
+        """Counts one token toward the share of each sequence's tenant."""
         if not self.has_several_tenants:
             return
         for name, tokens in Counter([sequence.request.tenant for sequence in decodes]).items():
             tenant = self._tenants[name]
             tenant.virtual_time = self._start_time(tenant) + tokens * tenant.inverse_weight
 
-    def charge(self, sequence: Sequence, tokens: int) -> None:
-        """Charges a tenant for a chunk of a prompt."""
+    def count_chunk_toward_share(self, sequence: Sequence, tokens: int) -> None:
+        """Counts a chunk of a prompt toward its tenant's share."""
         if not self.has_several_tenants:
             return
         tenant = self._tenant_of(sequence)

@@ -14,7 +14,7 @@ class Pace:
 
     token_s: float = 0  # to compute a token of a prompt
     step_s: float = 0  # for a step that only generates
-    stay_s: float = 0  # from a sequence's admission to its end
+    stay_s: float = 0  # a sequence's lifetime, from its admission to its end
     transfer_token_s: float = 0  # what a token's transfer adds to computing it
 
 
@@ -47,7 +47,7 @@ class PaceMeter:
         self._min_prompt_rows = max(2, max_step_tokens // 4)
         self._tokens = _MovingAverage()
         self._steps = _MovingAverage()
-        self._stays = _MovingAverage()
+        self._lifetimes = _MovingAverage()
         self._transfers = _MovingAverage()
 
     def step(self, now: float, seconds: float, rows: int, samples: int) -> None:
@@ -56,8 +56,8 @@ class PaceMeter:
         elif rows - samples >= self._min_prompt_rows:
             self._tokens.add(now, seconds, rows)
 
-    def stay(self, now: float, seconds: float) -> None:
-        self._stays.add(now, seconds, 1)
+    def record_lifetime(self, now: float, seconds: float) -> None:
+        self._lifetimes.add(now, seconds, 1)
 
     def transfer(self, now: float, seconds: float, tokens: int) -> None:
         self._transfers.add(now, seconds, tokens)
@@ -66,6 +66,6 @@ class PaceMeter:
         return Pace(
             token_s=self._tokens.seconds_each(now),
             step_s=self._steps.seconds_each(now),
-            stay_s=self._stays.seconds_each(now),
+            stay_s=self._lifetimes.seconds_each(now),
             transfer_token_s=self._transfers.seconds_each(now),
         )

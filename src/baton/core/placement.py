@@ -23,7 +23,8 @@ _LATER_REQUESTS = 2
 _ANSWER_TOKENS = 128
 # Giving an adapter a slot means reading it, and may take the slot from another. That counts as this many tokens' work.
 _ADAPTER_TOKENS = 512
-# A transfer that overlaps computing still takes room in a second pool. It costs at least this fraction of computing.
+# A transfer that overlaps computing is measured as free, but it puts the same KV in two pools. So a transfer is
+# taken to cost at least this fraction of the time to compute its tokens.
 _LEAST_TRANSFER_SHARE = 0.1
 # A pace depends on the prompts that it was measured on, so a worker counts as slow only beyond this factor.
 _PACE_NOISE = 2
@@ -51,11 +52,11 @@ class Reason(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Demand:
+class PromptNeeds:
     """What placement needs to know of a prompt."""
 
     tokens: int
-    keys: Sequence[int] = ()  # the keys of the blocks that a cache could supply
+    block_keys: Sequence[int] = ()  # shortened hashes of the blocks that a cache could supply
     sequences: int = 1
     priority: int = 0
     scored: bool = False  # whether prompt logprobs are wanted, so that the decode worker must compute every token
@@ -76,11 +77,14 @@ class Placement(Generic[D, P]):
 class _PrefillOption(Generic[P]):
     worker: P
     cached_blocks: int
-    split_cost_s: float  # the time until the blocks are ready, plus a penalty for redoing what a decode worker has
+    # The time until the blocks are ready, plus a penalty. The prefill worker must compute the prefix that it lacks
+    # even if a decode worker has it, and that holds up later requests.
+    split_cost_s: float
 
 
 # A worker, how many of the prompt's blocks it has cached, and its affinity. That is how many of those count in its
-# favour: all, or 0 for a prefix that has attracted too many prompts. A plain tuple is quick to make for each worker.
+# favour: all, or 0 for a prefix that has attracted too many prompts, so that a common system prompt does not draw all
+# traffic to one worker. A plain tuple is quick to make for each worker.
 _Match = tuple[D, int, int]
 
 
@@ -89,31 +93,31 @@ def min_transfer_blocks(split: Split) -> int:
     return AUTO_MIN_BLOCKS if split is Split.AUTO else 1
 
 
-def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P]) -> Placement[D, P]:
+def place(needs: PromptNeeds, split: Split, decode: Sequence[D], prefill: Sequence[P]) -> Placement[D, P]:
     """Changes nothing. Workers with room come before full ones, and among equals the first in its list wins."""
-    keys = array("Q", demand.keys)
+    keys = array("Q", needs.block_keys)
     typical = _typical_pace(decode, prefill)
     matches = _match_prefixes(keys, decode)
     options: dict[str, _PrefillOption[P]] = {}
     if prefill and split is not Split.NEVER:
         decode_affinity = max(affinity for _, _, affinity in matches)
-        options = _best_prefill_options(keys, demand.adapter, prefill, _typical_pace(prefill, decode), decode_affinity)
+        options = _best_prefill_options(keys, needs.adapter, prefill, _typical_pace(prefill, decode), decode_affinity)
 
     # The worker is chosen by its affinity, but the split is then decided by the blocks that it really has.
     def ranking(match: _Match[D]) -> tuple[bool, float]:
         worker, cached, affinity = match
-        cost_s, _ = _route(demand, split, worker, affinity, options.get(worker.fingerprint), typical)
-        return _is_full(demand, worker, cached), cost_s
+        cost_s, _ = _route(needs, split, worker, affinity, options.get(worker.fingerprint), typical)
+        return _is_full(needs, worker, cached), cost_s
 
-    worker, cached, _ = min(_shortlist(demand, matches, typical), key=ranking)
+    worker, cached, _ = min(_shortlist(needs, matches, typical), key=ranking)
     option = options.get(worker.fingerprint)
-    _, reason = _route(demand, split, worker, cached, option, typical)
+    _, reason = _route(needs, split, worker, cached, option, typical)
 
-    wait_s = _wait_s(worker, demand.adapter)
+    wait_s = _wait_s(worker, needs.adapter)
     if option and reason is Reason.SPLIT:
         wait_s = max(wait_s, _wait_s(option.worker))
     worst_queued_priority = worker.load.last_priority
-    if worst_queued_priority is not None and demand.priority < worst_queued_priority:
+    if worst_queued_priority is not None and needs.priority < worst_queued_priority:
         wait_s = 0  # Its priority takes it past the queue.
 
     # A cached prompt is given a prefill worker too, since its blocks may be evicted before it is admitted.
@@ -122,27 +126,26 @@ def place(demand: Demand, split: Split, decode: Sequence[D], prefill: Sequence[P
     return Placement(worker, reason, wait_s, cached)
 
 
-class Reservation:
-    """Counts a placement in its workers' views: the prompt until it is `filled`, and the sequences until they `end`."""
+class ExpectedLoad:
+    """Counts a placement in its workers' views: the prompt until it is computed, and the sequences until they `end`."""
 
-    def __init__(self, demand: Demand, placement: Placement[D, P]) -> None:
+    def __init__(self, needs: PromptNeeds, placement: Placement[D, P]) -> None:
         self._decode: WorkerView = placement.decode
-        self._sequences = demand.sequences
-        self._keys = array("Q", demand.keys)
-        self._adapter = demand.adapter
+        self._sequences = needs.sequences
+        self._keys = array("Q", needs.block_keys)
+        self._adapter = needs.adapter
         self._expecting: list[tuple[WorkerView, int]] = []  # each worker, and the tokens that it is to compute
 
-        self._decode.sequences.add(demand.sequences)
+        self._decode.sequences.add(needs.sequences)
         if placement.prefill and placement.reason is Reason.SPLIT:
-            uncached_tokens = (len(demand.keys) - placement.prefill_cached_blocks) * BLOCK_TOKENS
+            uncached_tokens = (len(needs.block_keys) - placement.prefill_cached_blocks) * BLOCK_TOKENS
             self._expect(placement.decode, placement.decode_cached_blocks, 0)
             self._expect(placement.prefill, placement.prefill_cached_blocks, uncached_tokens)
         else:
-            uncached_tokens = demand.tokens - placement.decode_cached_blocks * BLOCK_TOKENS
+            uncached_tokens = needs.tokens - placement.decode_cached_blocks * BLOCK_TOKENS
             self._expect(placement.decode, placement.decode_cached_blocks, uncached_tokens)
 
-    def filled(self) -> None:
-        """Records that the prompt has been computed."""
+    def mark_prompt_computed(self) -> None:
         while self._expecting:
             worker, tokens = self._expecting.pop()
             worker.stop_expecting(self._keys, tokens)
@@ -155,7 +158,7 @@ class Reservation:
         self._decode.sequences.add(-ended)
         self._sequences -= ended
         if not sequences:
-            self.filled()
+            self.mark_prompt_computed()
 
     def end(self) -> None:
         self.shrink(0)
@@ -179,12 +182,12 @@ def _match_prefixes(keys: "array[int]", workers: Sequence[D]) -> list[_Match[D]]
     return matches
 
 
-def _shortlist(demand: Demand, matches: list[_Match[D]], typical: Pace) -> Iterator[_Match[D]]:
+def _shortlist(needs: PromptNeeds, matches: list[_Match[D]], typical: Pace) -> Iterator[_Match[D]]:
     """Leaves out workers that cannot win, which saves ranking most of a large fleet.
 
     A worker cannot beat an earlier one of its kind that has room, is not slow, and has no more load.
     """
-    adapter = demand.adapter
+    adapter = needs.adapter
     best_loads: dict[tuple[str, int, object], tuple[int, int]] = {}
     for worker, cached, affinity in matches:
         kind = (worker.fingerprint, affinity, adapter and worker.lacks_adapter(adapter))
@@ -196,7 +199,7 @@ def _shortlist(demand: Demand, matches: list[_Match[D]], typical: Pace) -> Itera
         yield worker, cached, affinity
         computes_slowly = worker.pace.token_s > typical.token_s * _PACE_NOISE
         transfers_slowly = worker.pace.transfer_token_s > typical.transfer_token_s * _PACE_NOISE
-        if not (computes_slowly or transfers_slowly or _is_full(demand, worker, cached)):
+        if not (computes_slowly or transfers_slowly or _is_full(needs, worker, cached)):
             best_loads[kind] = (sequences, backlog)
 
 
@@ -217,8 +220,8 @@ def _best_prefill_options(
         if adapter and worker.lacks_adapter(adapter):
             ranking_s += _ADAPTER_TOKENS * typical.token_s
         if worker.fingerprint not in options or ranking_s < best_ranking_s[worker.fingerprint]:
-            redone_blocks = max(0, decode_affinity - cached)
-            blocks = len(keys) - cached + redone_blocks * _LATER_REQUESTS
+            blocks_only_decode_has = max(0, decode_affinity - cached)
+            blocks = len(keys) - cached + blocks_only_decode_has * _LATER_REQUESTS
             split_cost_s = queue_s + blocks * block_s
             options[worker.fingerprint] = _PrefillOption(worker, cached, split_cost_s)
             best_ranking_s[worker.fingerprint] = ranking_s
@@ -226,26 +229,26 @@ def _best_prefill_options(
 
 
 def _route(
-    demand: Demand, split: Split, worker: WorkerView, cached: int, option: _PrefillOption[P] | None, typical: Pace
+    needs: PromptNeeds, split: Split, worker: WorkerView, cached: int, option: _PrefillOption[P] | None, typical: Pace
 ) -> tuple[float, Reason]:
     """Returns what the prompt costs with this decode worker, and whether it would be split."""
     sequences = worker.sequences.value
-    uncached_tokens = demand.tokens - cached * BLOCK_TOKENS
+    uncached_tokens = needs.tokens - cached * BLOCK_TOKENS
     token_s = _unless_slow(worker.pace.token_s, typical.token_s)
     work_tokens = worker.backlog.value + sequences * _ANSWER_TOKENS
-    if demand.adapter and worker.lacks_adapter(demand.adapter):
+    if needs.adapter and worker.lacks_adapter(needs.adapter):
         work_tokens += _ADAPTER_TOKENS
-    load_s = work_tokens * token_s + _admission_wait_s(worker, demand.adapter)
+    load_s = work_tokens * token_s + _admission_wait_s(worker, needs.adapter)
     local_s = load_s + uncached_tokens * token_s * (1 + sequences + _LATER_REQUESTS)
 
     if not option:
         return local_s, (Reason.SPLIT_OFF if split is Split.NEVER else Reason.NO_PREFILL_WORKER)
-    if demand.scored:
+    if needs.scored:
         return local_s, Reason.PROMPT_LOGPROBS
     min_blocks = min_transfer_blocks(split)
-    if len(demand.keys) < min_blocks:
+    if len(needs.block_keys) < min_blocks:
         return local_s, Reason.SHORT_PROMPT
-    if len(demand.keys) - cached < min_blocks:
+    if len(needs.block_keys) - cached < min_blocks:
         return local_s, Reason.CACHED
 
     transfer_token_s = _unless_slow(worker.pace.transfer_token_s, typical.transfer_token_s)
@@ -281,12 +284,13 @@ def _unless_slow(own_s: float, typical_s: float) -> float:
     return own_s if own_s > typical_s * _PACE_NOISE else typical_s
 
 
-def _is_full(demand: Demand, worker: WorkerView, cached: int) -> bool:
-    if worker.load.crowded or worker.sequences.value >= worker.capacity.sequences:
+def _is_full(needs: PromptNeeds, worker: WorkerView, cached: int) -> bool:
+    has_sequences_waiting_for_room = worker.load.crowded
+    if has_sequences_waiting_for_room or worker.sequences.value >= worker.capacity.sequences:
         return True
-    if demand.adapter and worker.slot_shortfall(demand.adapter) > 0:
+    if needs.adapter and worker.slot_shortfall(needs.adapter) > 0:
         return True
-    return worker.load.held_blocks + blocks_for(demand.tokens) - cached > worker.capacity.blocks
+    return worker.load.held_blocks + blocks_for(needs.tokens) - cached > worker.capacity.blocks
 
 
 def _admission_wait_s(worker: WorkerView, adapter: str) -> float:

@@ -2,7 +2,9 @@
 
 There is no prefill phase and no decode phase. A new prompt, a prefix-cache hit, a hand-off and a return from
 preemption all leave a sequence with more tokens than it has KV for, and steps close that gap. `step_planner.py` fills
-the steps, and `fair_queue.py` orders the sequences that wait.
+the steps, and `fair_queue.py` orders the sequences that wait and shares the steps among tenants.
+
+A prefill worker runs this same scheduler. Its requests have the goal `FILL_KV`: they yield `Filled` blocks, not tokens.
 
 A sequence is in one of three states:
 
@@ -167,7 +169,7 @@ class Scheduler:
         sequence.num_planned = sequence.num_computed
         sequence.provenance = replace(sequence.provenance, transferred=received * BLOCK_TOKENS, broken=broken)
         if broken:
-            sequence.source = None  # This worker computes the rest.
+            sequence.prefill_source = None  # This worker computes the rest.
         self._writer_done(sequence)
 
     def isolate(self, request_id: int | None) -> None:
@@ -213,13 +215,14 @@ class Scheduler:
         """Admits waiting sequences in their turn. Returns False if it stopped for lack of room."""
         self._hand_offs_blocked = False
         self._adapters_blocked = False
-        # This is lazy, because each attempt can change both the flag and whose turn is next.
+        # This is lazy, because each attempt can change both `_adapters_blocked` and whose turn is next.
         candidates = (
             sequence
             for sequence in self._queue.in_turn(self._running)
             if not (self._adapters_blocked and sequence.request.adapter)
         )
         for sequence in itertools.islice(candidates, self.config.max_sequences):
+            # With several tenants, a full worker goes on to `_preempt_for_fairness`, since one may displace another.
             if len(self._running) == self.config.max_sequences and not self._queue.has_several_tenants:
                 return False
             if sequence.awaited_hash in self._producers:
@@ -256,7 +259,8 @@ class Scheduler:
             sequence.awaited_hash = being_filled[-1]
             return _Admission.SKIPPED
 
-        wants_hand_off = sequence.source is not None and len(missing) >= max(1, sequence.source.min_blocks)
+        source = sequence.prefill_source
+        wants_hand_off = source is not None and len(missing) >= max(1, source.min_blocks)
         if wants_hand_off and (self._hand_offs_blocked or not self._hand_off_fits(len(missing))):
             self._hand_offs_blocked = True
             if adapter:
@@ -296,13 +300,13 @@ class Scheduler:
         self._events.append(Admitted(sequence.request.id))
 
     def _start_hand_off(self, sequence: Sequence, first_block: int, end_block: int) -> None:
-        assert sequence.source
+        assert sequence.prefill_source
         sequence.writers += 1
         sequence.incoming_blocks = end_block - first_block
         self._hand_offs[sequence.request.id] = sequence
         tokens = sequence.tokens[: end_block * BLOCK_TOKENS]
         blocks = sequence.blocks[first_block:end_block].tolist()
-        self._events.append(HandOff(sequence.request.id, sequence.source.address, tokens, first_block, blocks))
+        self._events.append(HandOff(sequence.request.id, sequence.prefill_source.address, tokens, first_block, blocks))
 
     # While running
 

@@ -28,7 +28,7 @@ class Sequence:
     request: Request
     order: Order
     tokens: list[int]  # the prompt, then the tokens generated so far
-    source: PrefillSource | None
+    prefill_source: PrefillSource | None
     max_kv_tokens: int  # how many tokens have KV if the answer runs to `max_tokens`
 
     # The position of the next `Token` event. It starts at the prompt's length, or for prompt logprobs at `score_from`.
@@ -56,9 +56,9 @@ class Sequence:
     def of(cls, request: Request, arrival: int) -> "Sequence":
         return cls(
             request,
-            order=Order(request.priority, not request.generated, arrival),
+            order=Order(request.priority, is_new=request.generated == 0, arrival=arrival),
             tokens=list(request.tokens),
-            source=request.source,
+            prefill_source=request.prefill_source,
             max_kv_tokens=len(request.tokens) + max(0, request.max_tokens - 1),  # The last token drawn needs no KV.
             next_output_position=request.score_from or len(request.tokens),
         )

@@ -37,14 +37,14 @@ class StepPlanner:
         decodes_per_stage = -(-len(running) // self._stages)
         sequences = decodes[: min(self._max_rows, decodes_per_stage)]
         step = self._step_of_decodes(sequences, has_spare_blocks)
-        self._queue.charge_decodes(sequences)
+        self._queue.count_decodes_toward_shares(sequences)
 
         for sequence in prompts:
             if len(step.token_ids) == self._max_rows or len(step.sample_rows) == self._max_samples:
                 break
             self._add_chunk(step, sequence, has_spare_blocks)
             sequences.append(sequence)
-            self._queue.charge(sequence, len(step.chunks[-1].rows))
+            self._queue.count_chunk_toward_share(sequence, len(step.chunks[-1].rows))
 
         if sequences:
             self._steps_planned += 1
@@ -83,6 +83,7 @@ class StepPlanner:
         for row, sequence in enumerate(decodes):
             tokens = sequence.tokens
             position = sequence.num_planned
+            # If the previous step is still drawing the token, ~(that sample's index) stands for it; see `Step`.
             token_ids.append(tokens[position] if position < len(tokens) else ~sequence.last_sample)
             sequence.num_planned = position + 1
             sequence.last_step = self._steps_planned

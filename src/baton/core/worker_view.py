@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from baton.core.pace import Pace
 from baton.core.request import Load
 
-# A cached prefix stops attracting prompts to a worker once the blocks that they added after it total this many times
-# its length. Computing it again on the next worker then adds at most an eighth to their work.
+# Once the prompts sent to a worker for a cached prefix have added this many times the prefix's length in new blocks,
+# the prefix no longer counts in that worker's favour. Computing the prefix again elsewhere is then cheap by comparison.
 _AFFINITY_LIMIT = 8
 
 
@@ -62,8 +62,8 @@ class WorkerView:
         self.backlog = _Estimate()  # prompt tokens that are yet to be computed
         self.sequences = _Estimate()
         self.cached: set[int] = set()  # block keys
-        self.resident: frozenset[str] = frozenset()  # the digests of the adapters that have a slot
-        self.in_use: Counter[str] = Counter()  # how many of this router's prompts need each adapter
+        self.resident_adapters: frozenset[str] = frozenset()  # the digests of the adapters that have a slot
+        self.adapters_in_use: Counter[str] = Counter()  # how many of this router's prompts need each adapter
         # The prompts that this router has placed here and that are not yet computed:
         self._expected_keys: list[array[int]] = []  # the keys of each, sorted so that shared prefixes are neighbours
         self._expected_tokens: list[int] = []  # how many tokens each leaves for this worker to compute
@@ -72,7 +72,7 @@ class WorkerView:
     def report(self, load: Load, pace: Pace) -> None:
         self.load = load
         self.pace = pace
-        self.resident = frozenset(load.adapters)
+        self.resident_adapters = frozenset(load.adapters)
         self.backlog.report(load.backlog_tokens)
         self.sequences.report(load.running + load.waiting)
 
@@ -126,23 +126,23 @@ class WorkerView:
         return self.backlog.value_without(max(self._expected_tokens, default=0))
 
     def lacks_adapter(self, adapter: str) -> bool:
-        return adapter not in self.resident and adapter not in self.in_use
+        return adapter not in self.resident_adapters and adapter not in self.adapters_in_use
 
     def slot_shortfall(self, adapter: str) -> int:
         """Counts the adapters that must give up a slot before this one has one.
 
         Other routers' use of the slots shows only once the worker reports that a sequence is waiting for one.
         """
-        own_shortfall = 0 if adapter in self.in_use else len(self.in_use) + 1 - self.capacity.adapters
+        own_shortfall = 0 if adapter in self.adapters_in_use else len(self.adapters_in_use) + 1 - self.capacity.adapters
         return max(own_shortfall, int(self.load.short_of_slots))
 
     def acquire_adapter(self, adapter: str) -> None:
-        self.in_use[adapter] += 1
+        self.adapters_in_use[adapter] += 1
 
     def release_adapter(self, adapter: str) -> None:
-        self.in_use[adapter] -= 1
-        if not self.in_use[adapter]:
-            del self.in_use[adapter]
+        self.adapters_in_use[adapter] -= 1
+        if not self.adapters_in_use[adapter]:
+            del self.adapters_in_use[adapter]
 
 
 def _common_prefix(keys: Sequence[int], others: Sequence[int], at_least: int) -> int:

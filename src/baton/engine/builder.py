@@ -150,8 +150,8 @@ class EngineBuilder:
             processor = LogitsProcessor(samples if decoder.has_head else 0, edited_length, self.spec.vocab_size, device)
             passes = ForwardPasses(decoder, store.cache, batch, processor.edits, self.sampleable, adapters)
             # The CPU kernels use every core, so planning a step ahead would gain nothing and delay new requests.
-            depth = 2 if self.kernels.pads and not self.parallelism else 1
-            return LocalRunner(passes, processor, depth, retries=not self.parallelism), store
+            max_steps_in_flight = 2 if self.kernels.pads_steps and not self.parallelism else 1
+            return LocalRunner(passes, processor, max_steps_in_flight, retries=not self.parallelism), store
 
     @property
     def _max_guesses(self) -> int:

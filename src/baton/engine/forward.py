@@ -1,7 +1,8 @@
 """The model's computation for a step of any size.
 
 On a GPU, a small step is padded to a captured size and replayed as a CUDA graph, and a larger one runs eagerly.
-On a CPU nothing is padded: steps of every size replay the same recording, whose kernels skip the unused rows.
+On a CPU nothing is padded: steps of every size replay the same recorded list of C++ kernel calls, which is the CPU's
+counterpart of a CUDA graph. Those kernels skip the unused rows.
 """
 
 from array import array
@@ -24,9 +25,9 @@ SAMPLE_WIDTH = 1 + MAX_TOP_LOGPROBS
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
 
-def buckets_for(max_rows: int, pads: bool) -> list[int]:
+def buckets_for(max_rows: int, pads_steps: bool) -> list[int]:
     """Returns the row counts to capture. Kernels that do not pad skip unused rows, so one capture is enough."""
-    if not pads:
+    if not pads_steps:
         return [max_rows]
     largest = min(max_rows, _BUCKETS[-1])
     return [*(rows for rows in _BUCKETS if rows < largest), largest]
@@ -63,12 +64,12 @@ class ForwardPasses:
 
         has_adapters = self.adapters is not None
         # The largest is captured first, so that the smaller ones reuse its memory.
-        for rows in reversed(buckets_for(batch.max_rows, kernels.pads)):
-            for adapted in (True, False) if has_adapters else (False,):
-                eager = self._eager(rows, min(rows, batch.max_samples), adapted)
+        for rows in reversed(buckets_for(batch.max_rows, kernels.pads_steps)):
+            for with_lora in (True, False) if has_adapters else (False,):
+                eager = self._eager(rows, min(rows, batch.max_samples), with_lora)
                 forward = kernels.capture(eager.forward)
                 sample = kernels.capture(eager.sample) if has_head else eager.sample
-                self._captured[rows, adapted] = ForwardPass(forward, sample)
+                self._captured[rows, with_lora] = ForwardPass(forward, sample)
 
         largest = self.sized(batch.max_rows, batch.max_samples, has_adapters)
         for forward_pass in [*self._captured.values(), largest]:
@@ -77,7 +78,7 @@ class ForwardPasses:
                 tokens, _ = forward_pass.sample()
                 batch.keep_for_next_step(tokens[:, 0])
 
-    def load(self, step: Step) -> ForwardPass:
+    def prepare(self, step: Step) -> ForwardPass:
         """Writes a step and its adapters to the device, and returns the pass that computes it."""
         if step.adapters:
             assert self.adapters
@@ -85,14 +86,14 @@ class ForwardPasses:
         self.batch.load(step)
         return self.sized(len(step.token_ids), len(step.sample_rows), bool(step.adapters))
 
-    def sized(self, rows: int, samples: int, adapted: bool = False) -> ForwardPass:
+    def sized(self, rows: int, samples: int, with_lora: bool = False) -> ForwardPass:
         """Returns the smallest captured pass that holds this many rows, or else an eager one."""
         bucket = min((size for size, _ in self._captured if size >= rows), default=0)
-        return self._captured[bucket, adapted] if bucket else self._eager(rows, max(1, samples), adapted)
+        return self._captured[bucket, with_lora] if bucket else self._eager(rows, max(1, samples), with_lora)
 
-    def _eager(self, rows: int, samples: int, adapted: bool) -> ForwardPass:
+    def _eager(self, rows: int, samples: int, with_lora: bool) -> ForwardPass:
         decoder = self.decoder
-        inputs, sampling = self.batch.views(rows, samples, adapted)
+        inputs, sampling = self.batch.views(rows, samples, with_lora)
         hidden = Tensor()  # Once `forward` is captured, each replay writes this same tensor.
 
         def forward() -> None:
@@ -100,7 +101,9 @@ class ForwardPasses:
             hidden = decoder.forward(inputs, self.cache)
 
         def sample() -> tuple[Tensor, Tensor]:
-            logits = decoder.logits(hidden, inputs.outputs.count)
-            return decoder.kernels.sample(logits, self.sampleable, sampling, self.edits, inputs.outputs, SAMPLE_WIDTH)
+            logits = decoder.logits(hidden, inputs.sample_rows.count)
+            return decoder.kernels.sample(
+                logits, self.sampleable, sampling, self.edits, inputs.sample_rows, SAMPLE_WIDTH
+            )
 
         return ForwardPass(forward, sample)

@@ -37,9 +37,11 @@ class InputBatch:
             **dict.fromkeys(("row_count", "sample_count"), 1),
             **dict.fromkeys(("token_ids", "positions", "table_starts"), max_rows),
             **dict.fromkeys(("sample_rows", "sample_positions", "sample_table_starts", *_SETTINGS), max_samples),
-            **dict.fromkeys(("group_starts", "sample_group_starts"), adapter_slots + 1 if adapter_slots else 0),
-            "group_order": max_rows if adapter_slots else 0,
-            "sample_group_order": max_samples if adapter_slots else 0,
+            **dict.fromkeys(
+                ("adapter_group_starts", "sample_adapter_group_starts"), adapter_slots + 1 if adapter_slots else 0
+            ),
+            "adapter_group_order": max_rows if adapter_slots else 0,
+            "sample_adapter_group_order": max_samples if adapter_slots else 0,
             "block_tables": max_table_entries,  # This is last, so that only the part in use need be copied.
         }
         self._byte_ranges: dict[str, slice] = {}
@@ -57,12 +59,16 @@ class InputBatch:
         self._uploaded = Fence(device)
         self._loaded_settings: object = None
 
-    def views(self, rows: int, samples: int, adapted: bool = False) -> tuple[Inputs, SamplingRows]:
+    def views(self, rows: int, samples: int, with_lora: bool = False) -> tuple[Inputs, SamplingRows]:
         """Returns the device's buffers, cut to the size of a pass."""
         own = self._buffers
 
         def rows_of(count: Tensor, prefix: str, size: int) -> Rows:
-            groups = Groups(own[f"{prefix}group_order"][:size], own[f"{prefix}group_starts"]) if adapted else None
+            groups = (
+                Groups(own[f"{prefix}adapter_group_order"][:size], own[f"{prefix}adapter_group_starts"])
+                if with_lora
+                else None
+            )
             positions = own[f"{prefix}positions"][:size]
             table_starts = own[f"{prefix}table_starts"][:size]
             return Rows(count[0], positions, table_starts, own["block_tables"], groups)
@@ -116,8 +122,8 @@ class InputBatch:
     def _group_by_adapter(self, prefix: str, slots: NDArray[np.int32]) -> None:
         """Sorts the rows by adapter slot. Rows without an adapter come first, before the start of every group."""
         order = slots.argsort(kind="stable")
-        starts = self._host[f"{prefix}group_starts"]
-        self._host[f"{prefix}group_order"][: len(slots)] = order
+        starts = self._host[f"{prefix}adapter_group_starts"]
+        self._host[f"{prefix}adapter_group_order"][: len(slots)] = order
         starts[:] = slots[order].searchsorted(np.arange(len(starts)))
 
     def _typed_views(self, memory: Tensor) -> dict[str, Tensor]:

@@ -93,8 +93,8 @@ class LogitsProcessor:
         self._guesses: Mapping[int, int] = {}
         self._edited: list[tuple[int, Request]] = []  # each sample that has edits, and its request
 
-    def load(self, step: Step) -> dict[int, RequestError]:
-        """Writes the step's edits and masks into `edits`."""
+    def write_edits(self, step: Step) -> dict[int, RequestError]:
+        """Writes the step's edits and masks into `edits`. Returns the errors of the samples that fail, by index."""
         for sample, _ in self._edited:
             self._counts[sample] = 0
             self._masked[sample] = 0

@@ -65,7 +65,7 @@ class Engine:
         self._runner.close()
 
     def _submit_steps(self) -> None:
-        while len(self._in_flight) < self._runner.depth:
+        while len(self._in_flight) < self._runner.max_steps_in_flight:
             step = self._scheduler.plan()
             if step is None:
                 return

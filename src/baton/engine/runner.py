@@ -25,7 +25,7 @@ _Collect = Callable[[], StepResult]  # waits for a launched step, and returns it
 
 
 class Runner(Protocol):
-    depth: int  # how many steps the engine should keep in flight
+    max_steps_in_flight: int  # how many steps the engine should keep in flight
 
     def submit(self, step: Step) -> Future[StepResult]: ...
 
@@ -36,16 +36,18 @@ class Runner(Protocol):
 class LocalRunner:
     """Runs a model in this process.
 
-    One thread launches steps. At a depth of 2 a second thread collects their results, so a step's forward pass is
+    One thread launches steps. With two in flight, a second thread collects their results, so a step's forward pass is
     queued on the device while the previous step is still running. Only its sampler waits for the previous result.
     """
 
-    def __init__(self, passes: ForwardPasses, processor: LogitsProcessor, depth: int, retries: bool = True) -> None:
+    def __init__(
+        self, passes: ForwardPasses, processor: LogitsProcessor, max_steps_in_flight: int, retries: bool = True
+    ) -> None:
         """With `retries`, a step that runs out of memory is run again in halves.
 
         A worker of several ranks turns that off, since its ranks would all have to retry together.
         """
-        self.depth = depth
+        self.max_steps_in_flight = max_steps_in_flight
         self._retries = retries
         self._passes = passes
         self._batch = passes.batch
@@ -53,7 +55,7 @@ class LocalRunner:
 
         kernels = passes.decoder.kernels
         # Only the GPU back end pads its steps, and only its results have to be copied to the host.
-        self._results_are_on_host = not kernels.pads
+        self._results_are_on_host = not kernels.pads_steps
         # A GPU's results are copied into these. Each is [sample, the chosen token and then the likeliest ones].
         shape = (passes.batch.max_samples, SAMPLE_WIDTH)
         pinned = kernels.device.type == "cuda"
@@ -70,7 +72,7 @@ class LocalRunner:
 
     def submit(self, step: Step) -> Future[StepResult]:
         previous = self._latest
-        if self.depth == 1:
+        if self.max_steps_in_flight == 1:
             self._latest = self._run_on_launcher(step, previous)
         else:
             launched = self._launcher.submit(self._launch, step, previous)
@@ -129,11 +131,11 @@ class LocalRunner:
 
     def _launch_whole(self, step: Step, previous: Future[StepResult]) -> _Collect:
         samples = len(step.sample_rows)
-        forward_pass = self._passes.load(step)
+        forward_pass = self._passes.prepare(step)
         forward_pass.forward()
         # Once the previous step is collected, the logits processor, the fence and the host buffers are free to use.
         previous.result()
-        errors = self._processor.load(step)
+        errors = self._processor.write_edits(step)
         tokens, logprobs = self._sample(forward_pass, samples) if samples else self._host_arrays
         self._step_fence.record()
 
@@ -151,7 +153,8 @@ class LocalRunner:
         """Launches the sampler. Returns the arrays that will hold its tokens and logprobs when the step is done."""
         tokens, logprobs = forward_pass.sample()
         if self._results_are_on_host:
-            # NumPy is used from here on, because after a step has cooled the caches a torch call takes 20 microseconds.
+            # NumPy is used from here on. A step evicts torch's code from the CPU's caches, and a torch call then takes
+            # 20 microseconds.
             token_array = tokens.numpy()
             self._batch.keep_for_next_step(token_array[:samples, 0])
             return token_array, logprobs.numpy()

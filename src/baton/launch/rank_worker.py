@@ -66,7 +66,7 @@ async def run_rank(
             follower = PrefillRank(loaded, server.grpc, settings.worker, ranks[0].address)
         else:
             follower = DecodeRank(loaded, server.grpc, settings.worker)
-        await server.start(follower.names)
+        await server.start(follower.grpc_service_names)
         _wait_until_all_loaded(world, watchdog)
         log.info("serving as rank %d of %d, on %s", topology.rank, topology.ranks, server.address)
         await _follow_until_stopped(loaded, watchdog, settings.worker.drain_timeout)

@@ -77,7 +77,7 @@ async def serve_engine(
 
     engine_ended = loaded.engine.start(lambda events, load: loop.call_soon_threadsafe(on_events, events, load))
     service.reporter.advertise(advertised_address(settings, server), settings.authority or "")
-    await server.start(service.names)
+    await server.start(service.grpc_service_names)
     if settings.supervised:
         settings.supervised.report_ready(ReadyReport(server.address, monitoring.address, loaded.identity.max_model_len))
     else:

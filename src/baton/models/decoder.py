@@ -20,8 +20,8 @@ DeferredProjection = Callable[[Tensor, Tensor | None], Tensor]
 class Inputs:
     token_ids: Tensor
     rows: Rows
-    output_indices: Tensor  # the rows whose logits are wanted
-    outputs: Rows  # the positions and block tables of those rows
+    sample_indices: Tensor  # the rows whose logits are wanted
+    sample_rows: Rows  # the positions and block tables of those rows
 
 
 class Decoder:
@@ -37,15 +37,21 @@ class Decoder:
             rope: torch.from_numpy(rotation_table(rope, max_model_len)).to(kernels.device) if rope else None
             for rope in {layer.rope for layer in spec.layers}
         }
+        # `head_norms` are the norms of each query head and key head. They have nothing to do with the output head.
         self._attention = [
             Attention(
-                index, layer.attention_scale, tables[layer.rope], own.head_norms, layer.window, spec.attention_cap
+                index,
+                layer.attention_scale,
+                tables[layer.rope],
+                layer_weights.head_norms,
+                layer.window,
+                spec.attention_cap,
             )
-            for index, (layer, own) in enumerate(zip(spec.layers, weights.layers, strict=True))
+            for index, (layer, layer_weights) in enumerate(zip(spec.layers, weights.layers, strict=True))
         ]
 
     def forward(self, inputs: Inputs, cache: KvCache) -> Tensor:
-        """Store every row's KV, and return the output rows' hidden states."""
+        """Store every row's KV, and return the sample rows' hidden states."""
         k = self.kernels
         weights = self._weights
         rows = inputs.rows
@@ -56,8 +62,8 @@ class Decoder:
             # Once the last layer's KV is stored, only the rows whose logits are wanted need more work. A prefill
             # worker has no such rows, so there the rest of this layer does nothing.
             if layer is weights.layers[-1] and self._is_last_stage:
-                rows = inputs.outputs
-                x, queries = (k.select(tensor, inputs.output_indices, rows.count) for tensor in (x, queries))
+                rows = inputs.sample_rows
+                x, queries = (k.select(tensor, inputs.sample_indices, rows.count) for tensor in (x, queries))
             attended = self._gather_across_ranks(k.attend(queries, attention, cache, rows), rows.count)
             projection = partial(self._linear, attended, layer.attention_out, rows.adapter_groups)
             x = self._add(x, projection, layer.attention_out_norm, rows.count)
@@ -89,7 +95,7 @@ class Decoder:
     def _mlp(self, x: Tensor, layer: Layer, adapter_groups: Groups | None, count: Tensor) -> DeferredProjection:
         k = self.kernels
         spec = self._spec
-        if layer.router is None:
+        if layer.router is None:  # A dense layer is stored as one expert.
             inner = k.activate(self._linear(x, layer.ups[0], adapter_groups, count), spec.activation, spec.gated, count)
             return partial(self._linear, self._gather_across_ranks(inner, count), layer.downs[0], adapter_groups)
         routes = k.route(k.linear(x, layer.router, count), spec.active_experts, spec.renormalise_experts, count)
@@ -114,7 +120,7 @@ class Decoder:
         return self.kernels.linear(x, self._weights.head, count)
 
     def _gather_across_ranks(self, x: Tensor, count: Tensor) -> Tensor:
-        """One rank has all of x. Ranks that divide the next projection by its outputs gather their parts of x."""
+        """With a single rank this does nothing. Ranks all-gather x if the next projection is column-parallel."""
         return x
 
     def _run_projection(self, projection: DeferredProjection, count: Tensor, residual: Tensor | None) -> Tensor:

@@ -37,7 +37,7 @@ class Vocabulary:
         """Returns b"" for an id that only pads the embedding table."""
         return self._bytes.get(token_id, b"")
 
-    def opening_bytes_of(self, token_id: int) -> bytes:
+    def bytes_at_start_of_text(self, token_id: int) -> bytes:
         """Returns a token's bytes at the start of a text, without the space that SentencePiece puts there."""
         spelled = self.bytes_of(token_id)
         if not spelled.startswith(b" ") or not self._drops_first_space:

@@ -1,62 +1,62 @@
-"""Records the latest load or unload of each adapter name, as a Naming message.
+"""Keeps an adapter record for each adapter name: its latest load or unload.
 
 Every router and decode worker keeps a registry, and they pass their changes to each other.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 
-from baton.v1.worker_pb2 import Naming
+from baton.v1.worker_pb2 import Naming as AdapterRecord
 
-MAX_NAMINGS = 4096  # beyond this, the oldest unloads are forgotten
+MAX_RECORDS = 4096  # beyond this, the oldest unloads are forgotten
 
-Listener = Callable[[Sequence[Naming]], None]
+Listener = Callable[[Sequence[AdapterRecord]], None]
 
 
 class AdapterRegistry:
-    """Registries that have merged the same namings hold the same ones, in whatever order those came."""
+    """Registries that have merged the same records hold the same ones, in whatever order those came."""
 
     def __init__(self) -> None:
-        self.namings: dict[str, Naming] = {}
+        self.records: dict[str, AdapterRecord] = {}
         self._listeners: set[Listener] = set()
 
     def subscribe(self, listener: Listener) -> None:
         """Calls the listener at once with everything that is held, and then with each change."""
         self._listeners.add(listener)
-        if self.namings:
-            listener(list(self.namings.values()))
+        if self.records:
+            listener(list(self.records.values()))
 
     def unsubscribe(self, listener: Listener) -> None:
         self._listeners.discard(listener)
 
-    def merge(self, namings: Iterable[Naming]) -> None:
-        """Keeps the newest naming of each name. Listeners get only changes, so none circulates for ever."""
+    def merge(self, records: Iterable[AdapterRecord]) -> None:
+        """Keeps the newest record of each name. Listeners get only changes, so none circulates for ever."""
         changed_names = set()
-        for naming in namings:
-            held = self.namings.get(naming.name)
-            if not held or _recency(naming) > _recency(held):
-                # A reference to the naming would keep the whole of its enclosing message alive.
-                self.namings[naming.name] = Naming()
-                self.namings[naming.name].CopyFrom(naming)
-                changed_names.add(naming.name)
+        for record in records:
+            held = self.records.get(record.name)
+            if not held or _recency(record) > _recency(held):
+                # A reference to the record would keep the whole of its enclosing message alive.
+                self.records[record.name] = AdapterRecord()
+                self.records[record.name].CopyFrom(record)
+                changed_names.add(record.name)
         if not changed_names:
             return
         self._evict_excess()
-        changes = [self.namings[name] for name in changed_names if name in self.namings]
+        changes = [self.records[name] for name in changed_names if name in self.records]
         if changes:
             for listener in self._listeners:
                 listener(changes)
 
     def _evict_excess(self) -> None:
-        excess = len(self.namings) - MAX_NAMINGS
+        excess = len(self.records) - MAX_RECORDS
         if excess > 0:
-            for naming in sorted(self.namings.values(), key=_eviction_order)[:excess]:
-                del self.namings[naming.name]
+            for record in sorted(self.records.values(), key=_eviction_order)[:excess]:
+                del self.records[record.name]
 
 
-def _recency(naming: Naming) -> tuple[int, str, str]:
-    return naming.stamp_ns, naming.adapter.digest, naming.adapter.source
+def _recency(record: AdapterRecord) -> tuple[int, str, str]:
+    return record.stamp_ns, record.adapter.digest, record.adapter.source
 
 
-def _eviction_order(naming: Naming) -> tuple[bool, int, str]:
+def _eviction_order(record: AdapterRecord) -> tuple[bool, int, str]:
     """Sorts unloads before loads, and old ones first."""
-    return naming.HasField("adapter"), naming.stamp_ns, naming.name
+    return record.HasField("adapter"), record.stamp_ns, record.name

@@ -141,7 +141,7 @@ class RemoteApi:
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         stream = ResumingStream(request, Attempts(self._routers, self._timeout_s), self._metadata)
         while not stream.complete:
-            with stream:
+            with stream:  # This suppresses an error that can be retried, and sets `pause_s`.
                 async for response in stream.open():
                     if stream.accept(response):
                         yield response
@@ -174,7 +174,7 @@ class RemoteApi:
     ) -> T:
         call = RetryingCall(method, attempts or Attempts(self._routers, self._timeout_s), self._metadata)
         while True:
-            with call:
+            with call:  # This suppresses an error that can be retried, and sets `pause_s`.
                 response: T = await call.send(request)
                 return response
             await asyncio.sleep(call.pause_s)

@@ -17,7 +17,8 @@ from baton.rpc.adapter_registry import AdapterRegistry
 from baton.rpc.heartbeats import MIN_WORKER_HEARTBEAT_S
 from baton.rpc.send_queue import SendQueue
 from baton.rpc.status import Context
-from baton.v1.worker_pb2 import CacheEvent, Naming, WorkerReport
+from baton.v1.worker_pb2 import CacheEvent, WorkerReport
+from baton.v1.worker_pb2 import Naming as AdapterRecord
 
 # A report travels with each batch of tokens. A router that gets no tokens waits this long for one, to save messages.
 _REPORT_DELAY_S = 0.02
@@ -37,8 +38,8 @@ class Subscriber:
         """Any message will do, since its report is filled in as it is sent."""
         self.send_queue.pending_message()
 
-    def queue_namings(self, namings: Sequence[Naming]) -> None:
-        self.send_queue.pending_message().report.namings.extend(namings)
+    def queue_adapter_records(self, records: Sequence[AdapterRecord]) -> None:
+        self.send_queue.pending_message().report.namings.extend(records)
 
 
 class Reporter:
@@ -103,7 +104,7 @@ class Reporter:
         subscriber.send_queue.pending_message().report.worker.CopyFrom(self._info)
         subscriber.unsent_cache_events.append(CacheEvent(number=self._last_cache_event, stored=self._cached_keys))
         self._subscribers.add(subscriber)
-        self.adapter_registry.subscribe(subscriber.queue_namings)
+        self.adapter_registry.subscribe(subscriber.queue_adapter_records)
         try:
             while True:
                 response = await subscriber.send_queue.take()
@@ -112,7 +113,7 @@ class Reporter:
                 await context.write(response)
         finally:
             self._subscribers.remove(subscriber)
-            self.adapter_registry.unsubscribe(subscriber.queue_namings)
+            self.adapter_registry.unsubscribe(subscriber.queue_adapter_records)
 
     def _fill_report(self, report: WorkerReport, subscriber: Subscriber) -> None:
         now = time.monotonic()

@@ -22,6 +22,7 @@ from baton.core.request import (
 )
 from baton.core.worker_view import Capacity
 from baton.v1 import inference_pb2, kv_transfer_pb2, worker_pb2
+from baton.v1.kv_transfer_pb2 import Claim as TenantShare
 
 T = TypeVar("T")
 
@@ -65,9 +66,9 @@ def adapter_from_proto(ref: kv_transfer_pb2.AdapterRef) -> AdapterRef:
     return AdapterRef(ref.digest, ref.source, ref.revision)
 
 
-def check_tenant_weight(claim: kv_transfer_pb2.Claim) -> float:
+def check_tenant_weight(share: TenantShare) -> float:
     """Returns the tenant's weight for fair queueing, or raises if it is out of range."""
-    weight = claim.weight or 1
+    weight = share.weight or 1
     check_range("claim.weight", weight, MIN_WEIGHT, MAX_WEIGHT)
     return weight
 
@@ -102,7 +103,9 @@ def request_from_proto(start: worker_pb2.StartSequence, request_id: int, identit
         choice=start.choice,
         stop_tokens=frozenset(start.stop_tokens),
         top_logprobs=start.logprobs if start.HasField("logprobs") else None,
-        source=PrefillSource(start.prefill_address, start.min_transfer_blocks) if start.prefill_address else None,
+        prefill_source=PrefillSource(start.prefill_address, start.min_transfer_blocks)
+        if start.prefill_address
+        else None,
         generated=start.generated,
         min_tokens=start.min_tokens,
         priority=start.priority,

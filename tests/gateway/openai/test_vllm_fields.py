@@ -3,7 +3,7 @@
 import pytest
 
 from baton.core.errors import RequestError
-from baton.gateway.openai.generation import ROUTES
+from baton.gateway.openai.generation import GENERATION_ENDPOINTS
 from baton.gateway.openai.response_events import ResponsesReply
 from baton.gateway.openai.tokenization import TokenizeBody
 from baton.gateway.parsing import parse_body
@@ -11,7 +11,7 @@ from baton.v1 import inference_pb2 as pb
 
 CHAT, COMPLETIONS, RESPONSES, TOKENIZE = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize"
 USER = {"role": "user", "content": "Hi"}
-BODIES = {route: body for route, (body, _) in ROUTES.items()} | {TOKENIZE: TokenizeBody}
+BODIES = {route: body for route, (body, _) in GENERATION_ENDPOINTS.items()} | {TOKENIZE: TokenizeBody}
 VALID = {
     CHAT: {"messages": [USER]},
     COMPLETIONS: {"prompt": "Hi"},
@@ -83,7 +83,7 @@ def test_fields_of_messages_and_tools_are_refused_too(route, fields, name):
     assert refused_field(route, fields) == name
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", GENERATION_ENDPOINTS)
 def test_values_that_ask_for_nothing_are_accepted(route):
     nothing = {
         "repetition_detection": {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},

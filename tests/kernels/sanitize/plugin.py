@@ -21,7 +21,7 @@ GAP = 64  # bytes after each part of a packed matrix: the widest register
 def pytest_configure():
     native._path = BUILDS.get
     if hasattr(RUNTIME, "__asan_poison_memory_region"):
-        SharedMemory.place = _placing_on_the_heap(SharedMemory.place)
+        SharedMemory.get_or_fill_region = _placing_on_the_heap(SharedMemory.get_or_fill_region)
         cpu.CpuKernels.kv_cache = _caching_on_the_heap(cpu.CpuKernels.kv_cache)
         cpu.packed_fields = _naming_the_parts(cpu.packed_fields)
         quantized._aligned = lambda size, aligned=quantized._aligned: aligned(size) + GAP
@@ -29,7 +29,7 @@ def pytest_configure():
         cpu.ThreadPool = ThreadPool
 
 
-def _placing_on_the_heap(place):
+def _placing_on_the_heap(get_or_fill_region):
     def copy_of_region(shared, size, fill):
         copy = memoryview(torch.zeros(size, dtype=torch.uint8).numpy())
 
@@ -37,7 +37,7 @@ def _placing_on_the_heap(place):
             fill(copy)
             region[:] = copy
 
-        copy[:] = place(shared, size, fill_both)
+        copy[:] = get_or_fill_region(shared, size, fill_both)
         vars(shared).setdefault("copies", []).append(copy)  # which last as long as the regions would
         return copy
 

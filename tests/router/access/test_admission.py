@@ -33,8 +33,8 @@ def test_a_full_router_takes_a_tenant_up_to_its_share(admission, tenant, share):
 
 
 def test_a_tenant_waits_only_for_as_much_of_others_work_as_it_has_itself(admission):
-    assert (admission.queue_fraction(QUIET, 0), admission.queue_fraction(QUIET, 100)) == (1, 0)
+    assert (admission.fraction_of_queue_ahead(QUIET, 0), admission.fraction_of_queue_ahead(QUIET, 100)) == (1, 0)
     admission.enter(FLOOD, 7)
-    assert (admission.queue_fraction(FLOOD, 0), admission.queue_fraction(QUIET, 0)) == (1, 0)
+    assert (admission.fraction_of_queue_ahead(FLOOD, 0), admission.fraction_of_queue_ahead(QUIET, 0)) == (1, 0)
     admission.enter(QUIET, 1)
-    assert (admission.queue_fraction(FLOOD, 0), admission.queue_fraction(QUIET, 0)) == (1, 2 / 8)
+    assert (admission.fraction_of_queue_ahead(FLOOD, 0), admission.fraction_of_queue_ahead(QUIET, 0)) == (1, 2 / 8)

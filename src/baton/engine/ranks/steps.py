@@ -22,7 +22,7 @@ class LeaderRunner:
     """Implements `Runner`. It keeps a step in flight for each pipeline stage, so that all stages are busy."""
 
     def __init__(self, runner: Runner, world: World, sharding: Sharding, factor_dtype: torch.dtype) -> None:
-        self.depth = world.shard.pipeline
+        self.max_steps_in_flight = world.shard.pipeline
         self._runner = runner
         self._world = world
         self._shards = world.shard.all_ranks()

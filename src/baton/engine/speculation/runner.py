@@ -35,7 +35,7 @@ class SpeculativeRunner:
     """Implements `Runner`. A step with guesses advances its sequences by unknown amounts, so no step may overlap it."""
 
     def __init__(self, target: Runner, proposer: Proposer, costs: CostModel, max_rows: int, max_samples: int) -> None:
-        self.depth = target.depth
+        self.max_steps_in_flight = target.max_steps_in_flight
         self._target = target
         self._proposer = proposer
         self._costs = costs
@@ -48,7 +48,7 @@ class SpeculativeRunner:
     def submit(self, step: Step) -> Future[StepResult]:
         spare_rows = min(self._max_rows - len(step.token_ids), self._max_samples - len(step.sample_rows))
         propose = self._proposer.prepare(step, spare_rows)
-        self.depth = 1 if propose else self._target.depth
+        self.max_steps_in_flight = 1 if propose else self._target.max_steps_in_flight
         # A negative id is a token still being drawn, from which nothing can be guessed. Depth 1 spares the next step.
         if propose and min(step.token_ids) >= 0:
             return self._thread.submit(self._propose_and_verify, step, propose)

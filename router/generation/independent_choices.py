@@ -17,8 +17,8 @@ MAX_RUNNING = 256  # This many of one request's choices may run at once.
 MAX_UNREAD_TOKENS = 2048
 
 
-class ParallelSampling:
-    """Runs one sequence for each choice.
+class IndependentChoices:
+    """Runs one sequence for each choice. Every request but a beam search runs this way, also when n is 1.
 
     If the client leaves too many tokens unread, the sequences are cancelled. They are continued once it catches up.
     """
@@ -28,7 +28,7 @@ class ParallelSampling:
         self._group_for = group_for  # by prompt
         indices = range(len(request.prompts) * request.n)
         self._choices = {index: self._continuation(index) for index in indices}  # those that have not ended
-        # A prompt is scored by its first choice, and the others wait for that.
+        # If prompt logprobs are wanted, a prompt's first choice computes them, and its other choices wait for that.
         self._scorers = {index for index in indices if self._choices[index].score_from}
         self._waiting: deque[int] = deque()  # the choices that can be started
         for index in indices:
@@ -73,7 +73,7 @@ class ParallelSampling:
         prompt = request.prompts[prompt_index]
         return Continuation(
             prompt,
-            request.start_template,
+            request.shared_start_message,
             functools.partial(self._receive, index),
             max_tokens=prompt.max_tokens,
             choice=choice,
