@@ -1,6 +1,7 @@
 """The models that tests run: a real one, and small random ones that transformers builds."""
 
 import copy
+import functools
 import itertools
 import json
 import random
@@ -31,7 +32,8 @@ def fresh_prompt(length):
     return random.Random(next(_prompt_seeds)).choices(range(3, TINY_TOKENS), k=length)
 
 
-def tiny_tokenizer():
+@functools.cache
+def _trained_byte_level_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -41,6 +43,11 @@ def tiny_tokenizer():
     )
     tokenizer.train_from_iterator([PROSE], trainer)
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer.to_str()
+
+
+def tiny_tokenizer():
+    tokenizer = Tokenizer.from_str(_trained_byte_level_tokenizer())
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TINY_TEMPLATE
     )

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,17 @@ from tests.checkpoints import save_tiny_model
 
 def pytest_addoption(parser):
     parser.addoption("--openapi", help="OpenAI's OpenAPI file, as JSON, to check REST answers against as well")
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage would walk the million objects of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_runtest_setup():
+    """Tiny models gain nothing from more threads, and idle ones would spin on the cores that other tests need."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

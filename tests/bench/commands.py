@@ -1,6 +1,5 @@
 """`baton bench`, run in the test's own process."""
 
-import gc
 import json
 
 from baton.cli.bench import bench
@@ -8,10 +7,7 @@ from baton.cli.settings import read_settings
 
 
 def run_bench(*flags, **environment):
-    try:
-        return bench(read_settings(["bench", *map(str, flags)], environment, print))
-    finally:
-        gc.unfreeze()
+    return bench(read_settings(["bench", *map(str, flags)], environment, print))
 
 
 def measure(folder, *flags, status=0):

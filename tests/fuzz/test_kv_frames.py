@@ -1,19 +1,9 @@
 import asyncio
 
 import pytest
-import torch
 
 from baton.kv_transfer.frames import Assembler
 from tests.fuzz import kv_frames
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Each new thread would add to the address space, which the fuzzer watches."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def test_damaged_hand_offs_break_cleanly_and_messages_parse_as_protobuf_has_them():

@@ -1,5 +1,7 @@
 """How every back end must choose tokens, checked against transformers and the reference."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from baton.kernels.protocol import LogitEdits
-from tests.kernels.backends import ALL, GPU, TRITON, FromHost, backend, sample
+from tests.kernels.backends import ALL, GPU, NATIVE, TRITON, FromHost, backend, sample
 
 
 @pytest.fixture(params=[*ALL, TRITON])
@@ -121,6 +123,17 @@ def test_samples_follow_the_distribution_that_transformers_defines(kernels, many
     assert ((counts - draws * expected).abs() <= 4 * (draws * expected).sqrt() + 1).all()
 
 
+def sample_ties(kernels, rows, **settings):
+    logits = (torch.randn(rows, 20_001, generator=torch.Generator().manual_seed(0)) * 8).round() / 4
+    return sample(kernels, logits, seed=2**63 - 1, top=3, **settings)
+
+
+@functools.cache
+def reference_ties(rows, **settings):
+    return sample_ties(backend("reference"), rows, **settings)
+
+
+@pytest.mark.parametrize("kernels", [*NATIVE, TRITON], indirect=True)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -133,6 +146,4 @@ def test_samples_follow_the_distribution_that_transformers_defines(kernels, many
     ],
 )
 def test_a_large_vocabulary_full_of_ties_gives_the_references_tokens(kernels, many, settings):
-    logits = (torch.randn(many // 2, 20_001) * 8).round() / 4
-    settings = settings | {"seed": 2**63 - 1, "top": 3}
-    assert_close(sample(kernels, logits, **settings), sample(backend("reference"), logits, **settings))
+    assert_close(sample_ties(kernels, many // 2, **settings), reference_ties(many // 2, **settings))

@@ -6,7 +6,6 @@ import os
 from unittest import mock
 
 import pytest
-import torch
 import uvloop
 
 from baton.kv_transfer.fetcher import Fetcher
@@ -63,10 +62,7 @@ def short_timeout_source(sources):
 
 @pytest.fixture(scope="package")
 def store():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # its idle threads would spin on the sources' cores
-    yield pool("reference")  # whose layout is not the sources'
-    torch.set_num_threads(threads)
+    return pool("reference")  # whose layout is not the sources'
 
 
 @pytest.fixture(scope="package")

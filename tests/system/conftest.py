@@ -16,6 +16,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent == Path(__file__).parent and item.path.stem.removeprefix("test_") not in _QUICK:
             item.add_marker("fleet")
+        has_target = item.get_closest_marker("install") or item.get_closest_marker("interop")
+        if {"real_server", "big_server"} & set(item.fixturenames) and not has_target:
+            item.add_marker("real")
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +30,6 @@ def real_server():
 
 @pytest.fixture(scope="session")
 def big_server():
-    """For tests that are marked `real`."""
     with Process("serve", BIG_MODEL, "--split=always") as server:
         yield server
 

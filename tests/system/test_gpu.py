@@ -9,7 +9,8 @@ import pytest
 from tests.checkpoints import ROOT, fresh_prompt
 from tests.kernels.backends import GPU, ON_TRITON
 from tests.models.families import folder_of
-from tests.system.processes import BATON, Process, all_at_once, request_for
+from tests.system.forked import Forked
+from tests.system.processes import BATON, all_at_once, request_for
 from tests.system.refusals import only_complaint
 
 pytestmark = [*ON_TRITON, pytest.mark.timeout(900)]
@@ -28,8 +29,8 @@ def test_split_serving_gives_the_references_tokens(family, flags):
     requests[2].constraint.regex = "[a-m]{20}"
     requests[2].stopping.ignore_eos = False
     with (
-        Process("serve", folder_of(family), "--split=always", *TRITON, *flags) as triton,
-        Process("serve", folder_of(family), "--split=never", "--kernels=reference", *SMALL) as reference,
+        Forked("serve", folder_of(family), "--split=always", *TRITON, *flags) as triton,
+        Forked("serve", folder_of(family), "--split=never", "--kernels=reference", *SMALL) as reference,
     ):
         answers, expected = (all_at_once(server.stub().Generate, requests) for server in (triton, reference))
         assert triton.client().model_info().exact == bool(flags)
