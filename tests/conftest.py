@@ -15,6 +15,17 @@ def pytest_addoption(parser):
     parser.addoption("--openapi", help="OpenAI's OpenAPI file, as JSON, to check REST answers against as well")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files that allow their tests the most time go first, so that no core is left alone with one at the end."""
+
+    def timeout_of_file(item):
+        marker = item.getparent(pytest.Module).get_closest_marker("timeout")
+        return marker.args[0] if marker else 0
+
+    items.sort(key=timeout_of_file, reverse=True)
+
+
 def pytest_collection_finish():
     """Otherwise each full collection of garbage would walk the million objects of torch and transformers."""
     gc.collect()

@@ -20,15 +20,27 @@ SERVING, DRAINING, DOWN = (
     fleet_pb2.WORKER_HEALTH_DOWN,
 )
 
+_reservations = []
+
 
 def free_port():
-    """Below those that the system hands out, so that no connection takes it while its process is being restarted."""
+    """Below those that the system hands out, so that no connection takes it while its process is being restarted.
+
+    Holding the UDP port of the same number keeps any test, in any process, from choosing it before it is used.
+    """
     while True:
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", port := random.randrange(10_000, 30_000))),
-        ):
-            return port
+        address = ("127.0.0.1", random.SystemRandom().randrange(10_000, 30_000))
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind(address)
+            socket.create_server(address).close()
+        except OSError:
+            reservation.close()
+            continue
+        _reservations.append(reservation)
+        if len(_reservations) > 100:
+            _reservations.pop(0).close()
+        return address[1]
 
 
 class Member:
