@@ -13,10 +13,10 @@ PROTOS := $(wildcard protos/baton/v1/*.proto)
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=protos $(PROTOS)
 BREAKING := $(BIN)/buf breaking protos --against protos/released.binpb
 # A file's tests share their servers, so each file stays in one process.
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 APART := triton or real or install or interop or images
 
-.PHONY: serve test test-fleet test-triton test-real test-install test-interop test-images lint format stubs docs pins release
+.PHONY: serve test test-slow test-fleet test-triton test-real test-install test-interop test-images lint format stubs docs pins release
 .PHONY: pairwise soak sanitize fuzz chaos scale overload overhead speculation-speed gpu-check
 
 serve: .venv/.serve
@@ -24,6 +24,10 @@ serve: .venv/.serve
 
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) -m 'not (fleet or $(APART))' $(ARGS)
+
+# The next five targets in one run. It has a process more than two cores have, since many of these tests mostly wait.
+test-slow: .venv/.dev .venv/xds .venv/tokenizers/gemma3 .venv/tokenizers/qwen3
+	$(BIN)/pytest $(PARALLEL) --numprocesses 3 -m '(fleet or $(APART)) and not images' $(ARGS)
 
 # Starts, breaks and drains servers in many shapes, and runs engines of several ranks.
 test-fleet: .venv/.dev
@@ -33,7 +37,7 @@ test-fleet: .venv/.dev
 test-triton: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) -m triton $(ARGS)
 
-# SmolLM2-1.7B, and the tokenizers of other families.
+# Real weights, up to SmolLM2-1.7B, and the tokenizers of other families.
 test-real: .venv/.dev .venv/tokenizers/gemma3 .venv/tokenizers/qwen3
 	$(BIN)/pytest -m real $(ARGS)
 

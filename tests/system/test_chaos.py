@@ -1,4 +1,8 @@
+import pytest
+
 from tests.system.chaos import FAULTS, run_chaos
+
+pytestmark = pytest.mark.timeout(900)
 
 
 def test_no_fault_of_any_kind_fails_a_request_or_changes_a_bit(tiny_model):
