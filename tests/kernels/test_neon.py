@@ -18,6 +18,9 @@ EMULATOR = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "cortex-a53"
 SUITES = "test_contract test_packed test_int8_cache test_low_rank test_sampling_contract emulated/cases"
 
 
+pytestmark = pytest.mark.timeout(900)
+
+
 @pytest.mark.parametrize(("machine", "own"), [("aarch64", "neon"), ("arm64", "neon"), ("x86_64", "avx2 avx512")])
 def test_each_processor_gets_its_own_builds(machine, own):
     assert set(extensions_on(machine)) == {*own.split(), "portable"}
