@@ -3,11 +3,12 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import BIG_MODEL, REAL_MODEL
+from tests.system.forked import Forked
 from tests.system.openai_schemas import Schemas
 from tests.system.processes import Process
 from tests.system.rest import Rest
 
-# These use only the two shared servers below, so they are quick enough for `make test`.
+# These use only shared servers, so they are quick enough for `make test`.
 _QUICK = {"clients", "edges", "examples", "grpc", "refusals", "rest", "resuming", "sampling", "tools"}
 
 
@@ -36,7 +37,7 @@ def big_server():
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    with Process("serve", tiny_model, "--split=always") as server:
+    with Forked("serve", tiny_model, "--split=always") as server:
         yield server
 
 

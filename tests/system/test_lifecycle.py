@@ -122,8 +122,9 @@ def test_a_bad_flag(tiny_model):
     assert "--max-num-seqs: '0' is not a whole number from 1" in refusal(tiny_model, "--max-num-seqs=0")
 
 
-def test_only_workers_load_torch(tiny_server):
-    assert tiny_server.address
-    processes = [psutil.Process(tiny_server.popen.pid), *tiny_server.children()]
-    router, *others = (any("libtorch" in part.path for part in each.memory_maps()) for each in processes)
+def test_only_workers_load_torch(tiny_model):
+    with Process("serve", tiny_model, "--split=always") as server, server.client() as client:
+        client.generate([5] * 40, max_tokens=1)
+        processes = [psutil.Process(server.popen.pid), *server.children()]
+        router, *others = (any("libtorch" in part.path for part in each.memory_maps()) for each in processes)
     assert not router and sum(others) == 2
