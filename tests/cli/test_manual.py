@@ -21,7 +21,6 @@ FOREIGN_FLAGS = {
     "CHANGELOG.md": {"enable-auth", "enable-tls", "allowed-ips"},  # of no program
     "docs/bench.md": {"profile", "backend"},
     "docs/from-vllm.md": {"flag"},
-    "docs/parallelism.md": {"node-rank", "max-restarts", "shutdown-timeout"},
 }
 
 
@@ -51,7 +50,7 @@ def is_ours(name):
 @every_page
 def test_flags_and_variables_exist(page):
     named = {name for span in page.spans() if span[0] == "-" for name in re.findall(r"(?<!\S)--([\w-]+)", span)}
-    scripts = [*ROOT.glob("src/baton/bench/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    scripts = [*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("tests/**/*.py")]
     of_scripts = {name for file in scripts for name in re.findall(r'add_\w+\(\s*"--([\w-]+)', file.read_text())}
     others = {name for name in named if not is_ours(name)} - of_scripts - FOREIGN_FLAGS.get(page.name, set())
     if page.name in ("docs/from-vllm.md", "CHANGELOG.md"):

@@ -236,6 +236,12 @@ def test_a_faulty_file(config, content, message):
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("secret", ["--api-key=key", "--hf-token token"])
+def test_a_mistyped_flag_after_a_secret_is_not_taken_for_the_model(secret):
+    with pytest.raises(UsageError, match="there is no flag"):
+        read(f"serve {secret} -typo")
+
+
 def test_keys_from_every_source(config):
     assert read("serve m --api-key a -b2c none -tp 2 --api-key=--d")[0].api_key == ("a", "-b2c", "none", "--d")
     assert read("serve m", BATON_API_KEY="{a}b, c\n")[0].api_key == ("{a}b", "c")

@@ -146,6 +146,9 @@ def test_a_vocabulary_and_merges_saved_on_windows_are_converted(folder):
         ("gemma", {"tokenizer_class": "GemmaTokenizer", "bos_token": "<s>", "boi_token": "<table>"}),
         ("gpt2", {}),
         ("qwen2", {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "</s>", "unk_token": None}),
+        ("qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("llama", {"tokenizer_class": "PreTrainedTokenizer"}),
+        ("llama", {"tokenizer_class": "UnheardOfTokenizer"}),
     ],
 )
 def test_a_folder_without_tokenizer_json_is_read_as_transformers_reads_it(

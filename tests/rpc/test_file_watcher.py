@@ -1,4 +1,5 @@
 import asyncio
+from unittest import mock
 
 import pytest
 
@@ -29,6 +30,14 @@ def test_the_last_good_value_stays_and_each_problem_is_logged_once(file, monkeyp
     assert caplog.messages == [f"the secrets stay as they were: {problem}" for problem in problems]
     file.write_bytes(b"second")
     assert watcher.current() == b"second"
+
+
+def test_a_failure_that_passes_is_tried_again(file, monkeypatch):
+    monkeypatch.setattr(file_watcher, "_MAX_AGE_S", -1)
+    parse_or_fail = mock.Mock(side_effect=["first", StartupError("too many open files"), "second"])
+    watcher = FileWatcher("the secrets", [WatchedFile("--file", file)], parse_or_fail)
+    file.write_bytes(b"second")
+    assert [watcher.current() for _ in range(3)] == ["first", "second", "second"]
 
 
 def test_polling_skips_contents_that_are_still_changing(file, monkeypatch):

@@ -147,9 +147,12 @@ def _normalize(command: Command, vllm_arities: dict[str, Any], arguments: Sequen
     known = {CONFIG_FLAG.name, *command.flags, *vllm_arities}
 
     remaining = deque(arguments)
-    after_secret = False
+    open_secret: Flag | None = None  # the secret flag that the next word would be a value of
     while remaining:
         word = remaining.popleft()
+        follows_secret = open_secret is not None
+        if open_secret and not open_secret.type.variadic:
+            open_secret = None
         level = _OPTIMIZATION_LEVEL.fullmatch(word)
         match = _FLAG.fullmatch(f"-O={level[1]}" if level else word)
         if not match:
@@ -160,11 +163,12 @@ def _normalize(command: Command, vllm_arities: dict[str, Any], arguments: Sequen
         is_bare = match["key"] is None and match["value"] is None
         is_negation = is_bare and name.startswith("no-") and name.removeprefix("no-") in switches
         if name not in known and not is_negation:
-            if not after_secret or word.startswith("--"):
+            if not follows_secret or word.startswith("--"):
                 raise unknown_flag(command, name)
             yield _VALUE_MARK + word  # a key may begin with a dash, and no error may quote it
             continue
-        after_secret = name in command.flags and command.flags[name].secret
+        flag = command.flags.get(name)
+        open_secret = flag if flag and flag.secret and is_bare else None
 
         value = match["value"]
         if match["key"] is not None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 from tokenizers import AddedToken, Tokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
 from baton.core.errors import StartupError, first_line
@@ -23,6 +23,7 @@ _TOKEN_TYPES = (str, dict, type(None))
 # These settings say what tokenizer.json would, so they apply only to a folder that has none.
 _CONVERSION_OPTIONS = ("legacy", "add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens")
 _GENERIC_CLASSES = ("TokenizersBackend", "MistralCommonBackend")
+_OFTEN_MISDECLARED = ("qwen2",)  # models distilled into this family declare their teacher's class
 
 
 class _StoredTokenizer(PreTrainedTokenizerFast):
@@ -158,21 +159,30 @@ def _convert_older_files(folder: ModelFolder, model_type: str) -> PreTrainedToke
         name: text for name, text in named.items() if text and name not in options
     }
 
-    registered = TOKENIZER_MAPPING_NAMES.get(model_type)
-    class_name = settings.get("tokenizer_class") or registered
     if (folder.path / "tokenizer.model").exists():
         options["vocab_file"] = str(folder.path / "tokenizer.model")
-        if registered in _GENERIC_CLASSES:  # as in AutoTokenizer, the file itself then says how text is split
-            class_name = None
     else:
         lines = (folder.path / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
         options["merges"] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
         options["vocab"] = folder.read_json("vocab.json")
 
-    tokenizer_class = tokenizer_class_from_name(class_name or "TokenizersBackend")
-    if not tokenizer_class or not issubclass(tokenizer_class, PreTrainedTokenizerFast):
-        raise StartupError(f"{folder.name} uses {class_name}; Baton needs a tokenizer.json")
-    return tokenizer_class(**tokenizer_class.convert_to_native_format(**options))
+    converter = _converter_class(folder, settings, model_type)
+    return converter(**converter.convert_to_native_format(**options))
+
+
+def _converter_class(folder: ModelFolder, settings: dict[str, Any], model_type: str) -> type[PreTrainedTokenizerFast]:
+    """Chooses as AutoTokenizer does. The generic class lets tokenizer.model itself say how text is split."""
+    registered = TOKENIZER_MAPPING_NAMES.get(model_type)
+    if registered in _GENERIC_CLASSES and (folder.path / "tokenizer.model").exists():
+        return PreTrainedTokenizerFast
+    declared = settings.get("tokenizer_class") or folder.read_json("config.json").get("tokenizer_class")
+    name = declared if declared and model_type not in _OFTEN_MISDECLARED else registered
+    found = tokenizer_class_from_name(name) if name else None
+    if found in (None, PreTrainedTokenizer) and "auto_map" not in settings:  # which would name the folder's own code
+        return PreTrainedTokenizerFast
+    if not found or not issubclass(found, PreTrainedTokenizerFast):
+        raise StartupError(f"{folder.name} uses {name}; Baton needs a tokenizer.json")
+    return found
 
 
 def _read_chat_templates(folder: ModelFolder) -> str | dict[str, str] | None:

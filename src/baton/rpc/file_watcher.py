@@ -63,6 +63,7 @@ class FileWatcher(Generic[T]):
         self._subject = subject
         self._files = files
         self._parse = parse
+        self._failed = False
         self._snapshot = self._read()
         self._read_at = time.monotonic()
         self.value = self._parse_snapshot(self._snapshot)
@@ -72,7 +73,9 @@ class FileWatcher(Generic[T]):
         now = time.monotonic()
         if now - self._read_at > _MAX_AGE_S:
             self._read_at = now
-            self._update(self._read())
+            snapshot = self._read()
+            if snapshot != self._snapshot or self._failed:  # a failure may pass, as a lack of descriptors does
+                self._update(snapshot)
         return self.value
 
     async def run(self) -> NoReturn:
@@ -84,7 +87,7 @@ class FileWatcher(Generic[T]):
         while True:
             await asyncio.sleep(_POLL_S)
             snapshot = await asyncio.to_thread(self._read)
-            if snapshot == previous:
+            if snapshot == previous and snapshot != self._snapshot:
                 await asyncio.to_thread(self._update, snapshot)
             previous = snapshot
 
@@ -100,12 +103,14 @@ class FileWatcher(Generic[T]):
         return self._parse(*snapshot)
 
     def _update(self, snapshot: _Snapshot) -> None:
-        if snapshot == self._snapshot:
-            return
+        is_new = snapshot != self._snapshot
         self._snapshot = snapshot
         try:
             self.value = self._parse_snapshot(snapshot)
         except StartupError as error:
-            log.log(self._failure_level, "%s stay as they were: %s", self._subject, error)
+            if is_new:
+                log.log(self._failure_level, "%s stay as they were: %s", self._subject, error)
+            self._failed = True
         else:
+            self._failed = False
             log.info("%s have been read again", self._subject)
