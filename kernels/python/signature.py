@@ -19,7 +19,7 @@ _STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3
 
 
 @dataclass(frozen=True)
-class Field:
+class StructField:
     """One member of a kernel's struct. csrc/signature.h gives each C++ type its kind."""
 
     offset: int
@@ -54,7 +54,7 @@ class Signature:
 
     kernel: str
     size: int
-    fields: Mapping[str, Field]  # those of a nested struct are named like "paged.positions"
+    fields: Mapping[str, StructField]  # those of a nested struct are named like "paged.positions"
 
     def pack(self, arguments: Arguments, address_of: Callable[[Any], int]) -> bytes:
         """Return the struct's bytes. `address_of` turns each `Buffer` into a pointer."""
@@ -99,7 +99,7 @@ def parse_signatures(text: str | bytes) -> dict[str, Signature]:
         fields = {}
         for name, field in description["fields"].items():
             dtypes = tuple(getattr(torch, dtype) for dtype in field["dtypes"].split())
-            fields[name] = Field(field["offset"], field["kind"], dtypes)
+            fields[name] = StructField(field["offset"], field["kind"], dtypes)
         signatures[kernel] = Signature(kernel, description["size"], fields)
     return signatures
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass, make_dataclass, replace
 import pytest
 import torch
 
-from baton.core.encoding import Field, Record, integer
+from baton.core.encoding import Field, RecordWriter, integer
 from baton.engine.fingerprint import KV_SHAPE, LAYER, MODEL, ROPE, model_fingerprint
 from baton.kernels.protocol import KvShape
 from baton.kernels.quantized import Packing
@@ -79,7 +79,9 @@ def test_a_loaded_model_has_the_fingerprint_that_released_workers_compute():
 def test_no_field_is_left_out(record, instance):
     written = sorted(field.name for field in record.fields)
     declared = sorted(field.name for field in fields(instance))
-    assert written == declared, "add a new field to the end of its Record, with the `omit_if` that changes nothing"
+    assert written == declared, (
+        "add a new field to the end of its RecordWriter, with the `omit_if` that changes nothing"
+    )
 
 
 @RECORDS
@@ -110,7 +112,9 @@ def test_a_renamed_field_changes_nothing_and_a_new_one_counts_only_where_it_is_u
         sliding_window: int
         sinks: int = 0
 
-    before = Record("Layer", Field("window", integer))
-    after = Record("Layer", Field("window", integer, attribute="sliding_window"), Field("sinks", integer, omit_if=0))
+    before = RecordWriter("Layer", Field("window", integer))
+    after = RecordWriter(
+        "Layer", Field("window", integer, attribute="sliding_window"), Field("sinks", integer, omit_if=0)
+    )
     assert after(After(9)) == before(Before(9))
     assert after(After(9, sinks=4)) != before(Before(9))

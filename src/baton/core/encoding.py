@@ -1,7 +1,7 @@
 """Writes dataclasses as canonical text, for digests that different releases must agree on.
 
-repr() will not do, since its text changes when a class or a field is renamed, reordered or added. A `Record` states
-the labels and their order, so the text changes only when a value does.
+repr() will not do, since its text changes when a class or a field is renamed, reordered or added. A `RecordWriter`
+states the labels and their order, so the text changes only when a value does.
 """
 
 from collections.abc import Callable, Iterable
@@ -28,7 +28,7 @@ class Field:
         return self.attribute or self.label
 
 
-class Record:
+class RecordWriter:
     """A `Writer` for one dataclass. New fields go at the end."""
 
     def __init__(self, label: str, *fields: Field) -> None:

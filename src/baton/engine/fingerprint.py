@@ -7,11 +7,11 @@ would split the fleet in two. So a new field goes last, with `omit_if`, and a re
 import torch
 import xxhash
 
-from baton.core.encoding import Field, Record, flag, integer, optional, real, real_or_neutral, tuple_of, word
+from baton.core.encoding import Field, RecordWriter, flag, integer, optional, real, real_or_neutral, tuple_of, word
 from baton.kernels.protocol import KvShape
 from baton.models.spec import ModelSpec
 
-ROPE = Record(
+ROPE = RecordWriter(
     "Rope",
     Field("frequencies", tuple_of(real)),
     Field("scale", str),  # 1 for plain RoPE and 1.0 for a GGUF file's factors; a test pins both
@@ -19,7 +19,7 @@ ROPE = Record(
     Field("short_frequencies", tuple_of(real)),
 )
 
-LAYER = Record(
+LAYER = RecordWriter(
     "LayerSpec",
     Field("attention_scale", real),
     Field("mlp_size", integer),
@@ -28,7 +28,7 @@ LAYER = Record(
     Field("experts", integer),
 )
 
-MODEL = Record(
+MODEL = RecordWriter(
     "ModelSpec",
     Field("vocab_size", integer),
     Field("hidden_size", integer),
@@ -57,7 +57,7 @@ MODEL = Record(
     Field("renormalise_experts", flag),
 )
 
-KV_SHAPE = Record(
+KV_SHAPE = RecordWriter(
     "KvShape",
     Field("layers", integer),
     Field("heads", integer),

@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from baton.core.encoding import Field, Record, flag, integer, word
+from baton.core.encoding import Field, RecordWriter, flag, integer, word
 from baton.core.errors import StartupError
 from baton.core.layout import Shard
 from baton.kernels.protocol import Kernels, Matrix
@@ -29,7 +29,7 @@ from baton.models.weights import Shapes, Weights, WeightWalker
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 # How a quantized matrix is kept is part of the weights' digest, and so of the model's fingerprint.
-PACKING = Record(
+PACKING = RecordWriter(
     "Packing",
     Field("bits", integer),
     Field("group", integer),

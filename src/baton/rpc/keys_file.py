@@ -17,7 +17,7 @@ class KeysFileError(Exception):
 def read_keys(content: bytes) -> tuple[dict[str, Tenant], dict[str, Key]]:
     """Returns the tenants by name, and the keys by hash."""
     # The schema needs pydantic, which a base install lacks, and the command line imports this module too.
-    from baton.rpc.keys_schema import SchemaError, validate_keys
+    from baton.rpc.keys_schema import KeysSchemaError, validate_keys
 
     try:
         root = yaml.compose(content, yaml.BaseLoader)
@@ -26,7 +26,7 @@ def read_keys(content: bytes) -> tuple[dict[str, Tenant], dict[str, Key]]:
         raise KeysFileError(f"it is not YAML: {describe_yaml_error(error)}") from None
     try:
         return validate_keys(document)
-    except SchemaError as error:
+    except KeysSchemaError as error:
         if not root:
             raise KeysFileError(error.problem) from None
         raise _error_at(_find_node(root, error.location, error.in_name), error.problem) from None

@@ -89,7 +89,7 @@ _PROBLEMS = {
 
 
 @dataclass
-class SchemaError(Exception):
+class KeysSchemaError(Exception):
     location: Location
     problem: str  # it quotes nothing from the file
     in_name: bool = False  # whether the location's last name is at fault, and not the value under it
@@ -113,9 +113,9 @@ def validate_keys(document: object) -> tuple[dict[str, Tenant], dict[str, Key]]:
             location = ("tenants", name, "keys", index)
             digest = key.sha256.lower()
             if digest == hash_key(""):
-                raise SchemaError(location, "this is the hash of an empty key")
+                raise KeysSchemaError(location, "this is the hash of an empty key")
             if digest in keys:
-                raise SchemaError(location, "this key is listed twice")
+                raise KeysSchemaError(location, "this key is listed twice")
             keys[digest] = Key(key.name or default_key_name(digest), tenant, key.admin.lower() in ("true", "yes"))
     return tenants, keys
 
@@ -131,27 +131,27 @@ def _to_rates(texts: list[str], location: Location) -> tuple[Rate, ...]:
     for index, text in enumerate(texts):
         match = re.fullmatch(_RATE, text.lower())
         if not match:
-            raise SchemaError((*location, index), _RATE_PROBLEM)
+            raise KeysSchemaError((*location, index), _RATE_PROBLEM)
         amount, unit = match.groups()
         if unit in rates:
-            raise SchemaError((*location, index), f"there are two rates per {unit}")
+            raise KeysSchemaError((*location, index), f"there are two rates per {unit}")
         rates[unit] = Rate(int(amount), unit, _UNIT_SECONDS[unit])
     return tuple(rates.values())
 
 
-def _explain(error: ErrorDetails) -> SchemaError:
+def _explain(error: ErrorDetails) -> KeysSchemaError:
     location = error["loc"]
     if error["type"] == "extra_forbidden":
         section, model = _SECTIONS[_pattern_of(location[:-1])]
         problem = f"{section} has no such field; it has {', '.join(model.model_fields)}"
-        return SchemaError(location, problem, in_name=True)
+        return KeysSchemaError(location, problem, in_name=True)
     if location[2:] == (_NAME_MARKER,):
-        return SchemaError(location[:2], _NAME_PROBLEM, in_name=True)
+        return KeysSchemaError(location[:2], _NAME_PROBLEM, in_name=True)
     pattern = _pattern_of(location)
     if pattern in _SECTIONS:
         section, model = _SECTIONS[pattern]
-        return SchemaError(location, f"{section} must be a mapping with {', '.join(model.model_fields)}")
-    return SchemaError(location, _PROBLEMS.get(pattern, "this is not valid text"))
+        return KeysSchemaError(location, f"{section} must be a mapping with {', '.join(model.model_fields)}")
+    return KeysSchemaError(location, _PROBLEMS.get(pattern, "this is not valid text"))
 
 
 def _pattern_of(location: Location) -> str:

@@ -10,7 +10,7 @@ from baton.core.errors import StartupError
 from baton.models.config import ModelConfig
 from baton.models.peft.base_model import check_base_model
 from baton.models.peft.files import AdapterFolder, TensorFile
-from baton.models.peft.lora_modules import LoraModule, find_lora_modules
+from baton.models.peft.lora_modules import LoraMatrices, find_lora_modules
 from baton.models.peft.options import read_options
 
 MAX_RANK = 512
@@ -21,7 +21,7 @@ _LONGEST_REFUSAL = 1000  # characters, since a refusal may quote the files
 class AdapterFiles:
     ref: AdapterRef
     rank: int  # the largest rank of any module
-    contents: Sequence[tuple[LoraModule, bytearray, bytearray]] = ()  # each module with its A and B, if kept
+    contents: Sequence[tuple[LoraMatrices, bytearray, bytearray]] = ()  # each module with its A and B, if kept
 
 
 def open_adapter(

@@ -9,7 +9,7 @@ from typing import TypeVar
 from baton.core.errors import StartupError
 from baton.models.config import ModelConfig
 from baton.models.peft.files import TensorEntry
-from baton.models.peft.options import Modules, Options
+from baton.models.peft.options import LoraOptions, Modules
 from baton.models.peft.patterns import first_matches
 from baton.models.spec import Site, site_shapes
 
@@ -31,7 +31,7 @@ class TargetModule:
 
 
 @dataclass(frozen=True)
-class LoraModule:
+class LoraMatrices:
     """The A and B matrices that adapt one module."""
 
     target: TargetModule
@@ -51,7 +51,7 @@ class LoraModule:
         return repr((*place, self.rank, self.a.dtype, self.b.dtype, self.scale))
 
 
-def find_lora_modules(entries: Sequence[TensorEntry], options: Options, model: ModelConfig) -> list[LoraModule]:
+def find_lora_modules(entries: Sequence[TensorEntry], options: LoraOptions, model: ModelConfig) -> list[LoraMatrices]:
     """Returns the adapter's modules in the decoder's order."""
     factors = _by_module(entries, model)
     first = min(factors)
@@ -70,7 +70,7 @@ def find_lora_modules(entries: Sequence[TensorEntry], options: Options, model: M
         rank = ranks.get(name, options.rank)
         alpha = alphas.get(name, options.alpha)
         a, b = _checked_factors(name, factors[name], modules[name], rank)
-        found.append(LoraModule(modules[name], a, b, alpha / (math.sqrt(rank) if options.rslora else rank)))
+        found.append(LoraMatrices(modules[name], a, b, alpha / (math.sqrt(rank) if options.rslora else rank)))
     return found
 
 
@@ -120,7 +120,7 @@ def _why_no_place(name: str, model: ModelConfig) -> str:
     return _unsupported(name, model) or f"it adapts {name}, which this {kind} lacks; {_ANOTHER_MODEL}"
 
 
-def _check_targets(options: Options, modules: Mapping[str, TargetModule], factors: Mapping[str, object]) -> None:
+def _check_targets(options: LoraOptions, modules: Mapping[str, TargetModule], factors: Mapping[str, object]) -> None:
     """PEFT goes by the config and Baton by the tensors, so they must agree. This catches a shallower base too."""
     if options.targets is None or options.targets == "all-linear":  # PEFT writes out what these stand for
         return

@@ -40,7 +40,7 @@ Modules = str | Sequence[str]  # a regular expression, or the ends of names
 
 
 @dataclass(frozen=True)
-class Options:
+class LoraOptions:
     base: str
     rank: int
     alpha: float
@@ -52,7 +52,7 @@ class Options:
     layers: Sequence[int]  # empty for all
 
 
-def read_options(config: Mapping[str, Any]) -> Options:
+def read_options(config: Mapping[str, Any]) -> LoraOptions:
     rest = {key: value for key, value in config.items() if key not in _HARMLESS}
 
     def take(key: str, default: Any, is_valid: Callable[[Any], bool], otherwise: str) -> Any:
@@ -76,7 +76,7 @@ def read_options(config: Mapping[str, Any]) -> Options:
     number = f"a number of at most {_MAX_ALPHA:.0f} in size"
     modules = "it must be a list of names, or a regular expression"
     layers = take("layers_to_transform", [], _is_layers, "it must be a layer's number, or a list of them")
-    options = Options(
+    options = LoraOptions(
         base=take("base_model_name_or_path", "", lambda name: isinstance(name, str), "it must be text"),
         rank=take("r", 8, _is_rank, f"it must be {whole}"),
         alpha=take("lora_alpha", 8, _is_alpha, f"it must be {number}"),

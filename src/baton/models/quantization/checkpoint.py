@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from baton.core.encoding import Field, Record, flag, integer
+from baton.core.encoding import Field, RecordWriter, flag, integer
 from baton.core.errors import StartupError
 from baton.kernels.quantized import SUBGROUP, Packing, Quantized
 from baton.models.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ _KV_SCALES = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
 
 
 # A layer's scheme is part of its digest, and so of the model's fingerprint.
-SCHEME = Record(
+SCHEME = RecordWriter(
     "Scheme",
     Field("bits", integer),
     Field("outputs", integer),
